@@ -1,0 +1,1 @@
+"""The sampling side: the tokenizer actor, rollout actors, engines and reward workers."""

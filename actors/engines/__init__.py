@@ -1,0 +1,76 @@
+"""What samples tokens: IDs in, IDs and logprobs out. An engine has no tokenizer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol
+
+from common.config import ModelConfig, RolloutConfig
+from common.errors import InputError
+from common.messages import Hardware
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: ModelConfig
+    rollout: RolloutConfig
+    hardware: Hardware
+    id_count: int  # rows of the head from here on are never sampled
+    stop_ids: tuple[int, ...]
+    max_length: int  # of a prompt with its completion
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: tuple[int, ...]
+    seeds: tuple[int, ...]  # one sample for each
+    max_tokens: int
+    temperature: float  # 0 takes the likeliest token
+    is_complete: Callable[[Sequence[int]], bool] | None = None  # sees the sample after each token, and can end it
+
+
+@dataclass
+class Sample:
+    """It includes the token that ended it."""
+
+    version: int
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def append(self, token: int, logprob: float, request: Request, stop_ids: Sequence[int]) -> None:
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+        if token in stop_ids or (request.is_complete and request.is_complete(self.token_ids)):
+            self.finish_reason = "stop"
+        elif len(self.token_ids) == request.max_tokens:
+            self.finish_reason = "length"
+
+
+class Engine(Protocol):
+    name: str
+
+    async def generate(self, request: Request) -> list[Sample]:
+        """Logprobs are those of the distribution that was sampled: after temperature, over the allowed IDs."""
+
+    async def load(self, folder: Path, version: int) -> None:
+        """Takes an adapter or a whole model, between requests. The folder stays until the next load."""
+
+    def close(self) -> None: ...
+
+
+def create_engine(settings: EngineSettings) -> Engine:
+    choice = settings.rollout.engine
+    if choice == "vllm" and not find_spec("vllm"):
+        raise InputError("rollout.engine: vLLM is not installed; install the `vllm` extra, or use torch")
+    if choice != "torch" and find_spec("vllm"):
+        from actors.engines.vllm_engine import VllmEngine, runs_on
+
+        if runs_on(settings.hardware.device):
+            return VllmEngine(settings)
+        if choice == "vllm":
+            raise InputError(f"rollout.engine: this build of vLLM cannot run on {settings.hardware.device}; use torch")
+    from actors.engines.torch_engine import TorchEngine
+
+    return TorchEngine(settings)

@@ -1,0 +1,145 @@
+"""The embedded engine: plain torch, for machines and architectures without vLLM."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from peft import PeftConfig, PeftModel
+from torch import Tensor
+
+from actors.engines import EngineSettings, Request, Sample
+from actors.engines.decoders import CachedDecoder, Decoder, NativeDecoder
+from common.attention import adopt_layouts, same_logprobs
+from common.models import ADAPTER_FILE, Model, load_adapter, load_model
+
+Waiting = tuple[Request, asyncio.Future[list[Sample]]]
+
+
+@dataclass(frozen=True)
+class _Live:
+    request: Request
+    sample: Sample
+    random: np.random.Generator  # its own, so that a sample does not depend on its neighbours in the batch
+
+
+class TorchEngine:
+    name = "torch"
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self._dtype: torch.dtype = getattr(torch, settings.model.compute_dtype(settings.hardware.device))
+        self._version = 0
+        self._waiting: deque[Waiting] = deque()
+        self._pump: asyncio.Task[None] | None = None
+        self._model: Model = None
+        if settings.hardware.threads:
+            torch.set_num_threads(settings.hardware.threads)
+        self._load_whole(settings.model.name)
+
+    async def generate(self, request: Request) -> list[Sample]:
+        future: asyncio.Future[list[Sample]] = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, future))
+        # The pump starts after the tasks that are ready now, so requests made together are batched together.
+        if not self._pump or self._pump.done():
+            self._pump = asyncio.create_task(self._serve())
+        return await future
+
+    async def load(self, folder: Path, version: int) -> None:
+        if not (folder / ADAPTER_FILE).exists():
+            self._load_whole(str(folder))
+        else:
+            if not isinstance(self._model, PeftModel):
+                self._model = PeftModel(self._model, PeftConfig.from_pretrained(str(folder))).eval()
+            load_adapter(self._model, folder)
+        self._version = version
+
+    def close(self) -> None:
+        self._model = None
+
+    def _load_whole(self, name: str) -> None:
+        settings = self._settings
+        self.close()  # first, so that two copies never share the device
+        source = settings.model.model_copy(update={"name": name})
+        model = load_model(source, self._dtype, settings.hardware.device, settings.max_length)
+        ids = torch.as_tensor(np.random.default_rng(0).integers(min(settings.id_count, 100), size=(2, 8)))
+        ids = ids.to(model.device)
+
+        @torch.no_grad()
+        def agrees() -> bool:
+            decoder = CachedDecoder(model, 8)
+            decoder.prefill([ids[0, :7].tolist(), ids[1, :4].tolist()], [1, 1])
+            logits = decoder.step(torch.stack([ids[0, 7], ids[1, 4]]))
+            return same_logprobs(logits.float().log_softmax(-1), expected, self._dtype)
+
+        with torch.no_grad():
+            expected = model(ids, use_cache=False).logits[[0, 1], [7, 4]].float().log_softmax(-1)
+        self.why_native = adopt_layouts(model, agrees)
+        self._model = model
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            batch = [self._waiting.popleft()]
+            room = self._settings.rollout.max_sequences - len(batch[0][0].seeds)
+            while self._waiting and not self.why_native and len(self._waiting[0][0].seeds) <= room:
+                batch.append(self._waiting.popleft())
+                room -= len(batch[-1][0].seeds)
+            try:
+                await asyncio.to_thread(self._decode, batch, asyncio.get_running_loop())
+            except Exception as error:
+                for _, future in batch:
+                    if not future.done():
+                        future.set_exception(error)
+
+    @torch.inference_mode()
+    def _decode(self, batch: Sequence[Waiting], loop: asyncio.AbstractEventLoop) -> None:
+        requests = [request for request, _ in batch]
+        open_requests = {future: [Sample(self._version) for _ in request.seeds] for request, future in batch}
+        live = [
+            _Live(request, sample, np.random.default_rng(seed))
+            for request, future in batch
+            for sample, seed in zip(open_requests[future], request.seeds, strict=True)
+        ]
+        length = max(len(request.prompt_ids) + request.max_tokens for request in requests)
+        decoder: Decoder = NativeDecoder(self._model) if self.why_native else CachedDecoder(self._model, length)
+        with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            logits = decoder.prefill([r.prompt_ids for r in requests], [len(r.seeds) for r in requests])
+            while True:
+                tokens, logprobs = _draw(logits[:, : self._settings.id_count].float(), live)
+                for row, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
+                    row.sample.append(token, logprob, row.request, self._settings.stop_ids)
+                for future, samples in list(open_requests.items()):
+                    if all(sample.finish_reason for sample in samples):  # its rewards need not wait for the rest
+                        loop.call_soon_threadsafe(_resolve, future, open_requests.pop(future))
+                if not (kept := _compact([not row.sample.finish_reason for row in live])):
+                    return
+                if len(kept) < len(live):
+                    decoder.keep(kept)
+                    live, tokens = [live[index] for index in kept], tokens[kept]
+                logits = decoder.step(tokens)
+
+
+def _draw(logits: Tensor, rows: Sequence[_Live]) -> tuple[Tensor, Tensor]:
+    temperatures = logits.new_tensor([row.request.temperature for row in rows])[:, None]
+    logprobs = (logits / temperatures.where(temperatures > 0, 1)).log_softmax(-1)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # fp32 would round rare tokens away
+    points = cumulative.new_tensor([row.random.random() for row in rows])[:, None] * cumulative[:, -1:]
+    tokens = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[1] - 1)
+    if not temperatures.all():
+        tokens = tokens.where(temperatures > 0, logits.argmax(-1, keepdim=True))
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def _compact(alive: Sequence[bool]) -> list[int]:
+    """The live rows, with the last ones moved into the holes, so that little of the cache is copied."""
+    count = sum(alive)
+    tail = (index for index in range(count, len(alive)) if alive[index])
+    return [index if alive[index] else next(tail) for index in range(count)]
+
+
+def _resolve(future: asyncio.Future[list[Sample]], samples: list[Sample]) -> None:
+    if not future.done():  # it may have been cancelled
+        future.set_result(samples)

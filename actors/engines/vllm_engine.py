@@ -1,0 +1,133 @@
+"""vLLM's AsyncLLM as an engine. docs/architecture.md gives the reason for each setting that is fixed here."""
+
+import asyncio
+import dataclasses
+import uuid
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any, get_args
+
+from vllm.config.lora import MaxLoRARanks
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.inputs.engine import tokens_input
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from actors.engines import EngineSettings, Request, Sample
+from common.errors import InputError, RunError
+from common.hub import read_model_config
+
+ADAPTER_ID = 1
+ARGUMENTS = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+
+
+def runs_on(device: str) -> bool:
+    return current_platform.device_type == device
+
+
+class VllmEngine:
+    name = "vllm"
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self._version = 0
+        self._adapter: LoRARequest | None = None
+        rows = read_model_config(settings.model).get_text_config().vocab_size
+        spare = list(range(settings.id_count, rows))
+        # The CPU build that the tests use is older, and can only push the spare rows down.
+        self._bias = dict.fromkeys(spare, -100.0) if spare and "masked_token_ids" not in ARGUMENTS else None
+        try:
+            self._llm = AsyncLLM.from_engine_args(_arguments(settings, None if self._bias else spare))
+        except (ValueError, RuntimeError) as error:
+            raise RunError(f"vLLM did not start (its log is above): {error}") from None
+
+    async def generate(self, request: Request) -> list[Sample]:
+        # A request for each sample, as `n` would give them consecutive seeds. The prefix cache shares the prompt.
+        return await asyncio.gather(*(self._sample(request, seed) for seed in request.seeds))
+
+    async def load(self, folder: Path, version: int) -> None:
+        await self._llm.pause_generation(mode="keep", clear_cache=True)  # cached prefixes are the old weights'
+        if self._settings.model.lora:
+            name, path = f"policy-{version}", str(folder)
+            if not await self._llm.add_lora(LoRARequest(name, ADAPTER_ID, path, load_inplace=True)):
+                raise RunError(f"vLLM did not take version {version} of the adapter")
+            self._adapter = LoRARequest(name, ADAPTER_ID, path)  # with the flag, every request would read it again
+        else:
+            await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+            await self._llm.collective_rpc("repack_head")
+        self._version = version
+        await self._llm.resume_generation()
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    async def _sample(self, request: Request, seed: int) -> Sample:
+        stop_ids = self._settings.stop_ids
+        parameters = SamplingParams(
+            temperature=request.temperature,
+            max_tokens=request.max_tokens,
+            seed=seed,
+            stop_token_ids=list(stop_ids),
+            ignore_eos=True,  # the frozen tokenizer's stop IDs are the only ones
+            logit_bias=self._bias,
+            logprobs=0,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY,
+        )
+        sample = Sample(self._version)
+        prompt = tokens_input(list(request.prompt_ids))
+        stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
+        async with aclosing(stream):  # leaving early aborts the request
+            async for output in stream:
+                [part] = output.outputs
+                for token, logprobs in zip(part.token_ids, part.logprobs or [], strict=True):
+                    sample.append(token, logprobs[token].logprob, request, stop_ids)
+                    if sample.finish_reason and not output.finished:
+                        return sample
+                    if sample.finish_reason:
+                        break
+        if not sample.finish_reason:
+            raise RunError(f"vLLM ended a sample after {len(sample.token_ids)} tokens, before any stop or limit")
+        return sample
+
+
+def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngineArgs:
+    model, hardware = settings.model, settings.hardware
+    arguments = AsyncEngineArgs(
+        model=model.name,
+        revision=model.revision,
+        trust_remote_code=model.trust_remote_code,
+        load_format="safetensors",
+        dtype=model.compute_dtype(hardware.device),
+        max_model_len=settings.max_length,
+        max_num_seqs=settings.rollout.max_sequences,
+        skip_tokenizer_init=True,
+        generation_config="vllm",
+        logprobs_mode="processed_logprobs",
+        enable_lora=bool(model.lora),
+        enforce_eager=hardware.device == "cpu",
+        distributed_executor_backend="uni",
+        worker_extension_cls="actors.engines.vllm_worker.WorkerExtension",
+        disable_log_stats=True,
+    )
+    if masked:
+        arguments.masked_token_ids = masked
+    if model.lora:
+        arguments.max_lora_rank = min(rank for rank in get_args(MaxLoRARanks) if rank >= model.lora.rank)
+    if hardware.gpu_share:
+        arguments.gpu_memory_utilization = 0.9 * hardware.gpu_share
+    return dataclasses.replace(arguments, **_user_arguments(settings.rollout.vllm))
+
+
+def _user_arguments(given: dict[str, Any]) -> dict[str, Any]:
+    ours = {"model", "revision", "trust_remote_code", "load_format", "dtype", "max_model_len", "skip_tokenizer_init"}
+    ours |= {"logprobs_mode", "enable_lora", "worker_extension_cls", "masked_token_ids", "tensor_parallel_size"}
+    for name in given:
+        if name not in ARGUMENTS:
+            raise InputError(f"rollout.vllm.{name}: vLLM has no such engine argument")
+        if name in ours:
+            raise InputError(f"rollout.vllm.{name}: Verbatim sets this argument itself; remove it")
+    return given

@@ -1,0 +1,1 @@
+"""What every process shares: config, tokenizer, trajectories, models and errors."""

@@ -1,0 +1,177 @@
+"""The settings of a run. docs/configuration.md describes each key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Text = Annotated[str, Field(min_length=1)]
+LossName = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class LoraConfig(Section):
+    rank: int = Field(16, ge=1, le=512)  # vLLM serves no higher rank
+    alpha: PositiveInt | None = None
+    targets: list[Text] | None = Field(None, min_length=1)
+
+
+class ModelConfig(Section):
+    name: Text
+    revision: Text | None = None
+    lora: LoraConfig | None = LoraConfig.model_validate({})
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    chat_template: Path | None = None
+    template_options: dict[str, Any] = {}
+    trust_remote_code: bool = False
+
+    def compute_dtype(self, device: str) -> Literal["float32", "bfloat16"]:
+        if self.dtype == "auto":
+            return "float32" if device == "cpu" else "bfloat16"
+        return self.dtype
+
+
+class DataConfig(Section):
+    train: Path
+    eval: Path | None = None
+    columns: dict[Text, Text] = {}
+    chat: bool = False
+    system: Text | None = None
+    max_prompt_tokens: PositiveInt | None = None
+    shuffle: bool = True
+
+
+class RewardConfig(Section):
+    function: Text
+    name: Text
+    weight: float = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"function": value}
+        if isinstance(value, dict):
+            return {"name": str(value.get("function")).rpartition(":")[2] or "?", **value}
+        return value
+
+    @field_validator("function")
+    @classmethod
+    def _has_source_and_name(cls, value: str) -> str:
+        source, _, name = value.rpartition(":")
+        if not (source and name.isidentifier()):
+            raise ValueError(f"{value!r} names no function; write file.py:function or package.module:function")
+        return value
+
+
+class ScoringConfig(Section):
+    workers: PositiveInt = 2
+    timeout_s: Positive = 60
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    actors: PositiveInt = 1
+    group_size: int = Field(8, ge=2)  # one sample has nothing to be compared with
+    max_tokens: PositiveInt = 256
+    temperature: float = Field(1.0, ge=0.01)  # vLLM would raise a lower one without telling the learner
+    stop: list[Text] = []
+    max_sequences: PositiveInt = 128
+    vllm: dict[str, Any] = {}
+
+
+class TrainConfig(Section):
+    steps: PositiveInt
+    lr: Positive
+    groups_per_step: PositiveInt = 8
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    weight_decay: NonNegative = 0
+    max_grad_norm: Positive | None = 1.0
+    loss: LossName = "dapo"
+    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    clip_high: NonNegative | None = None
+    kl_coef: NonNegative = 0
+    scale_rewards: Literal["auto", "group", "batch", "none"] = "auto"
+    mask_truncated: bool = False
+    micro_batch_tokens: PositiveInt = 4096
+    gradient_checkpointing: bool = True
+    max_staleness: NonNegativeInt = 0
+
+    @field_validator("max_staleness")
+    @classmethod
+    def _is_synchronous(cls, value: int) -> int:
+        if value:
+            raise ValueError("training is synchronous, so the only value is 0")
+        return value
+
+
+class EvalConfig(Section):
+    every: PositiveInt | None = None
+    samples: PositiveInt = 1
+    temperature: NonNegative = 0
+    max_rows: PositiveInt | None = None
+    show: NonNegativeInt = 3
+
+
+class GuardConfig(Section):
+    max_logprob_gap: Positive | None = None
+    probe_every: PositiveInt = 10
+
+
+class Request(Section):
+    cpus: Annotated[float, Field(ge=0.01)] | None = None
+    gpus: Annotated[float, Field(ge=0, le=1)] | None = None
+
+
+class ResourcesConfig(Section):
+    learner: Request = Request()
+    rollout: Request = Request()
+    timeout_s: Positive = 300
+
+
+class MetricsConfig(Section):
+    host: Text = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] | None = 9464
+
+
+class RunConfig(Section):
+    dir: Path
+    seed: NonNegativeInt = 0
+    checkpoint_every: PositiveInt = 50
+    timeout_s: Positive = 3600
+
+
+class Config(Section):
+    model: ModelConfig
+    data: DataConfig
+    rewards: list[RewardConfig] = Field(min_length=1)
+    scoring: ScoringConfig = ScoringConfig()
+    rollout: RolloutConfig = RolloutConfig.model_validate({})
+    train: TrainConfig
+    eval: EvalConfig = EvalConfig()
+    guard: GuardConfig = GuardConfig()
+    resources: ResourcesConfig = ResourcesConfig()
+    metrics: MetricsConfig = MetricsConfig()
+    run: RunConfig
+
+    @field_validator("rewards")
+    @classmethod
+    def _can_be_told_apart(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+        names = [reward.name for reward in rewards]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two rewards are called {min(twice)!r}; write one as {{function: ..., name: ...}}")
+        if not any(reward.weight for reward in rewards):
+            raise ValueError("every weight is 0, so nothing could be learned")
+        return rewards
+
+    @model_validator(mode="after")
+    def _has_something_to_evaluate(self) -> Self:
+        if self.eval.every and not self.data.eval:
+            raise ValueError("eval.every is set, but data.eval names no file")
+        return self

@@ -1,0 +1,100 @@
+"""Reads prompt rows from JSONL and Parquet files."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from common.config import DataConfig
+from common.errors import InputError
+
+Prompt = str | list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class PromptRow:
+    id: int  # counts the file's rows from 0
+    place: str  # the file and line, for messages
+    prompt: Prompt
+    columns: dict[str, Any]  # all but the prompt; every row of a file has the same keys
+
+
+def read_rows(path: Path, config: DataConfig) -> list[PromptRow]:
+    readers = {".jsonl": _jsonl, ".ndjson": _jsonl, ".parquet": _parquet}
+    if path.suffix.lower() not in readers:
+        raise InputError(f"{path}: data must be a .jsonl or a .parquet file")
+    try:
+        records = list(readers[path.suffix.lower()](path))
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the data: {error}") from None
+    if not records:
+        raise InputError(f"{path}: the file has no rows")
+
+    names = list(dict.fromkeys(name for _, record in records for name in record))
+    for ours, theirs in {"prompt": "prompt", **config.columns}.items():
+        if theirs not in names:
+            raise InputError(
+                f"{path}: no column {theirs!r}; the file has {', '.join(map(repr, names))}. "
+                f"Name the right one as data.columns: {{{ours}: NAME}}"
+            )
+    rows = []
+    for index, (place, record) in enumerate(records):
+        columns = {name: record.get(name) for name in names}
+        columns |= {ours: record.get(theirs) for ours, theirs in config.columns.items()}
+        rows.append(PromptRow(index, place, _prompt(columns.pop("prompt"), place, config), columns))
+    return rows
+
+
+def _prompt(value: Any, place: str, config: DataConfig) -> Prompt:
+    if not value or (isinstance(value, str) and value.isspace()):
+        raise InputError(f"{place}: the prompt is missing or empty")
+    if isinstance(value, str):
+        if not (config.chat or config.system):
+            return value
+        value = [{"role": "user", "content": value}]
+    if not isinstance(value, list):
+        raise InputError(f"{place}: a prompt is a string or a list of messages, not {value!r:.80}")
+    for number, message in enumerate(value, 1):
+        if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+            raise InputError(f'{place}: message {number} must look like {{"role": "user", "content": "..."}}')
+        if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
+            raise InputError(f'{place}: message {number} needs a string as its "content"')
+    # Parquet gives every message every field, and a template would take a null `tool_calls` for a call.
+    messages = [{key: field for key, field in message.items() if field is not None} for message in value]
+    if config.system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": config.system})
+    return messages
+
+
+def _jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.strip():
+                    yield f"{path}:{number}", _record(line, f"{path}:{number}")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: the file is not UTF-8; save it as UTF-8") from None
+
+
+def _record(line: str, place: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise InputError(f"{place}: not valid JSON ({cause}); JSONL is one object per line, in UTF-8") from None
+    if not isinstance(record, dict):
+        raise InputError(f"{place}: each line must be one JSON object, not a {type(record).__name__}")
+    return record
+
+
+def _parquet(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    try:
+        records = pq.read_table(path).to_pylist()
+    except pa.ArrowException as error:
+        raise InputError(f"{path}: not a readable Parquet file: {error}") from None
+    for number, record in enumerate(records, 1):
+        yield f"{path}, row {number}", record

@@ -1,0 +1,31 @@
+"""Opens a model's files, on the Hugging Face hub or in a folder, with one set of options and errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.utils import logging
+
+from common.config import ModelConfig
+from common.errors import InputError
+
+
+@contextmanager
+def reading(model: ModelConfig) -> Iterator[dict[str, Any]]:
+    """Yields the keywords for `from_pretrained`, and turns its failures into the user's message."""
+    logging.disable_progress_bar()
+    try:
+        yield {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+    except (OSError, ValueError, SafetensorError) as error:
+        remedy = "It must be a hub name or a folder, with safetensors weights"
+        if "trust_remote_code" in str(error):
+            remedy = "It ships its own code: read that, then set model.trust_remote_code: true"
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"model.name: cannot load {model.name}. {remedy}.\n{cause}") from None
+
+
+def read_model_config(model: ModelConfig) -> PreTrainedConfig:
+    with reading(model) as options:
+        return AutoConfig.from_pretrained(model.name, **options)

@@ -1,0 +1,132 @@
+"""Trajectories as Arrow tables: one table per group, one row per token sequence. See docs/formats.md."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from common.errors import RunError
+from common.frozen import FrozenTokenizer
+from common.groups import GroupId
+
+FORMAT = 1
+TOKEN_COLUMNS = {
+    "token_ids": pa.int32(),
+    "loss_mask": pa.uint8(),  # not bool: Arrow packs those into bits, which NumPy would have to copy
+    "logprobs": pa.float32(),
+    "policy_versions": pa.int32(),
+}
+SCHEMA = pa.schema(
+    {name: pa.list_(kind) for name, kind in TOKEN_COLUMNS.items()}
+    | {
+        "step": pa.int32(),
+        "group_id": pa.string(),
+        "prompt_id": pa.int64(),
+        "episode_id": pa.int32(),
+        "row_index": pa.int32(),
+        "trainable": pa.bool_(),
+        "reward": pa.float64(),
+        "finish_reason": pa.string(),
+        "extras": pa.string(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Entry i of each array describes token i."""
+
+    token_ids: np.ndarray
+    loss_mask: np.ndarray
+    logprobs: np.ndarray
+    policy_versions: np.ndarray
+
+
+@dataclass(frozen=True)
+class Episode:
+    rows: tuple[Row, ...]
+    reward: float | None = None  # None is unscored
+    trainable: bool = True
+    finish_reason: str = "stop"
+    # For the archive. The learner does not read these back.
+    reward_values: dict[str, float | None] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(int(row.loss_mask.sum()) for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Group:
+    id: GroupId
+    prompt_id: int
+    episodes: tuple[Episode, ...]
+
+
+def to_table(group: Group, fingerprint: str) -> pa.Table:
+    entries = [
+        {name: getattr(row, name) for name in TOKEN_COLUMNS}
+        | {f"rewards/{name}": value for name, value in episode.reward_values.items()}
+        | {
+            "step": group.id.step,
+            "group_id": str(group.id),
+            "prompt_id": group.prompt_id,
+            "episode_id": episode_id,
+            "row_index": row_index,
+            "trainable": episode.trainable,
+            "reward": episode.reward,
+            "finish_reason": episode.finish_reason,
+            "extras": json.dumps(episode.extras) if episode.extras else None,
+        }
+        for episode_id, episode in enumerate(group.episodes)
+        for row_index, row in enumerate(episode.rows)
+    ]
+    rewards = [pa.field(f"rewards/{name}", pa.float64()) for name in group.episodes[0].reward_values]
+    metadata = {"verbatim.format": str(FORMAT), "verbatim.fingerprint": fingerprint}
+    return pa.Table.from_pylist(entries, pa.schema([*SCHEMA, *rewards], metadata))
+
+
+def from_table(table: pa.Table, tokenizer: FrozenTokenizer) -> Group:
+    """Validates a group. Its rows are views of the table's buffers."""
+    metadata = table.schema.metadata or {}
+    version = metadata.get(b"verbatim.format", b"none").decode()
+    _require(version == str(FORMAT), f"its format is {version}, not {FORMAT}")
+    tokenizer.require(metadata.get(b"verbatim.fingerprint", b"none").decode(), "a batch")
+    for column in SCHEMA:
+        present = column.name in table.column_names and table[column.name].type == column.type
+        _require(present, f"it has no column {column.name} of type {column.type}")
+    _require(len(table["group_id"].unique()) == 1, "it does not hold exactly one group")
+
+    entries = table.select(["episode_id", "reward", "trainable", "finish_reason"]).to_pylist()
+    _require(all(e["reward"] is None or np.isfinite(e["reward"]) for e in entries), "a reward is not finite")
+    rows: dict[int, list[Row]] = {}
+    for entry, row in zip(entries, _rows(table, tokenizer.id_count), strict=True):
+        rows.setdefault(entry["episode_id"], []).append(row)
+    facts = {entry.pop("episode_id"): entry for entry in entries}
+    episodes = tuple(Episode(tuple(rows[key]), **facts[key]) for key in sorted(rows))
+    return Group(GroupId.parse(table["group_id"][0].as_py()), table["prompt_id"][0].as_py(), episodes)
+
+
+def _rows(table: pa.Table, id_count: int) -> Sequence[Row]:
+    lists = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in map(table.column, TOKEN_COLUMNS)]
+    _require(not any(column.null_count or column.flatten().null_count for column in lists), "a token is null")
+    lengths = lists[0].value_lengths()
+    _require(all(column.value_lengths().equals(lengths) for column in lists), "its token columns differ in length")
+    _require(lengths.to_numpy().min() > 0, "a row is empty")
+    ends = np.cumsum(lengths.to_numpy())
+    ids, mask, logprobs, versions = columns = [column.flatten().to_numpy() for column in lists]
+    _require(ids.min() >= 0 and ids.max() < id_count, f"a token ID is outside the tokenizer's 0 to {id_count - 1}")
+    _require(np.isfinite(logprobs).all(), "a logprob is not finite")
+    _require(mask.max() <= 1, "its loss mask is not made of 0 and 1")
+    _require(((versions >= 0) == mask).all(), "its loss mask is not 1 on exactly the sampled tokens")
+    _require(not mask[ends - lengths.to_numpy()].any(), "a row's first token is sampled, with no context")
+    return [Row(*parts) for parts in zip(*(np.split(column, ends[:-1]) for column in columns), strict=True)]
+
+
+def _require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise RunError(f"a batch was refused: {otherwise}")

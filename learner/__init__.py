@@ -1,0 +1,1 @@
+"""The training side. It reads token IDs and never text."""

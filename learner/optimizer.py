@@ -1,0 +1,57 @@
+"""AdamW with a schedule and clipping, and its state as a flat dictionary of tensors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from common.config import TrainConfig
+from common.errors import RunError
+
+
+def learning_rate(step: int, config: TrainConfig) -> float:
+    """For a step counted from 1. Neither the first step nor the last has a rate of 0."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
+    return (
+        config.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
+    )
+
+
+class Optimizer:
+    def __init__(self, model: torch.nn.Module, config: TrainConfig) -> None:
+        self._config = config
+        self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+        matrices = [tensor for tensor in self._parameters.values() if tensor.ndim > 1]
+        vectors = [tensor for tensor in self._parameters.values() if tensor.ndim <= 1]  # norms and biases
+        groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0}]
+        self._adam = torch.optim.AdamW(groups, lr=config.lr, fused=True)
+
+    def step(self, step: int) -> dict[str, float]:
+        for parameter in self._parameters.values():
+            if parameter.grad is None:  # flat groups were skipped, and would have given zeros
+                parameter.grad = torch.zeros_like(parameter)
+        limit = self._config.max_grad_norm or math.inf
+        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit))
+        if not math.isfinite(norm):
+            raise RunError(f"step {step}: the gradient is {norm}, so it was not applied. Try a lower train.lr")
+        rate = learning_rate(step, self._config)
+        for group in self._adam.param_groups:
+            group["lr"] = rate
+        self._adam.step()
+        self._adam.zero_grad()
+        return {"grad_norm": norm, "learning_rate": rate}
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": value
+            for name, parameter in self._parameters.items()
+            for key, value in self._adam.state.get(parameter, {}).items()
+        }
+
+    def load_state(self, tensors: dict[str, Tensor]) -> None:
+        for label, value in tensors.items():
+            name, _, key = label.rpartition("/")
+            parameter = self._parameters[name]
+            self._adam.state[parameter][key] = value.to(parameter.device, copy=True)

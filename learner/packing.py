@@ -1,0 +1,144 @@
+"""Lays a step's episodes out as micro-batches within a token budget.
+
+An episode is never split between micro-batches, because a sequence mean needs all of its tokens.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from common.attention import Segment
+from common.trajectory import Episode, Row
+
+
+@dataclass(frozen=True)
+class Example:
+    episode: Episode
+    advantage: float
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    input_ids: np.ndarray  # [1, tokens] when packed, else [rows, longest]
+    segments: tuple[Segment, ...] | None  # None for separate rows
+    # One entry for each of the n sampled tokens:
+    sources: np.ndarray  # the place in the flattened input that predicts it
+    targets: np.ndarray
+    sampler_logprobs: np.ndarray
+    episodes: np.ndarray  # an index into `advantages`
+    advantages: np.ndarray  # [episodes]
+
+
+@dataclass(frozen=True)
+class _Share:
+    """Episodes of one group, with the length of the prefix that all their rows have in common."""
+
+    examples: list[Example]
+    prefix: int
+
+    @property
+    def tokens(self) -> int:
+        return self.prefix + sum(len(_inputs(row)) - self.prefix for row in _rows(self.examples))
+
+
+def pack(groups: Sequence[Sequence[Example]], budget: int) -> Iterator[MicroBatch]:
+    """Each group's common prefix appears once, and nothing is padded."""
+    batches: list[list[_Share]] = []
+    room: list[int] = []
+    for share in (share for group in groups if _rows(group) for share in _split(group, budget)):
+        tokens = share.tokens
+        index = next((index for index, free in enumerate(room) if tokens <= free), len(room))
+        if index == len(room):
+            batches.append([])
+            room.append(budget)
+        batches[index].append(share)
+        room[index] -= tokens
+    return map(_packed, batches)
+
+
+def pad(groups: Sequence[Sequence[Example]], budget: int) -> Iterator[MicroBatch]:
+    """A row each, for models that cannot share a prefix. Padding is on the right, where no token sees it."""
+    batch: list[Example] = []
+    for example in (example for group in groups for example in group if _rows([example])):
+        rows = _rows([*batch, example])
+        if batch and len(rows) * max(len(_inputs(row)) for row in rows) > budget:
+            yield _padded(batch)
+            batch = []
+        batch.append(example)
+    if batch:
+        yield _padded(batch)
+
+
+def _rows(examples: Sequence[Example]) -> list[Row]:
+    return [row for example in examples for row in example.episode.rows if row.loss_mask.any()]
+
+
+def _inputs(row: Row) -> np.ndarray:
+    """What comes before the last sampled token. Nothing later predicts anything that trains."""
+    return row.token_ids[: np.flatnonzero(row.loss_mask)[-1]]
+
+
+def _split(group: Sequence[Example], budget: int) -> Iterator[_Share]:
+    first, *others = map(_inputs, _rows(group))
+    prefix = len(first)
+    for ids in others:
+        prefix = min(prefix, len(ids))
+        prefix = int(np.append(first[:prefix] != ids[:prefix], True).argmax())
+    examples: list[Example] = []
+    tokens = prefix
+    for example in group:
+        if not _rows([example]):
+            continue
+        own = _Share([example], prefix).tokens - prefix
+        if examples and tokens + own > budget:
+            yield _Share(examples, prefix)
+            examples, tokens = [], prefix
+        examples.append(example)
+        tokens += own
+    yield _Share(examples, prefix)
+
+
+def _packed(shares: Sequence[_Share]) -> MicroBatch:
+    pieces, places, segments, end = [], [], [], 0
+    for share in shares:
+        inputs = [_inputs(row) for row in _rows(share.examples)]
+        pieces += [inputs[0][: share.prefix], *(ids[share.prefix :] for ids in inputs)]
+        segments.append(Segment(share.prefix, tuple(len(ids) - share.prefix for ids in inputs)))
+        shared = end + np.arange(share.prefix)
+        end += share.prefix
+        for length in segments[-1].branches:
+            places.append(np.concatenate([shared, end + np.arange(length)]))
+            end += length
+    examples = [example for share in shares for example in share.examples]
+    return _batch(examples, np.concatenate(pieces)[None], tuple(segments), places)
+
+
+def _padded(examples: Sequence[Example]) -> MicroBatch:
+    inputs = [_inputs(row) for row in _rows(examples)]
+    width = max(map(len, inputs))
+    input_ids = np.stack([np.pad(ids, (0, width - len(ids))) for ids in inputs])
+    return _batch(examples, input_ids, None, np.arange(input_ids.size).reshape(input_ids.shape))
+
+
+def _batch(
+    examples: Sequence[Example],
+    input_ids: np.ndarray,
+    segments: tuple[Segment, ...] | None,
+    places: Sequence[np.ndarray] | np.ndarray,  # for each row, where each of its inputs lies in `input_ids`
+) -> MicroBatch:
+    rows = _rows(examples)
+    sampled = [np.flatnonzero(row.loss_mask) for row in rows]
+
+    def gather(column: str) -> np.ndarray:
+        return np.concatenate([getattr(row, column)[at] for row, at in zip(rows, sampled, strict=True)])
+
+    return MicroBatch(
+        input_ids=input_ids.astype(np.int64),
+        segments=segments,
+        sources=np.concatenate([place[at - 1] for place, at in zip(places, sampled, strict=True)]),
+        targets=gather("token_ids").astype(np.int64),
+        sampler_logprobs=gather("logprobs"),
+        episodes=np.repeat(np.arange(len(examples)), [example.episode.sampled_tokens for example in examples]),
+        advantages=np.array([example.advantage for example in examples], np.float32),
+    )

@@ -1,0 +1,50 @@
+"""Turns the groups' reports into metrics, under TRL's names where TRL has the metric."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean, stdev, variance
+from typing import Any
+
+from actors.tasks import GroupReport
+
+Metrics = dict[str, Any]
+FLAT_STD = 1e-8
+
+
+def summarise(reports: Sequence[GroupReport]) -> Metrics:
+    """A figure that has nothing to be computed from is None."""
+    rewards = [reward for report in reports for reward in report.rewards]
+    variances = [_of(variance, report.rewards, least=2) for report in reports]
+    lengths = [length for report in reports for length in report.lengths]
+    truncated = [flag for report in reports for flag in report.truncated]
+    terminated = [length for length, flag in zip(lengths, truncated, strict=True) if not flag]
+    metrics = {
+        "reward": _of(fmean, rewards),
+        "reward_std": _of(stdev, rewards, least=2),
+        "reward_variance_within_groups": _of(fmean, variances),
+        "frac_reward_zero_std": fmean(value is not None and math.sqrt(value) <= FLAT_STD for value in variances),
+        "frac_unscored": fmean(reward is None for reward in rewards),
+        "completions/clipped_ratio": fmean(truncated),
+    }
+    for label, function in {"mean": fmean, "min": min, "max": max}.items():
+        metrics[f"completions/{label}_length"] = _of(function, lengths)
+        metrics[f"completions/{label}_terminated_length"] = _of(function, terminated)
+    for name in reports[0].reward_values:
+        values = [value for report in reports for value in report.reward_values[name]]
+        metrics[f"rewards/{name}/mean"] = _of(fmean, values)
+        metrics[f"rewards/{name}/std"] = _of(stdev, values, least=2)
+        metrics[f"rewards/{name}/errors"] = sum(failed == name for report in reports for failed, _ in report.errors)
+    return metrics
+
+
+def logged_by_rewards(reports: Sequence[GroupReport]) -> Metrics:
+    logged = defaultdict(list)
+    for name, value in (entry for report in reports for entry in report.logged):
+        logged[name].append(value if math.isfinite(value) else None)
+    return {name: _of(fmean, values) for name, values in logged.items()}
+
+
+def _of(function: Callable[..., Any], values: Iterable[float | None], least: int = 1) -> float | None:
+    known = [value for value in values if value is not None]
+    return function(known) if len(known) >= least else None

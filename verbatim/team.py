@@ -1,0 +1,136 @@
+"""The run's actors, as the run loop sees them: plain calls, each with a deadline."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from actors.rollout_actor import RolloutActor
+from actors.tasks import GroupReport, GroupTask
+from actors.tokenizer_actor import TokenizerActor
+from actors.user_code import UserCode
+from common.config import Config
+from common.data import PromptRow
+from common.errors import RunError, VerbatimError
+from common.frozen import FrozenTokenizer
+from common.messages import StepResult
+from learner.actor import LearnerActor
+from verbatim.placement import Slot
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
+CLOSE_TIMEOUT_S = 10
+
+
+class Team:
+    def __init__(self, config: Config, slots: Sequence[Slot]) -> None:
+        self._config, self._slots = config, slots
+        self._tokenizer = _spawn(TokenizerActor, {"num_cpus": 0})
+        self._learner = _spawn(LearnerActor, slots[0].options)
+        self._rollouts = {
+            f"rollout actor {index}": _spawn(RolloutActor, slot.options, config, slot.hardware)
+            for index, slot in enumerate(slots[1:])
+        }
+
+    def prepare(
+        self, stored: FrozenTokenizer | None, rewards: Mapping[str, UserCode], columns: Sequence[str]
+    ) -> tuple[FrozenTokenizer, int | None]:
+        """Loads what is quick to load and likely to be wrong. Returns the tokenizer and the context length."""
+        tokenizer = {"the tokenizer actor": self._tokenizer.start.remote(self._config.model, stored)}
+        calls = tokenizer | {
+            name: actor.load_rewards.remote(rewards, columns) for name, actor in self._rollouts.items()
+        }
+        context, *_ = self._wait("loading the tokenizer and the rewards", calls)
+        [frozen] = self._wait("freezing the tokenizer", {"the tokenizer actor": self._tokenizer.frozen.remote()})
+        return frozen, context
+
+    def prompt_lengths(self, rows: Sequence[PromptRow]) -> list[int]:
+        return self._wait("rendering prompts", {"the tokenizer actor": self._tokenizer.prompt_lengths.remote(rows)})[0]
+
+    def load_models(self, max_length: int, step: int) -> tuple[str | None, str]:
+        """Returns why the learner cannot share prefixes, if it cannot, and the engine's name."""
+        start = self._learner.start.remote(self._config, self._tokenizer, self._slots[0].hardware, max_length, step)
+        calls = {"the learner": start}
+        results = []
+        for name, actor in self._rollouts.items():
+            if self._slots[1].hardware.gpu_share % 1:
+                # vLLM sizes its cache by watching the GPU's free memory, so nobody else may be loading onto it.
+                results += self._wait("loading the model", calls)
+                calls = {}
+            calls[name] = actor.start.remote(self._tokenizer, self._learner, max_length)
+        results += self._wait("loading the model", calls)
+        return results[0], results[1]
+
+    def train_step(self, tasks: Sequence[GroupTask]) -> tuple[list[GroupReport], StepResult]:
+        calls = self._share_out("collect", tasks) | {"the learner": self._learner.train_step.remote()}
+        *shares, result = self._wait(f"step {tasks[0].id.step}", calls)
+        return _in_order(shares), result
+
+    def evaluate(self, tasks: Sequence[GroupTask]) -> list[GroupReport]:
+        return _in_order(self._wait("evaluation", self._share_out("evaluate", tasks)))
+
+    def update_engines(self) -> None:
+        [weights] = self._wait("exporting the weights", {"the learner": self._learner.publish.remote()})
+        self._wait("a weight update", {name: actor.update.remote(weights) for name, actor in self._rollouts.items()})
+
+    def probe(self, task: GroupTask) -> list[dict[str, float]]:
+        return self._wait("a probe", {name: actor.probe.remote(task, name) for name, actor in self._rollouts.items()})
+
+    def save(self) -> None:
+        self._wait("saving a checkpoint", {"the learner": self._learner.save.remote()})
+
+    def close(self) -> None:
+        closing = [actor.close.remote() for actor in self._rollouts.values()]  # vLLM has a child process to end
+        ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
+        for actor in (*self._rollouts.values(), self._learner, self._tokenizer):
+            ray.kill(actor)
+
+    def _share_out(self, method: str, tasks: Sequence[GroupTask]) -> dict[str, Any]:
+        count = len(self._rollouts)
+        return {
+            name: getattr(actor, method).remote(tasks[index::count])
+            for index, (name, actor) in enumerate(self._rollouts.items())
+        }
+
+    def _wait(self, doing: str, calls: Mapping[str, Any]) -> list[Any]:
+        """The results in the order of the calls. The first failure ends the wait for the others."""
+        timeout = self._config.run.timeout_s
+        deadline = time.monotonic() + timeout
+        pending = {reference: name for name, reference in calls.items()}
+        results = {}
+        while pending:
+            done, _ = ray.wait(list(pending), timeout=max(0, deadline - time.monotonic()))
+            if not done:
+                waited_for = " and ".join(pending.values())
+                raise RunError(f"{doing}: no answer from {waited_for} within run.timeout_s ({timeout:g} s)")
+            name = pending.pop(done[0])
+            with _explained(f"{doing}: {name}"):
+                results[name] = ray.get(done[0])
+        return [results[name] for name in calls]
+
+
+@contextmanager
+def _explained(who: str) -> Iterator[None]:
+    try:
+        yield
+    except RayError as error:
+        cause: BaseException = error
+        while isinstance(cause, RayTaskError):
+            cause = cause.cause
+        if isinstance(cause, VerbatimError):
+            raise cause from None
+        if isinstance(cause, OSError):
+            raise RunError(f"{who} failed: {cause}") from error
+        raise RunError(f"{who} failed. The same command resumes from the last checkpoint.\n{error}") from error
+
+
+def _spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> "ActorHandle[Any]":
+    return actor_class.options(**options).remote(*arguments)
+
+
+def _in_order(shares: Sequence[Sequence[GroupReport]]) -> list[GroupReport]:
+    return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
