@@ -1,9 +1,11 @@
 """Attention over packed sequences, plugged into transformers' models.
 
-A model that is switched to this attention takes a `layout` keyword, which says which token sees which.
+A model that is switched to this attention runs inside `using(layout)`; the layout says which token sees which.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -36,9 +38,24 @@ class Layout(Protocol):
         """All tensors are [batch, heads, tokens, dim]."""
 
 
+# Not a keyword of the model's forward, because some architectures (Nemotron) do not pass those on.
+current_layout: ContextVar[Layout | None] = ContextVar("layout", default=None)
+
+
+@contextmanager
+def using(layout: Layout | None) -> Iterator[None]:
+    token = current_layout.set(layout)
+    try:
+        yield
+    finally:
+        current_layout.reset(token)
+
+
 def _forward(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, layout: Layout, **options: Any
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    layout = current_layout.get()
+    assert layout, "this model's attention needs a layout"
     layer = Layer(module, *(options.get(name) for name in ("scaling", "sliding_window", "softcap", "s_aux")))
     # Under autocast the rotary embedding leaves queries and keys in fp32.
     output = layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value)
@@ -57,7 +74,7 @@ def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
         if layer.softcap:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
         if mask is None:
-            mask = torch.ones(queries, keys, dtype=torch.bool, device=key.device).tril(keys - queries)
+            mask = _causal(queries, keys, key.device)
         scores = scores.masked_fill(~mask, -torch.inf)
         if layer.sinks is not None:
             scores = torch.cat([scores, layer.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
@@ -69,11 +86,15 @@ def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     if key.is_cuda and group > 1:  # on CUDA, the kernel that takes a mask takes no grouped heads
         key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
     bias: Tensor | CausalBias | None = mask
-    if mask is None and queries < keys:
-        bias = causal_lower_right(queries, keys)  # `is_causal` would align the queries with the first keys
+    if mask is None and queries < keys:  # `is_causal` would align the queries with the first keys
+        bias = causal_lower_right(queries, keys) if key.is_cuda else _causal(queries, keys, key.device)
     return scaled_dot_product_attention(
         query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=group > 1
     )
+
+
+def _causal(queries: int, keys: int, device: torch.device) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 
 @dataclass(frozen=True)
@@ -158,7 +179,7 @@ def adopt_layouts(model: Model, agrees: Callable[[], bool]) -> str | None:
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or [])
     # A short comparison can miss state that leaks slowly, so what the config admits to is ruled out first.
-    if model._is_stateful or kinds - {"full_attention", "sliding_attention"}:
+    if getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
         return "it has layers other than full and sliding attention"
     if not model._supports_attention_backend and not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
@@ -168,8 +189,8 @@ def adopt_layouts(model: Model, agrees: Callable[[], bool]) -> str | None:
     model.set_attn_implementation(NAME)
     try:
         layout = PackedLayout([Segment(2)], model.device)
-        with torch.no_grad():
-            model(torch.zeros_like(layout.positions), position_ids=layout.positions, use_cache=False, layout=layout)
+        with torch.no_grad(), using(layout):
+            model(torch.zeros_like(layout.positions), position_ids=layout.positions, use_cache=False)
         if not layout.windows_seen or (window and layout.windows_seen == {None}):
             reason = "its attention depends on a mask of its own"
         else:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -53,11 +53,13 @@ def without_wrapper(model: Model) -> Model:
 
 
 def adapter_tensors(model: Model) -> dict[str, torch.Tensor]:
-    return get_peft_model_state_dict(model, save_embedding_layers=False)  # "auto" would ask the hub
+    """The adapter's own storage, under its names in PEFT's files. PEFT's own function is too slow for every step."""
+    return {name.replace(".default.", "."): p.detach() for name, p in model.named_parameters() if ".lora_" in name}
 
 
 def load_adapter(model: Model, folder: Path) -> None:
-    tensors = load_file(folder / ADAPTER_FILE)
-    if odd := tensors.keys() ^ adapter_tensors(model).keys():  # PEFT would skip them silently
+    saved, own = load_file(folder / ADAPTER_FILE), adapter_tensors(model)
+    if odd := saved.keys() ^ own.keys():
         raise RunError(f"the adapter in {folder} does not fit the model, for example at {min(odd)}")
-    set_peft_model_state_dict(model, tensors)
+    for name, tensor in own.items():
+        tensor.copy_(saved[name])

@@ -1,7 +1,8 @@
 """The logprobs of sampled tokens under a model: the backbone on a micro-batch, then the head in chunks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from common.attention import PackedLayout, adopt_layouts, same_logprobs
+from common.attention import PackedLayout, adopt_layouts, current_layout, same_logprobs, using
 from common.errors import InputError
 from common.models import Model, without_wrapper
 from common.trajectory import Episode, Row
@@ -45,7 +46,7 @@ class Policy(torch.nn.Module):
         if not layers:
             raise InputError("this architecture has no layers to checkpoint; set train.gradient_checkpointing: false")
         for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+            layer.forward = partial(_recomputed, layer.forward)
 
     def micro_batches(self, groups: Sequence[Sequence[Example]], budget: int) -> Iterator[MicroBatch]:
         return pad(groups, budget) if self.why_unshared else pack(groups, budget)
@@ -55,15 +56,13 @@ class Policy(torch.nn.Module):
         input_ids, sources, targets = (
             torch.as_tensor(array, device=self.device) for array in (batch.input_ids, batch.sources, batch.targets)
         )
-        packing = {}
-        if batch.segments:
-            layout = PackedLayout(batch.segments, self.device)
-            packing = {"layout": layout, "position_ids": layout.positions}
-        with self._autocast():
+        layout = PackedLayout(batch.segments, self.device) if batch.segments else None
+        packing = {"position_ids": layout.positions} if layout else {}
+        with self._autocast(), using(layout):
             output = without_wrapper(self.model).base_model(input_ids=input_ids, use_cache=False, **packing)
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)  # [n, hidden]
             chunks = [
-                checkpoint(self._head, *chunk, use_reentrant=False, preserve_rng_state=False)
+                _recomputed(self._head, *chunk)
                 for chunk in zip(hidden.split(self.chunk_tokens), targets.split(self.chunk_tokens), strict=True)
             ]
         logprobs, entropies = zip(*chunks, strict=True)
@@ -113,3 +112,14 @@ class Policy(torch.nn.Module):
                 "does not know, so its logprobs would be wrong. This architecture is not supported"
             )
         return adopt_layouts(without_wrapper(self.model), lambda: agrees(pack([group], ids.size)))
+
+
+def _recomputed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Keeps only the inputs, and calls the function again, under the same layout, in the backward pass."""
+    layout = current_layout.get()
+
+    def call(*args: Any) -> Any:
+        with using(layout):
+            return function(*args, **kwargs)
+
+    return checkpoint(call, *args, use_reentrant=False, preserve_rng_state=False)

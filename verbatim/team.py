@@ -1,5 +1,6 @@
 """The run's actors, as the run loop sees them: plain calls, each with a deadline."""
 
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -125,7 +126,8 @@ def _explained(who: str) -> Iterator[None]:
             raise cause from None
         if isinstance(cause, OSError):
             raise RunError(f"{who} failed: {cause}") from error
-        raise RunError(f"{who} failed. The same command resumes from the last checkpoint.\n{error}") from error
+        details = re.sub(r"\x1b\[\d+m", "", str(error))  # Ray colours its tracebacks
+        raise RunError(f"{who} failed. The same command resumes from the last checkpoint.\n{details}") from error
 
 
 def _spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> "ActorHandle[Any]":

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from common.attention import Layer, PackedLayout, Segment, attend
+from common.attention import Layer, PackedLayout, Segment, attend, using
 from common.models import Model, without_wrapper
 
 PREFILL_TOKENS = 8192  # bounds the activations of one forward pass
@@ -95,7 +95,8 @@ class CachedDecoder:
         return self._masks[window]
 
     def _forward(self, ids: Tensor, positions: Tensor, keep: Tensor | int) -> Tensor:
-        return self._model(ids, position_ids=positions, use_cache=False, logits_to_keep=keep, layout=self).logits
+        with using(self):
+            return self._model(ids, position_ids=positions, use_cache=False, logits_to_keep=keep).logits
 
 
 class NativeDecoder:

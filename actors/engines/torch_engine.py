@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,9 +37,12 @@ class TorchEngine:
         self._waiting: deque[Waiting] = deque()
         self._pump: asyncio.Task[None] | None = None
         self._model: Model = None
+        # All of torch's work is on one thread. Each thread that computes gets an OpenMP team, and once there are
+        # more teams than fit the cores, their members sleep between operations and are slow to wake.
+        self._thread = ThreadPoolExecutor(1, "torch-engine")
         if settings.hardware.threads:
-            torch.set_num_threads(settings.hardware.threads)
-        self._load_whole(settings.model.name)
+            self._thread.submit(torch.set_num_threads, settings.hardware.threads).result()
+        self._thread.submit(self._load_whole, settings.model.name).result()
 
     async def generate(self, request: Request) -> list[Sample]:
         future: asyncio.Future[list[Sample]] = asyncio.get_running_loop().create_future()
@@ -49,6 +53,12 @@ class TorchEngine:
         return await future
 
     async def load(self, folder: Path, version: int) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._load, folder, version))
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _load(self, folder: Path, version: int) -> None:
         if not (folder / ADAPTER_FILE).exists():
             self._load_whole(str(folder))
         else:
@@ -57,12 +67,9 @@ class TorchEngine:
             load_adapter(self._model, folder)
         self._version = version
 
-    def close(self) -> None:
-        self._model = None
-
     def _load_whole(self, name: str) -> None:
         settings = self._settings
-        self.close()  # first, so that two copies never share the device
+        self._model = None  # first, so that two copies never share the device
         source = settings.model.model_copy(update={"name": name})
         model = load_model(source, self._dtype, settings.hardware.device, settings.max_length)
         ids = torch.as_tensor(np.random.default_rng(0).integers(min(settings.id_count, 100), size=(2, 8)))
@@ -88,7 +95,7 @@ class TorchEngine:
                 batch.append(self._waiting.popleft())
                 room -= len(batch[-1][0].seeds)
             try:
-                await asyncio.to_thread(self._decode, batch, asyncio.get_running_loop())
+                await asyncio.wrap_future(self._thread.submit(self._decode, batch, asyncio.get_running_loop()))
             except Exception as error:
                 for _, future in batch:
                     if not future.done():

@@ -14,7 +14,7 @@ def make_rows(count: int, rng: random.Random) -> list[dict[str, str]]:
         homes = list(zip(rng.sample(NAMES, 3), rng.sample(CITIES, 3), strict=True))
         facts = " ".join(f"{name} lives in {city}." for name, city in homes)
         name, city = rng.choice(homes)
-        answers[f"{facts} Where does {name} live?"] = city
+        answers[f"Context: {facts}\nQuestion: Where does {name} live?\nAnswer with one word."] = city
     return [{"prompt": prompt, "answer": answer} for prompt, answer in answers.items()]
 
 

@@ -1,0 +1,20 @@
+# Grade-school mathematics (GSM8K, Cobbe et al. 2021), sized for one 80 GB GPU or two smaller ones.
+# These settings are a starting point: they have not been run on a GPU.
+#
+# Fetch the data first:
+#   hf download openai/gsm8k --repo-type dataset --include 'main/*' --local-dir configs/gsm8k/data
+model:
+  name: Qwen/Qwen3-4B
+  lora: {rank: 32}
+  template_options: {enable_thinking: false}
+data:
+  train: gsm8k/data/main/train-00000-of-00001.parquet
+  eval: gsm8k/data/main/test-00000-of-00001.parquet
+  columns: {prompt: question}
+  system: "Solve the problem step by step. End with a line of the form: #### <number>"
+  max_prompt_tokens: 512
+rewards: ["gsm8k/rewards.py:correct"]
+rollout: {group_size: 8, max_tokens: 768, max_sequences: 256}
+train: {steps: 200, groups_per_step: 32, lr: 2.0e-5, warmup_steps: 10, clip_high: 0.28, micro_batch_tokens: 16384}
+eval: {every: 25}
+run: {dir: runs/gsm8k, checkpoint_every: 25}

@@ -1,0 +1,67 @@
+import functools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("RAY_ADDRESS", None)
+
+from common.config import ModelConfig
+from common.tokenizer import freeze
+from learner.trainer import Trainer
+from tests import tiny
+from verbatim import cluster
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return functools.cache(lambda name="llama": tiny.make_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def frozen(model_folder):
+    return freeze(ModelConfig(name=str(model_folder())))
+
+
+@pytest.fixture
+def make_trainer(model_folder, frozen):
+    def make(architecture="llama", resume=None, **sections):
+        return Trainer(tiny.make_config(model_folder(architecture), **sections), frozen, "cpu", 128, resume)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    with cluster.connected():
+        yield
+
+
+@pytest.fixture
+def project(tmp_path, model_folder):
+    """A user's folder, with a task that a random model can learn. Returns the config's path."""
+    return make_project(tmp_path, model_folder())
+
+
+def make_project(folder, model):
+    shutil.copytree(Path(__file__).with_name("user_files"), folder, dirs_exist_ok=True)
+    for name, count in {"train": 6, "eval": 4}.items():
+        rows = [{"prompt": f"hello {name} {index}", "limit": 128} for index in range(count)]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = {
+        "model": {"name": str(model), "lora": {"rank": 8}},
+        "data": {"train": "train.jsonl", "eval": "eval.jsonl", "chat": True},
+        "rewards": ["rewards.py:low_ids"],
+        "scoring": {"workers": 1},
+        "rollout": {"engine": "torch", "group_size": 8, "max_tokens": 8},
+        "train": {"steps": 4, "groups_per_step": 3, "lr": 2e-2},
+        "eval": {"temperature": 1, "samples": 8},
+        "metrics": {"port": None},
+        "run": {"dir": str(folder / "run"), "checkpoint_every": 2, "timeout_s": 300},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder / "config.yaml"

@@ -1,0 +1,109 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from common.config import Config
+from common.config_file import load_config
+from common.errors import InputError
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_paths_are_relative_to_the_config_but_the_runs_folder_is_not(project):
+    config = load_config(project, ["run.dir=runs/a"])
+    assert config.data.train == project.parent / "train.jsonl"
+    assert config.rewards[0].function == f"{project.parent / 'rewards.py'}:low_ids"
+    assert config.run.dir == Path("runs/a")
+
+
+def test_an_overridden_path_is_looked_for_in_the_current_folder_first(project, tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    (here / "train.jsonl").touch()
+    monkeypatch.chdir(here)
+    config = load_config(project, ["data.train=train.jsonl", "data.eval=eval.jsonl"])
+    assert (config.data.train.parent, config.data.eval.parent) == (here, project.parent)
+
+
+def test_overrides_are_yaml_with_no_surprises(project):
+    config = load_config(project, ["train.lr=1e-5", "model.lora=null", "rollout.stop=[no, 007]", "guard.probe_every=3"])
+    assert (config.train.lr, config.model.lora, config.guard.probe_every) == (1e-5, None, 3)
+    assert config.rollout.stop == ["no", "007"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=3", "train.step: unknown key; did you mean steps"),
+        ("model.lora.r=3", "model.lora.r: unknown key; use rank, alpha, targets"),
+        ("rollout.top_p=0.7", "would bias the gradient"),
+        ("rollout.temperature=0", "greater than or equal to 0.01"),
+        ("rollout.group_size=1", "greater than or equal to 2"),
+        ("train.steps=true", "train.steps: expected a number"),
+        ("train.loss=ppo", "'dapo', 'grpo'"),
+        ("train.max_staleness=2", "synchronous"),
+        ("train=3", "expected a section"),
+        ("train.steps", "key=value"),
+        ("train.steps.x=1", "not a section"),
+        ("data.train=gone.jsonl", "there is no file"),
+        ("rewards=[rewards.py]", "names no function"),
+        ("rewards=[a.py:f, b.py:f]", "two rewards are called 'f'"),
+    ],
+)
+def test_a_bad_override_is_named_with_its_cause(project, override, message):
+    with pytest.raises(InputError, match=message) as caught:
+        load_config(project, [override])
+    assert override in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model:\n  name: a\n  nmae: b\n", r"c.yaml:3: model.nmae: unknown key; did you mean name"),
+        ("train:\n  lr: 1\n  lr: 2\n", r"c.yaml:3: train.lr is set twice, first at .*c.yaml:2"),
+        ("\ntrain: {steps: 1}\n", r"c.yaml:2: train.lr: this key is required"),
+        ("a: 1\nb: [\n", r"c.yaml:3: not valid YAML"),
+        ("a: !!python/object/apply:os.getcwd []\n", r"c.yaml:1: not valid YAML"),
+        ("", "a config is a mapping"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
+def test_recipes_are_valid(recipe, project):
+    data = [f"data.{name}={project.parent / name}.jsonl" for name in ("train", "eval")]
+    assert load_config(recipe, data).rewards
+
+
+def test_every_key_is_documented():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    for name, field in Config.model_fields.items():
+        for key in getattr(field.annotation, "model_fields", []):
+            assert f"`{name}.{key}" in manual
+
+
+def command(*arguments, cwd=ROOT, flags=()):
+    program = [sys.executable, *flags, "-m", "verbatim", *arguments]
+    return subprocess.run(program, cwd=cwd, env={"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["train", "gone.yaml"], 2)])
+def test_help_and_config_errors_import_nothing_heavy(arguments, status):
+    result = command(*arguments, flags=["-X", "importtime"])
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == status
+    assert "typer" in imported
+    assert not imported & {"torch", "ray", "transformers", "pyarrow"}
+    assert "Traceback" not in result.stderr
+
+
+def test_a_users_module_that_hides_ours_is_reported(tmp_path):
+    (tmp_path / "common.py").touch()
+    result = command("train", "config.yaml", cwd=tmp_path)
+    assert result.returncode == 2
+    assert "common.py hides Verbatim's own package" in result.stderr

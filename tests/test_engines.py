@@ -1,0 +1,210 @@
+"""One contract for both engines. The learner is the judge of their logprobs."""
+
+import asyncio
+import itertools
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from actors.engines import EngineSettings, Request, create_engine
+from actors.episodes import to_row
+from common.errors import GapError
+from common.groups import GroupId
+from common.messages import Hardware
+from common.tokenizer import Tokenizer
+from common.trajectory import Episode, Group
+from learner.trainer import Trainer
+from tests.tiny import ARCHITECTURES, honest_group, make_config, make_row, own_logprobs
+
+PROMPT = tuple(range(10, 50))  # longer than a sliding window, and than a block of vLLM's prefix cache
+VLLM = pytest.mark.vllm
+
+
+class Pair:
+    """An engine and a learner on one model."""
+
+    def __init__(self, engine, folder, frozen, scratch, **model):
+        self.config = make_config(folder, model=model, rollout={"engine": engine, "temperature": 0.5})
+        self.stop_ids = Tokenizer(frozen).stop_ids
+        self.trainer = Trainer(self.config, frozen, "cpu", 256)
+        self.folders = (scratch / str(index) for index in itertools.count())
+        self.runner = asyncio.Runner()
+        settings = EngineSettings(
+            self.config.model, self.config.rollout, Hardware(), frozen.id_count, self.stop_ids, 256
+        )
+
+        async def start():
+            return create_engine(settings)
+
+        self.engine = self.runner.run(start())
+        assert self.engine.name == engine
+
+    def generate(self, *requests):
+        async def together():
+            return await asyncio.gather(*map(self.engine.generate, requests))
+
+        return self.runner.run(together())
+
+    def learn(self):
+        self.trainer.step([honest_group(self.trainer, [[1, 2], [3, 4]], [0, 1])])
+
+    def export(self):
+        (folder := next(self.folders)).mkdir()
+        self.trainer.export(folder)
+        return folder
+
+    def update(self, folder=None):
+        self.runner.run(self.engine.load(folder or self.export(), self.trainer.version))
+
+    def gap(self):
+        requests = [Request(PROMPT, (1, 2, 3), 12, 0.5), Request(PROMPT[:3], (4, 5), 20, 0.5)]
+        rows = [to_row(r.prompt_ids, s) for r, out in zip(requests, self.generate(*requests), strict=True) for s in out]
+        return self.trainer.probe(Group(GroupId(0, 0), 0, tuple(Episode((row,)) for row in rows)), "it")["max"]
+
+    def close(self):
+        self.engine.close()
+        self.runner.close()
+
+
+@pytest.fixture(scope="module")
+def make_pair(model_folder, frozen, tmp_path_factory):
+    os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_CPU_KVCACHE_SPACE="1", VLLM_NO_USAGE_STATS="1")
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    pairs = {}
+
+    def make(engine, architecture="llama", lora=True, dtype="float32"):
+        if (key := (engine, architecture, lora, dtype)) not in pairs:
+            scratch, lora = tmp_path_factory.mktemp("weights"), {"rank": 4} if lora else None
+            pairs[key] = Pair(engine, model_folder(architecture), frozen, scratch, lora=lora, dtype=dtype)
+        return pairs[key]
+
+    yield make
+    for pair in pairs.values():
+        pair.close()
+
+
+@pytest.fixture(params=["torch", pytest.param("vllm", marks=VLLM)])
+def engine(request):
+    return request.param
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all-weights"])
+def test_logprobs_agree_with_the_learner_after_every_update(make_pair, engine, lora):
+    pair = make_pair(engine, lora=lora)
+    assert pair.gap() < 1e-3
+    for _ in range(3):  # the prompt is the same each time, so a prefix cache that outlived its weights would show
+        pair.learn()
+        pair.update()
+        assert pair.gap() < 1e-3
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all-weights"])
+def test_a_skipped_update_trips_the_guard(make_pair, engine, lora):
+    pair = make_pair(engine, lora=lora)
+    old = pair.export()
+    pair.learn()
+    pair.update(old)  # the engine takes the new version number, with the old weights
+    with pytest.raises(GapError):
+        pair.gap()
+    pair.update()
+    assert pair.gap() < 1e-3
+
+
+def test_a_stale_head_trips_the_guard_on_torch(make_pair):
+    pair = make_pair("torch", lora=False)
+    old = pair.engine._model.lm_head.weight.detach().clone()
+    pair.learn()
+    pair.update()
+    pair.engine._model.lm_head.weight = torch.nn.Parameter(old)
+    with pytest.raises(GapError):
+        pair.gap()
+    pair.update()
+
+
+@VLLM
+def test_a_stale_head_trips_the_guard_on_vllm(make_pair, monkeypatch):
+    pair = make_pair("vllm", lora=False)
+    call = pair.engine._llm.collective_rpc
+
+    async def without_repacking(method, **kwargs):
+        return None if method == "repack_head" else await call(method, **kwargs)
+
+    pair.learn()
+    with monkeypatch.context() as patch:
+        patch.setattr(pair.engine._llm, "collective_rpc", without_repacking)
+        pair.update()
+    with pytest.raises(GapError):
+        pair.gap()
+    pair.update()
+    assert pair.gap() < 1e-3
+
+
+def test_samples_end_on_either_end_token_and_never_use_a_spare_row(make_pair, frozen, engine):
+    pair = make_pair(engine)
+    [samples] = pair.generate(Request(PROMPT, tuple(range(48)), 60, 5.0))
+    ended = [sample for sample in samples if sample.finish_reason == "stop"]
+    assert {sample.token_ids[-1] for sample in ended} == set(pair.stop_ids)
+    assert len(pair.stop_ids) == 2
+    assert len(ended) < len(samples)
+    for sample in samples:
+        assert max(sample.token_ids) < frozen.id_count
+        assert not set(sample.token_ids[:-1]) & set(pair.stop_ids)
+        assert sample in ended or (sample.finish_reason, len(sample.token_ids)) == ("length", 60)
+        expected = own_logprobs(pair.trainer.policy.model, to_row(PROMPT, sample), frozen.id_count, 5.0)
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_seed_decides_its_sample_whatever_else_is_in_the_batch(make_pair, engine):
+    pair = make_pair(engine)
+    [[alone]] = pair.generate(Request(PROMPT, (2**62,), 10, 2.0))
+    _, [other, again] = pair.generate(Request((1, 2), (1, 2, 3), 4, 1.0), Request(PROMPT, (7, 2**62), 10, 2.0))
+    assert alone.token_ids == again.token_ids != other.token_ids
+
+
+def test_tokens_are_drawn_with_the_probabilities_that_are_reported(make_pair, engine):
+    [samples] = make_pair(engine).generate(Request((1, 2, 3), tuple(range(600)), 1, 0.25))
+    likeliest = max(samples, key=lambda sample: sample.logprobs[0])
+    probability = np.exp(likeliest.logprobs[0])
+    share = np.mean([sample.token_ids == likeliest.token_ids for sample in samples])
+    assert abs(share - probability) < 4 * np.sqrt(probability * (1 - probability) / 600) + 1e-3
+
+
+def test_temperature_zero_takes_the_likeliest_token(make_pair, frozen, engine):
+    pair = make_pair(engine)
+    [[first, second]] = pair.generate(Request(PROMPT, (1, 2), 1, 0))
+    scores = [
+        own_logprobs(pair.trainer.policy.model, make_row(PROMPT, [t]), 270).item() for t in range(frozen.id_count)
+    ]
+    assert first.token_ids == second.token_ids == [np.argmax(scores)]
+
+
+def test_a_watcher_cuts_after_the_token_that_it_accepts(make_pair, engine):
+    pair = make_pair(engine)
+    request = Request(PROMPT, (3,), 12, 0.5)
+    [whole], [cut] = pair.generate(request, replace(request, is_complete=lambda ids: len(ids) == 3))
+    assert (cut.token_ids, cut.finish_reason) == (whole.token_ids[:3], "stop")
+    assert cut.logprobs == pytest.approx(whole.logprobs[:3], abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_torch_engine_on_each_architecture(make_pair, architecture):
+    pair = make_pair("torch", architecture)
+    assert (pair.engine.why_native is None) == (architecture != "hybrid"), pair.engine.why_native
+    pair.learn()
+    pair.update()
+    assert pair.gap() < 1e-3
+
+
+def test_a_hundred_updates_in_bf16_leave_the_base_weights_alone(make_pair):
+    pair = make_pair("torch", dtype="bfloat16")
+    before = [parameter.clone() for parameter in pair.engine._model.parameters()]
+    pair.learn()
+    for _ in range(100):
+        pair.update()
+    pair.gap()  # raises above the limit for bf16
+    for model in (pair.engine._model, pair.trainer.policy.model):
+        after = [parameter for name, parameter in model.named_parameters() if "lora_" not in name]
+        assert all(torch.equal(old, new) for old, new in zip(before, after, strict=True))

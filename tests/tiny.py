@@ -1,0 +1,124 @@
+"""Small random models and a small tokenizer, made on the spot so that the tests download nothing."""
+
+import json
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from common.config import Config
+from common.groups import GroupId
+from common.trajectory import Episode, Group, Row
+
+CHATML = (
+    "{{ bos_token or '' }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+MERGES = [("a", "b"), ("ab", "c"), (".", "."), ("..", "."), ("h", "e"), ("l", "l"), ("he", "ll"), ("hell", "o")]
+WINDOW = 8
+SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "rope_theta": 1e4}
+ARCHITECTURES = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"use_sliding_window": True, **SLIDING}),
+    "phi3": ("phi3", {"sliding_window": WINDOW, "resid_pdrop": 0.5}),
+    "nemotron": ("nemotron", {}),
+    "gemma2": ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, **SLIDING}),
+    "gemma3": ("gemma3_text", SLIDING),
+    "gpt2": ("gpt2", {}),
+    "granite": ("granite", {"logits_scaling": 4.0}),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, **SLIDING}),
+    "longrope": ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONGROPE}),
+    "hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+}
+
+
+def make_tokenizer(bos=False, template=CHATML):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: index for index, token in enumerate([*alphabet, *map("".join, MERGES)])}
+    backend = Tokenizer(models.BPE(vocabulary, MERGES))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>", "<|end|>", "<hypothesis>", "</hypothesis>"])
+    if bos:
+        start = [("<s>", backend.token_to_id("<s>"))]
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=start)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token="<|im_end|>",
+        pad_token="<|end|>",
+        bos_token="<s>" if bos else None,
+        chat_template=template,
+    )
+
+
+def make_model(folder, architecture="llama", tokenizer=None, seed=0):
+    """Its head has 50 more rows than the tokenizer has IDs, and its generation config lists two end tokens."""
+    tokenizer = tokenizer or make_tokenizer()
+    kind, extra = ARCHITECTURES[architecture]
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 512}
+    if kind != "gpt2":
+        sizes |= {"intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 32}
+    tokens = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    config = AutoConfig.for_model(
+        kind, vocab_size=len(tokenizer) + 50, initializer_range=0.1, **sizes, **tokens, **json.loads(json.dumps(extra))
+    )
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config)
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|end|>"])
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def make_config(folder, **sections):
+    values = {
+        "model": {"name": str(folder), "lora": {"rank": 4}},
+        "data": {"train": "unused.jsonl"},
+        "rewards": ["unused:reward"],
+        "rollout": {"max_tokens": 16},
+        "train": {"steps": 10, "lr": 1e-2},
+        "run": {"dir": "unused"},
+    }
+    for name, section in sections.items():
+        values[name] = values.get(name, {}) | section
+    return Config.model_validate(values)
+
+
+def make_row(prompt, completion, logprobs=None, version=0):
+    mask = np.array([0] * len(prompt) + [1] * len(completion), np.uint8)
+    values = np.zeros(len(mask), np.float32)
+    values[mask == 1] = -1 if logprobs is None else logprobs
+    versions = np.where(mask, version, -1).astype(np.int32)
+    return Row(np.array([*prompt, *completion], np.int32), mask, values, versions)
+
+
+def own_logprobs(model, row, id_count, temperature=1.0):
+    """The reference: one unpadded row through the model's own forward pass."""
+    ids = torch.tensor(row.token_ids, dtype=torch.long)
+    before = model.config._attn_implementation
+    model.set_attn_implementation("eager")
+    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1, :id_count].float()
+    model.set_attn_implementation(before)
+    return (logits / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0][row.loss_mask[1:] == 1]
+
+
+def honest_group(trainer, completions, rewards, slot=0, prompt=(5, 6, 7, 8), trainable=None):
+    """A group as a faithful sampler would have sent it."""
+    episodes = []
+    for index, (completion, reward) in enumerate(zip(completions, rewards, strict=True)):
+        with torch.no_grad():
+            row = make_row(prompt, completion)
+            logprobs = own_logprobs(trainer.policy.model, row, trainer.policy.id_count, trainer.policy.temperature)
+        row = make_row(prompt, completion, logprobs.numpy(), trainer.version)
+        episodes.append(Episode((row,), reward, trainable is None or trainable[index]))
+    return Group(GroupId(trainer.version + 1, slot), 0, tuple(episodes))
+
+
+def gradient(model):
+    """All gradients as one vector. It clears them."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    vector = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained])
+    model.zero_grad()
+    return vector
