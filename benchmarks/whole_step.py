@@ -30,8 +30,8 @@ TRL_SETTINGS = {
     "micro-batches of 4 rows, continuous batching": {
         "per_device_train_batch_size": 4,
         "use_transformers_continuous_batching": True,
-        # Its defaults size the cache for a GPU. Small blocks let rows share more of their prompt.
-        "transformers_continuous_batching_config": {"num_blocks": 512, "block_size": 16, "max_batch_tokens": 256},
+        # Its defaults size the cache for a GPU. Small pages let rows share more of their prompt.
+        "transformers_continuous_batching_config": {"num_blocks": 512, "page_size": 16, "max_batch_tokens": 256},
     },
 }
 

@@ -14,7 +14,9 @@ def make_rows(count: int, rng: random.Random) -> list[dict[str, str]]:
         homes = list(zip(rng.sample(NAMES, 3), rng.sample(CITIES, 3), strict=True))
         facts = " ".join(f"{name} lives in {city}." for name, city in homes)
         name, city = rng.choice(homes)
-        answers[f"Context: {facts}\nQuestion: Where does {name} live?\nAnswer with one word."] = city
+        # The answer is begun for the model. Asked in a chat, it settles on copying the whole fact, which scores 0.4,
+        # and then seldom tries anything shorter for GRPO to reinforce.
+        answers[f"{facts}\nQuestion: Where does {name} live?\nAnswer: {name} lives in"] = city
     return [{"prompt": prompt, "answer": answer} for prompt, answer in answers.items()]
 
 
