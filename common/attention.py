@@ -186,6 +186,7 @@ def adopt_layouts(model: Model, agrees: Callable[[], bool]) -> str | None:
     window = getattr(config, "sliding_window", None) if "sliding_attention" in kinds or not kinds else None
 
     own = model.config._attn_implementation
+    reason: str | None
     model.set_attn_implementation(NAME)
     try:
         layout = PackedLayout([Segment(2)], model.device)

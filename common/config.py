@@ -96,7 +96,7 @@ class RolloutConfig(Section):
     actors: PositiveInt = 1
     group_size: int = Field(8, ge=2)  # one sample has nothing to be compared with
     max_tokens: PositiveInt = 256
-    temperature: float = Field(1.0, ge=0.01)  # vLLM would raise a lower one without telling the learner
+    temperature: float = Field(1.0, ge=0.01, le=2)  # vLLM refuses a higher one, and silently raises a lower one
     stop: list[Text] = []
     max_sequences: PositiveInt = 128
     vllm: dict[str, Any] = {}
@@ -131,7 +131,7 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     every: PositiveInt | None = None
     samples: PositiveInt = 1
-    temperature: NonNegative = 0
+    temperature: Annotated[float, Field(ge=0, le=2)] = 0
     max_rows: PositiveInt | None = None
     show: NonNegativeInt = 3
 

@@ -84,7 +84,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
         raise InputError(f"{path}{line}: not valid YAML: {cause}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML in UTF-8: {error}") from None
-    if not isinstance(raw, dict):
+    if not (root and isinstance(raw, dict)):
         raise InputError(f"{path}: a config is a mapping with the keys model, data, rewards, train and run")
     places: dict[Key, str] = {(): str(path)}
     for key, number in _lines(root, (), set()):

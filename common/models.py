@@ -30,7 +30,7 @@ def load_model(model: ModelConfig, dtype: torch.dtype, device: str, max_length: 
         rope["short_factor"] = rope["long_factor"]
 
     with reading(model) as options:
-        loaded, report = AutoModelForCausalLM.from_pretrained(
+        result: Any = AutoModelForCausalLM.from_pretrained(
             model.name,
             config=config,
             dtype=dtype,
@@ -40,6 +40,7 @@ def load_model(model: ModelConfig, dtype: torch.dtype, device: str, max_length: 
             output_loading_info=True,
             **options,
         )
+    loaded, report = result
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model.name: {model.name} has no weights for {', '.join(missing[:5])}; they would be random")
     if short_factor:  # the frequencies are computed by now, and a saved config must be the original

@@ -20,7 +20,7 @@ from common.trajectory import from_table
 from learner.inbox import Inbox
 
 
-@ray.remote(concurrency_groups={"inbox": 1})
+@ray.remote(concurrency_groups={"inbox": 1})  # type: ignore[call-overload]  # Ray's annotations lack this option
 class LearnerActor:
     def start(self, config: Config, tokenizer_actor: Any, hardware: Hardware, max_length: int, step: int) -> str | None:
         """Loads the weights of `step`. Returns why prefixes cannot be shared, if they cannot."""

@@ -144,7 +144,7 @@ def test_a_stale_head_trips_the_guard_on_vllm(make_pair, monkeypatch):
 
 def test_samples_end_on_either_end_token_and_never_use_a_spare_row(make_pair, frozen, engine):
     pair = make_pair(engine)
-    [samples] = pair.generate(Request(PROMPT, tuple(range(48)), 60, 5.0))
+    [samples] = pair.generate(Request(PROMPT, tuple(range(48)), 60, 2.0))
     ended = [sample for sample in samples if sample.finish_reason == "stop"]
     assert {sample.token_ids[-1] for sample in ended} == set(pair.stop_ids)
     assert len(pair.stop_ids) == 2
@@ -153,7 +153,7 @@ def test_samples_end_on_either_end_token_and_never_use_a_spare_row(make_pair, fr
         assert max(sample.token_ids) < frozen.id_count
         assert not set(sample.token_ids[:-1]) & set(pair.stop_ids)
         assert sample in ended or (sample.finish_reason, len(sample.token_ids)) == ("length", 60)
-        expected = own_logprobs(pair.trainer.policy.model, to_row(PROMPT, sample), frozen.id_count, 5.0)
+        expected = own_logprobs(pair.trainer.policy.model, to_row(PROMPT, sample), frozen.id_count, 2.0)
         assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 

@@ -27,7 +27,8 @@ def summarise(reports: Sequence[GroupReport]) -> Metrics:
         "frac_unscored": fmean(reward is None for reward in rewards),
         "completions/clipped_ratio": fmean(truncated),
     }
-    for label, function in {"mean": fmean, "min": min, "max": max}.items():
+    functions: dict[str, Callable[..., Any]] = {"mean": fmean, "min": min, "max": max}
+    for label, function in functions.items():
         metrics[f"completions/{label}_length"] = _of(function, lengths)
         metrics[f"completions/{label}_terminated_length"] = _of(function, terminated)
     for name in reports[0].reward_values:

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -20,9 +20,6 @@ from common.frozen import FrozenTokenizer
 from common.messages import StepResult
 from learner.actor import LearnerActor
 from verbatim.placement import Slot
-
-if TYPE_CHECKING:
-    from ray.actor import ActorHandle
 
 CLOSE_TIMEOUT_S = 10
 
@@ -130,7 +127,7 @@ def _explained(who: str) -> Iterator[None]:
         raise RunError(f"{who} failed. The same command resumes from the last checkpoint.\n{details}") from error
 
 
-def _spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> "ActorHandle[Any]":
+def _spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> Any:
     return actor_class.options(**options).remote(*arguments)
 
 

@@ -84,6 +84,7 @@ class VllmEngine:
             async for output in stream:
                 [part] = output.outputs
                 for token, logprobs in zip(part.token_ids, part.logprobs or [], strict=True):
+                    assert logprobs, "every sampled token has a logprob"
                     sample.append(token, logprobs[token].logprob, request, stop_ids)
                     if sample.finish_reason and not output.finished:
                         return sample
