@@ -24,7 +24,7 @@ class RewardPool:
     def __init__(
         self, rewards: Mapping[str, UserCode], columns: Sequence[str], config: ScoringConfig, scratch: Path
     ) -> None:
-        self._setup = rewards, columns, scratch
+        self._setup = rewards, columns, scratch, ",".join(map(str, ray.get_gpu_ids()))
         self._config = config
         self._async: set[str] = set()
         self._waiting: deque[tuple[Call, asyncio.Future[Outcome | str]]] = deque()

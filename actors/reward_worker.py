@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,8 +53,10 @@ class Outcome:
 
 
 class RewardWorker:
-    def load(self, rewards: Mapping[str, UserCode], columns: Sequence[str], scratch: Path) -> set[str]:
+    def load(self, rewards: Mapping[str, UserCode], columns: Sequence[str], scratch: Path, gpus: str) -> set[str]:
         """Returns the names of the async functions."""
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus  # Ray would show an actor that reserves none all of the node's
+        scratch /= str(os.getpid())  # so that no worker imports a file while another writes it
         self._runner = asyncio.Runner()  # one loop for good, as a function may keep a client that is bound to it
         self._functions = {name: user_code.load(code, scratch) for name, code in rewards.items()}
         self._accepted = {name: _accepted(name, function, columns) for name, function in self._functions.items()}

@@ -16,7 +16,8 @@ from actors.reward_pool import RewardPool
 from actors.tasks import GroupReport, GroupTask
 from actors.user_code import UserCode
 from common.config import Config
-from common.messages import Hardware, WeightUpdate
+from common.hardware import Hardware
+from common.messages import WeightUpdate
 from common.trajectory import Episode, Group, to_table
 
 

@@ -177,6 +177,9 @@ class Config(Section):
     metrics: MetricsConfig = MetricsConfig()
     run: RunConfig
 
+    def evaluates_after(self, step: int) -> bool:
+        return step in (0, self.train.steps) or bool(self.eval.every and step % self.eval.every == 0)
+
     @field_validator("rewards")
     @classmethod
     def _can_be_told_apart(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:

@@ -55,7 +55,7 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
     def require(key: Key, path: str | Path) -> str:
         if not (found := locate(key, path)).is_file():
             raise InputError(f"{_place(key, places)}: {_dotted(key)}: there is no file {found}")
-        return str(found.resolve())
+        return str(found.parent.resolve() / found.name)  # a link keeps its name, which says what kind of file it is
 
     values = config.model_dump(exclude_unset=True)
     for section, name in [("data", "train"), ("data", "eval"), ("model", "chat_template")]:

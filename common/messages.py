@@ -5,13 +5,6 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Hardware:
-    device: str = "cpu"
-    threads: int | None = None
-    gpu_share: float = 0  # the part of its GPU that this actor has reserved
-
-
-@dataclass(frozen=True)
 class WeightUpdate:
     """One version of what trains: a PEFT adapter's folder, or a whole model's."""
 

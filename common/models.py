@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from common.config import ModelConfig
+from common.cpu_linear import use_onednn
 from common.errors import InputError, RunError
 from common.hub import read_model_config, reading
 
@@ -45,6 +46,8 @@ def load_model(model: ModelConfig, dtype: torch.dtype, device: str, max_length: 
         raise InputError(f"model.name: {model.name} has no weights for {', '.join(missing[:5])}; they would be random")
     if short_factor:  # the frequencies are computed by now, and a saved config must be the original
         loaded.config.get_text_config().rope_parameters["short_factor"] = short_factor
+    if device == "cpu" and dtype == torch.float32:
+        use_onednn(loaded)
     return loaded.eval()
 
 

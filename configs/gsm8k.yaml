@@ -1,4 +1,4 @@
-# Grade-school mathematics (GSM8K, Cobbe et al. 2021), sized for one 80 GB GPU or two smaller ones.
+# Grade-school mathematics (GSM8K, Cobbe et al. 2021), sized for one 80 GB GPU.
 # These settings are a starting point: they have not been run on a GPU.
 #
 # Fetch the data first:

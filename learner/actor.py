@@ -14,7 +14,8 @@ from common.config import Config
 from common.errors import InputError
 from common.files import atomically
 from common.frozen import FILE_NAME, FrozenTokenizer
-from common.messages import Hardware, StepResult, WeightUpdate
+from common.hardware import Hardware
+from common.messages import StepResult, WeightUpdate
 from common.run_layout import archive_path, checkpoint_path
 from common.trajectory import from_table
 from learner.inbox import Inbox
@@ -24,13 +25,10 @@ from learner.inbox import Inbox
 class LearnerActor:
     def start(self, config: Config, tokenizer_actor: Any, hardware: Hardware, max_length: int, step: int) -> str | None:
         """Loads the weights of `step`. Returns why prefixes cannot be shared, if they cannot."""
-        import torch  # here, so that the run loop can name this class without loading torch
+        from learner.trainer import Trainer  # here, so that the run loop can name this class without loading torch
 
-        from learner.trainer import Trainer
-
-        if hardware.threads:
-            torch.set_num_threads(hardware.threads)
-        self._run = config.run
+        hardware.prepare()
+        self._run, self._hardware = config.run, hardware
         self._tokenizer: FrozenTokenizer = ray.get(tokenizer_actor.frozen.remote())
         if not (config.run.dir / FILE_NAME).exists():
             raise InputError(f"run.dir: the learner's node cannot see {config.run.dir}; put it on a shared volume")
@@ -48,6 +46,7 @@ class LearnerActor:
         groups, table = self._inbox.take(self._run.timeout_s)
         started = time.perf_counter()
         result = self._trainer.step(groups)
+        self._hardware.release_memory()
         with atomically(archive_path(self._run.dir, self._trainer.version)) as partial:
             pq.write_table(table, partial, compression="zstd")
         return replace(result, metrics=result.metrics | {"time/learner": time.perf_counter() - started})

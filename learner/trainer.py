@@ -31,7 +31,7 @@ class Trainer:
         self.config, self.tokenizer = config, tokenizer
         precision = config.model.compute_dtype(device)
         self.dtype: torch.dtype = getattr(torch, precision)
-        self.gap_limit = config.guard.max_logprob_gap or guard.DEFAULT_LIMITS[precision]
+        self.gap_limit = guard.limit_for(precision, config.guard.max_logprob_gap)
         lora = config.model.lora
 
         def load(name: str, dtype: torch.dtype) -> Model:
@@ -55,7 +55,9 @@ class Trainer:
         if config.train.gradient_checkpointing:
             self.policy.checkpoint_layers()
         # Under LoRA the starting policy is the model with its adapter off, and needs no copy.
-        self._reference = as_policy(load(config.model.name, self.dtype)) if config.train.kl_coef and not lora else None
+        self._reference: Policy | None = None
+        if config.train.kl_coef and not lora:  # in fp32 too, or it would round differently and KL would not start at 0
+            self._reference = as_policy(load(config.model.name, torch.float32))
         self.optimizer = Optimizer(model, config.train)
         if resume:
             self.optimizer.load_state(load_file(resume / checkpoints.OPTIMIZER_FILE))

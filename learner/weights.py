@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import torch
 from safetensors.torch import save_file
+from transformers.pytorch_utils import Conv1D
 
 from common.config import LoraConfig
 from common.errors import InputError
@@ -21,21 +22,26 @@ def add_lora(model: Model, lora: LoraConfig, seed: int) -> Model:
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules=lora.targets or "all-linear",
+        target_modules=_target_layers(model, lora.targets),
     )
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    for target in lora.targets or []:  # PEFT lets a misspelt name pass if another one matches
-        matches = [module for name, module in model.named_modules() if f".{name}".endswith(f".{target}")]
-        if not matches:
-            raise InputError(f"model.lora.targets: the model has no layer called {target!r}")
-        if any(module in ends for module in matches):
-            raise InputError(f"model.lora.targets: {target!r} is the embedding or the head, which take no adapter")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it for GPT-2
             return peft.get_peft_model(model, config).eval()  # the adapter is fp32 whatever the base is
     except ValueError as error:
         raise InputError(f"model.lora: {error}") from None
+
+
+def _target_layers(model: Model, targets: list[str] | None) -> list[str]:
+    """Linear layers of the text decoder. PEFT's "all-linear" adds vision towers and fused experts, which vLLM refuses."""
+    decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    linear = [name for name, m in model.named_modules() if m in decoder and isinstance(m, torch.nn.Linear | Conv1D)]
+    matches = {target: [name for name in linear if f".{name}".endswith(f".{target}")] for target in targets or []}
+    for target, names in matches.items():
+        if not names:
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
+            raise InputError(f"model.lora.targets: the decoder has no linear layer called {target!r}; it has {known}")
+    return [name for names in matches.values() for name in names] or linear
 
 
 def save_weights(model: Model, folder: Path, dtype: torch.dtype = torch.float32) -> None:

@@ -26,6 +26,11 @@ def test_an_overridden_path_is_looked_for_in_the_current_folder_first(project, t
     assert (config.data.train.parent, config.data.eval.parent) == (here, project.parent)
 
 
+def test_a_linked_file_keeps_its_name(project):
+    (project.parent / "linked.jsonl").symlink_to((project.parent / "eval.jsonl").rename(project.parent / "blob"))
+    assert load_config(project, ["data.eval=linked.jsonl"]).data.eval.name == "linked.jsonl"
+
+
 def test_overrides_are_yaml_with_no_surprises(project):
     config = load_config(project, ["train.lr=1e-5", "model.lora=null", "rollout.stop=[no, 007]", "guard.probe_every=3"])
     assert (config.train.lr, config.model.lora, config.guard.probe_every) == (1e-5, None, 3)

@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from actors.engines import EngineSettings, Request, create_engine
 from actors.episodes import to_row
-from common.errors import GapError
+from common.errors import GapError, RunError
 from common.groups import GroupId
-from common.messages import Hardware
+from common.hardware import Hardware
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
 from learner.trainer import Trainer
@@ -196,6 +197,25 @@ def test_the_torch_engine_on_each_architecture(make_pair, architecture):
     pair.learn()
     pair.update()
     assert pair.gap() < 1e-3
+
+
+@VLLM
+@pytest.mark.parametrize("architecture", ["multimodal", "moe"])
+def test_vllm_serves_the_adapter_of_a_model_with_parts_that_take_none(make_pair, architecture):
+    pair = make_pair("vllm", architecture)
+    pair.learn()
+    pair.update()
+    assert pair.gap() < 1e-3
+
+
+@VLLM
+def test_an_adapter_that_vllm_would_ignore_is_refused(make_pair):
+    pair = make_pair("vllm")
+    file = pair.export() / "adapter_model.safetensors"
+    save_file({name.replace(".layers.", ".blocks."): tensor.clone() for name, tensor in load_file(file).items()}, file)
+    with pytest.raises(RunError, match="no place for 14 of the adapter's layers"):
+        pair.update(file.parent)
+    pair.update()
 
 
 def test_a_hundred_updates_in_bf16_leave_the_base_weights_alone(make_pair):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common import attention
+from common import attention, models
 from common.config import LoraConfig, ModelConfig
 from common.errors import InputError
 from common.models import load_model
@@ -16,7 +16,7 @@ from learner.weights import add_lora
 from tests.tiny import WINDOW, gradient, make_row, own_logprobs
 
 ID_COUNT = 270
-SHARING = ["llama", "qwen3", "phi3", "nemotron", "gemma2", "gemma3", "gpt2", "granite", "gpt_oss"]
+SHARING = ["llama", "qwen3", "phi3", "nemotron", "gemma2", "gemma3", "gpt2", "granite", "gpt_oss", "moe", "multimodal"]
 
 
 def load(folder, lora=False, max_length=128):
@@ -73,6 +73,7 @@ def test_logprobs_and_gradients_equal_the_models_own(model_folder, monkeypatch, 
     policy = Policy(load(model_folder(architecture), lora), ID_COUNT, 0.7, torch.float32)
     policy.chunk_tokens = 7
     assert (policy.why_unshared is None) == (architecture != "hybrid"), policy.why_unshared
+    monkeypatch.setattr(models, "use_onednn", lambda model: None)
     reference = load(model_folder(architecture), lora)
     assert_matches_own_forward(policy, reference, budget=1000)
     policy.checkpoint_layers()

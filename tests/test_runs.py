@@ -16,7 +16,8 @@ from actors.tokenizer_actor import TokenizerActor
 from common.config import MetricsConfig
 from common.config_file import load_config
 from common.errors import FingerprintError, GapError, InputError, RunError
-from common.messages import Hardware, WeightUpdate
+from common.hardware import Hardware
+from common.messages import WeightUpdate
 from common.run_layout import archive_steps, checkpoint_path
 from tests.conftest import make_project
 from verbatim.exporter import Exporter
@@ -100,6 +101,23 @@ def test_a_crashed_run_resumes_to_the_same_weights(finished, tmp_path, capsys):
     assert archive_steps(run) == list(range(1, 17))
     adapter = "adapter_model.safetensors"
     assert (resumed.checkpoint / adapter).read_bytes() == (unbroken.checkpoint / adapter).read_bytes()
+
+
+def test_a_failed_last_evaluation_loses_no_training(project, monkeypatch):
+    evaluate = Team.evaluate
+
+    def fail_after_training(team, tasks):
+        if tasks[0].id.step:
+            raise RunError("no answer")
+        return evaluate(team, tasks)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="no answer"):
+        patch.setattr(Team, "evaluate", fail_after_training)
+        verbatim.train(project, ["train.steps=1"])
+    saved = contents(checkpoint_path(project.parent / "run", 1))
+    result = verbatim.train(project, ["train.steps=1"])
+    assert [evaluation["step"] for evaluation in result.evaluations] == [0, 1]
+    assert contents(result.checkpoint) == saved != {}
 
 
 def test_another_run_is_never_overwritten(finished):

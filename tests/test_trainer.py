@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -9,7 +10,7 @@ from common.config import ModelConfig, TrainConfig
 from common.errors import FingerprintError, GapError, InputError, RunError
 from common.tokenizer import freeze
 from common.trajectory import Episode
-from learner import checkpoints
+from learner import checkpoints, guard
 from learner.losses import LOSSES, Totals
 from learner.optimizer import learning_rate
 from learner.trainer import Trainer
@@ -96,12 +97,13 @@ def test_kl_is_measured_from_the_starting_policy_also_after_a_resume(make_traine
 
 @BOTH_MODES
 def test_bf16_computes_with_fp32_trainable_state(make_trainer, lora):
-    trainer = make_trainer(model={"lora": lora, "dtype": "bfloat16"})
+    trainer = make_trainer(model={"lora": lora, "dtype": "bfloat16"}, train={"kl_coef": 0.1})
     seen = set()
     trainer.policy.model.get_output_embeddings().register_forward_hook(lambda m, i, output: seen.add(output.dtype))
     group = honest_group(trainer, COMPLETIONS, [0, 1, 0.5])
     seen.clear()
-    assert trainer.step([group]).metrics["grad_norm"] > 0
+    metrics = trainer.step([group]).metrics
+    assert metrics["grad_norm"] > 0 == metrics["kl"]
     assert seen == {torch.bfloat16}
     assert trainer.policy.why_unshared is None
     for parameter in trainer.policy.model.parameters():
@@ -114,6 +116,14 @@ def test_a_gap_stops_the_step_before_it_is_applied(make_trainer):
     with pytest.raises(GapError, match=r"above the limit of 0\.001"):
         trainer.step([honest_group(other, COMPLETIONS, [0, 1, 0.5])])
     assert torch.equal(weights(trainer), before)
+
+
+def test_in_bf16_one_rounding_among_few_tokens_is_no_fault():
+    limit = guard.limit_for("bfloat16", None)
+    assert guard.judge([np.array([0.125, 0])], limit, "step 1") == {"mean": 0.0625, "max": 0.125}
+    for gaps in (np.full(64, 0.0625), np.array([2.0, 0]), np.array([np.nan])):
+        with pytest.raises(GapError):
+            guard.judge([gaps], limit, "step 1")
 
 
 def test_tokens_from_older_weights_are_refused(make_trainer):
@@ -190,7 +200,7 @@ def test_resume_refuses_another_tokenizer_another_base_and_damage(make_trainer, 
 
 
 def test_a_misspelt_lora_target_is_named(make_trainer):
-    with pytest.raises(InputError, match="no layer called 'v_prj'"):
+    with pytest.raises(InputError, match="no linear layer called 'v_prj'"):
         make_trainer(model={"lora": {"targets": ["q_proj", "v_prj"]}})
 
 

@@ -26,9 +26,11 @@ ARCHITECTURES = {
     "nemotron": ("nemotron", {}),
     "gemma2": ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, **SLIDING}),
     "gemma3": ("gemma3_text", SLIDING),
+    "multimodal": ("gemma3_text", SLIDING),  # inside a model with a vision tower, as Gemma 3 4B is
     "gpt2": ("gpt2", {}),
     "granite": ("granite", {"logits_scaling": 4.0}),
     "gpt_oss": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, **SLIDING}),
+    "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     "longrope": ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONGROPE}),
     "hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
 }
@@ -64,6 +66,12 @@ def make_model(folder, architecture="llama", tokenizer=None, seed=0):
     config = AutoConfig.for_model(
         kind, vocab_size=len(tokenizer) + 50, initializer_range=0.1, **sizes, **tokens, **json.loads(json.dumps(extra))
     )
+    if architecture == "multimodal":
+        vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+        vision |= {"image_size": 16, "patch_size": 8}
+        config = AutoConfig.for_model(
+            "gemma3", text_config=config.to_dict(), vision_config=vision, mm_tokens_per_image=4
+        )
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)
     model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|end|>"])

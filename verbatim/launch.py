@@ -32,7 +32,7 @@ def launch(config: Config, config_folder: Path) -> RunFolder:
     with ExitStack() as stack:
         folder = stack.enter_context(closing(RunFolder(config)))
         display = stack.enter_context(closing(Display(config.train.steps, folder.step)))
-        if folder.step >= config.train.steps:
+        if folder.step >= config.train.steps and not folder.lacks_evaluation:
             _require_learning(folder)
             display.say(f"{folder.path} has finished {folder.step} steps. Raise train.steps to go on.")
             return folder
@@ -99,7 +99,7 @@ def _within(
 
 def _require_learning(folder: RunFolder) -> None:
     history = folder.metrics()
-    if not any(step.get("grad_norm") for step in history):
+    if not any(step.get("grad_norm") and step["reward_variance_within_groups"] for step in history):
         cause = history[-1]["skipped"] or "no group had two completions with different rewards"
         raise RunError(
             f"the run learned nothing in {len(history)} step(s): {cause}. "

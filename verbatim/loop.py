@@ -29,8 +29,8 @@ class Loop:
         if done:
             self.team.update_engines()
         self.probe(done)
-        if not done:
-            self.evaluate(0)
+        if self.folder.lacks_evaluation:
+            self.evaluate(done)
         tokens = self.folder.metrics()[-1]["num_tokens"] if done else 0
         skipped = 0
 
@@ -41,17 +41,18 @@ class Loop:
             if step == done + 1 or step % config.guard.probe_every == 0 or not metrics["trained_tokens"]:
                 metrics |= self.probe(step)
             self.display.step(metrics)
-            is_last = step == config.train.steps
-            if is_last or (config.eval.every and step % config.eval.every == 0):
-                metrics |= self.evaluate(step)
-            self.folder.record_step(metrics)
-            self.exporter.publish(metrics)
+            try:
+                if config.evaluates_after(step):
+                    metrics |= self.evaluate(step)
+            finally:  # a failed evaluation must not cost the training that came before it
+                self.folder.record_step(metrics)
+                self.exporter.publish(metrics)
+                if step == config.train.steps or step % config.run.checkpoint_every == 0:
+                    self.team.save()
 
             skipped = skipped + 1 if metrics["skipped"] else 0
             if skipped == MAX_SKIPPED_IN_A_ROW:
                 raise RunError(f"{skipped} steps in a row trained nothing: {metrics['skipped']}")
-            if is_last or step % config.run.checkpoint_every == 0:
-                self.team.save()
 
     def train(self, step: int, tokens_before: int) -> Metrics:
         started = time.perf_counter()

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from common.config import Config, Request
 from common.errors import RunError
-from common.messages import Hardware
+from common.hardware import Hardware
 
 Bundle = dict[str, float]
 

@@ -58,7 +58,8 @@ class Prompts:
         rollout = self.config.rollout
         seeds = self._seeds(PROBE_SAMPLES, "probe", step)
         tokens = min(PROBE_TOKENS, rollout.max_tokens)
-        return GroupTask(GroupId(step, 0), self.train[0], seeds, tokens, rollout.temperature, self._state(step))
+        row = self.train[step % len(self.train)]
+        return GroupTask(GroupId(step, 0), row, seeds, tokens, rollout.temperature, self._state(step))
 
     def _seeds(self, count: int, *purpose: object) -> tuple[int, ...]:
         return tuple(derive_seed(self.config.run.seed, *purpose, sample) for sample in range(count))

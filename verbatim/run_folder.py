@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,12 @@ class RunFolder:
     def last_checkpoint(self) -> Path:
         return checkpoint_path(self.path, checkpoint_steps(self.path)[-1])
 
+    @property
+    def lacks_evaluation(self) -> bool:
+        """Whether the step that the run starts from is due an evaluation that it has not had."""
+        is_due = self._config.data.eval and self._config.evaluates_after(self.step)
+        return bool(is_due) and all(record["step"] != self.step for record in self.evaluations())
+
     def stored_tokenizer(self) -> FrozenTokenizer | None:
         return FrozenTokenizer.read(self.path) if self.step else None
 
@@ -90,6 +97,8 @@ class RunFolder:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"run.dir: another process is training in {self.path}") from None
+        except OSError as error:  # some network file systems have no locks
+            warnings.warn(f"cannot lock {self.path} ({error.strerror}); start no second run in it", stacklevel=1)
         self.step = max(checkpoint_steps(self.path), default=0)
         if self.step or archive_steps(self.path):
             self._require_same_run()

@@ -55,7 +55,7 @@ class Team:
         calls = {"the learner": start}
         results = []
         for name, actor in self._rollouts.items():
-            if self._slots[1].hardware.gpu_share % 1:
+            if self._slots[1].hardware.shares_gpu:
                 # vLLM sizes its cache by watching the GPU's free memory, so nobody else may be loading onto it.
                 results += self._wait("loading the model", calls)
                 calls = {}
@@ -121,6 +121,11 @@ def _explained(who: str) -> Iterator[None]:
             cause = cause.cause
         if isinstance(cause, VerbatimError):
             raise cause from None
+        if "OutOfMemory" in type(cause).__name__:
+            raise RunError(
+                f"{who} ran out of memory. For the learner, lower train.micro_batch_tokens and keep "
+                f"train.gradient_checkpointing on; for a rollout actor, lower rollout.max_sequences.\n{cause}"
+            ) from error
         if isinstance(cause, OSError):
             raise RunError(f"{who} failed: {cause}") from error
         details = re.sub(r"\x1b\[\d+m", "", str(error))  # Ray colours its tracebacks

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from common.config import ModelConfig, RolloutConfig
 from common.errors import InputError
-from common.messages import Hardware
+from common.hardware import Hardware
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,7 @@ class TorchEngine:
         # All of torch's work is on one thread. Each thread that computes gets an OpenMP team, and once there are
         # more teams than fit the cores, their members sleep between operations and are slow to wake.
         self._thread = ThreadPoolExecutor(1, "torch-engine")
-        if settings.hardware.threads:
-            self._thread.submit(torch.set_num_threads, settings.hardware.threads).result()
+        self._thread.submit(settings.hardware.prepare).result()
         self._thread.submit(self._load_whole, settings.model.name).result()
 
     async def generate(self, request: Request) -> list[Sample]:
@@ -100,6 +99,8 @@ class TorchEngine:
                 for _, future in batch:
                     if not future.done():
                         future.set_exception(error)
+            if not self._waiting:
+                self._settings.hardware.release_memory()
 
     @torch.inference_mode()
     def _decode(self, batch: Sequence[Waiting], loop: asyncio.AbstractEventLoop) -> None:

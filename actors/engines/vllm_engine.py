@@ -53,6 +53,12 @@ class VllmEngine:
             name, path = f"policy-{version}", str(folder)
             if not await self._llm.add_lora(LoRARequest(name, ADAPTER_ID, path, load_inplace=True)):
                 raise RunError(f"vLLM did not take version {version} of the adapter")
+            [unused] = await self._llm.collective_rpc("unused_adapter_layers", args=(ADAPTER_ID,))
+            if unused:
+                raise RunError(
+                    f"vLLM's model has no place for {len(unused)} of the adapter's layers, such as {unused[0]}, and "
+                    "would sample without them. Leave them out of model.lora.targets, or use rollout.engine: torch"
+                )
             self._adapter = LoRARequest(name, ADAPTER_ID, path)  # with the flag, every request would read it again
         else:
             await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
@@ -106,6 +112,7 @@ def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngin
         max_model_len=settings.max_length,
         max_num_seqs=settings.rollout.max_sequences,
         skip_tokenizer_init=True,
+        language_model_only=True,
         generation_config="vllm",
         logprobs_mode="processed_logprobs",
         enable_lora=bool(model.lora),

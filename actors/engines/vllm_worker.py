@@ -1,12 +1,17 @@
 """Methods that vLLM mixes into its worker process."""
 
-from typing import cast
+from typing import Any, cast
 
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.v1.worker.worker_base import WorkerBase
 
 
 class WorkerExtension:
+    def unused_adapter_layers(self, adapter_id: int) -> list[str]:
+        """vLLM accepts an adapter whose layer names match nothing in its model, and ignores those layers."""
+        manager = cast(Any, self).model_runner.lora_manager._adapter_manager
+        return sorted(set(manager.get_adapter(adapter_id).loras) - set(manager.modules))
+
     def repack_head(self) -> None:
         """On a CPU the head computes with a packed copy of its weights, which a reload leaves stale if it is tied."""
         worker = cast(WorkerBase, self)

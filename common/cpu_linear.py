@@ -1,0 +1,42 @@
+"""fp32 linear layers through oneDNN. torch sends them to MKL, which is much slower on AMD processors."""
+
+import platform
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def use_onednn(model: torch.nn.Module) -> None:
+    if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
+        for module in model.modules():
+            if type(module) is torch.nn.Linear:
+                module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
+
+
+def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu") or not inputs.numel():
+        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    outputs = (_Product.apply if torch.is_grad_enabled() else _product)(inputs, layer.weight)
+    return outputs if layer.bias is None else outputs + layer.bias
+
+
+def _product(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, None, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return _product(inputs, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        inputs, weight = context.saved_tensors
+        for_inputs, for_weight = context.needs_input_grad
+        return (
+            _product(gradient, weight.T) if for_inputs else None,
+            gradient.flatten(0, -2).T @ inputs.flatten(0, -2) if for_weight else None,
+        )

@@ -1,0 +1,37 @@
+"""The device and the threads that an actor was given, and how its process makes use of them."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str = "cpu"
+    threads: int | None = None  # set on a CPU
+    gpu_share: float = 0  # the part of its GPU that this actor has reserved
+
+    @property
+    def shares_gpu(self) -> bool:
+        return 0 < self.gpu_share < 1
+
+    def prepare(self) -> None:
+        """Called on the thread that will compute."""
+        import torch  # here, so that the run loop does not load it
+
+        if not self.threads:
+            return
+        torch.set_num_threads(self.threads)
+        # By default glibc returns each freed activation to the kernel, and the next one faults its pages in again.
+        if platform.libc_ver()[0] == "glibc":
+            for option, size in {M_MMAP_THRESHOLD: 2**25, M_TOP_PAD: 2**26, M_TRIM_THRESHOLD: 2**31 - 1}.items():
+                ctypes.CDLL(None).mallopt(option, size)
+
+    def release_memory(self) -> None:
+        """Hands torch's idle GPU memory back, if another process is about to need it."""
+        import torch
+
+        if self.shares_gpu:
+            torch.cuda.empty_cache()
