@@ -29,7 +29,7 @@ def judge(gaps: Sequence[np.ndarray], limit: Limit, where: str) -> dict[str, flo
     if not values.sum() <= limit.mean * max(len(values), limit.least_tokens):  # also when it is NaN
         raise GapError(
             f"{where}: the sampler's and the learner's logprobs differ by {mean:.3g} on average ({largest:.3g} at "
-            f"most, over {len(values)} tokens), above the limit of {limit.mean:g}. Nothing was trained on these tokens. "
+            f"most, over {len(values)} tokens), above the limit of {limit.mean:g}. They were not trained on. "
             "A weight update may not have reached the engine, or the two compute this model differently. If you "
             "know the gap to be rounding, raise guard.max_logprob_gap"
         )

@@ -33,7 +33,7 @@ def add_lora(model: Model, lora: LoraConfig, seed: int) -> Model:
 
 
 def _target_layers(model: Model, targets: list[str] | None) -> list[str]:
-    """Linear layers of the text decoder. PEFT's "all-linear" adds vision towers and fused experts, which vLLM refuses."""
+    """The text decoder's linear layers. vLLM refuses the vision towers and fused experts of PEFT's "all-linear"."""
     decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     linear = [name for name, m in model.named_modules() if m in decoder and isinstance(m, torch.nn.Linear | Conv1D)]
     matches = {target: [name for name in linear if f".{name}".endswith(f".{target}")] for target in targets or []}
