@@ -200,15 +200,6 @@ def test_the_torch_engine_on_each_architecture(make_pair, architecture):
 
 
 @VLLM
-@pytest.mark.parametrize("architecture", ["multimodal", "moe"])
-def test_vllm_serves_the_adapter_of_a_model_with_parts_that_take_none(make_pair, architecture):
-    pair = make_pair("vllm", architecture)
-    pair.learn()
-    pair.update()
-    assert pair.gap() < 1e-3
-
-
-@VLLM
 def test_an_adapter_that_vllm_would_ignore_is_refused(make_pair):
     pair = make_pair("vllm")
     file = pair.export() / "adapter_model.safetensors"

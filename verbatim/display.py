@@ -47,7 +47,8 @@ class Display:
             self._bar.stop()
 
     def say(self, text: str, style: str | None = None) -> None:
-        self._console.print(printable(text), style=style)
+        encoding = self._console.encoding  # a model may write what the locale cannot
+        self._console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style)
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", "yellow")

@@ -10,7 +10,9 @@ class WorkerExtension:
     def unused_adapter_layers(self, adapter_id: int) -> list[str]:
         """vLLM accepts an adapter whose layer names match nothing in its model, and ignores those layers."""
         manager = cast(Any, self).model_runner.lora_manager._adapter_manager
-        return sorted(set(manager.get_adapter(adapter_id).loras) - set(manager.modules))
+        adapter = manager.get_adapter(adapter_id)
+        used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
+        return sorted(name for name, weights in adapter.loras.items() if id(weights) not in used)
 
     def repack_head(self) -> None:
         """On a CPU the head computes with a packed copy of its weights, which a reload leaves stale if it is tied."""
