@@ -1,6 +1,7 @@
 """Carries a user's function, with the local modules that it imports, to any node, and loads it there."""
 
 import ast
+import difflib
 import importlib
 import sys
 import traceback
@@ -79,7 +80,8 @@ def load(code: UserCode, scratch: Path) -> Callable[..., Any]:
     except (Exception, SystemExit) as error:
         raise InputError(f"{code.source}: importing it failed: {describe(error)}") from None
     if not callable(function := getattr(module, code.function, None)):
-        raise InputError(f"{code.source} has no function called {code.function}")
+        hint = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(code.function, dir(module), 1))
+        raise InputError(f"{code.source} has no function called {code.function}{hint}")
     return function
 
 

@@ -37,6 +37,10 @@ class LoraConfig(Section):
     alpha: PositiveInt | None = None
     targets: list[Text] | None = Field(None, min_length=1)
 
+    @property
+    def effective_alpha(self) -> int:
+        return self.alpha or 2 * self.rank
+
 
 class ModelConfig(Section):
     name: Text

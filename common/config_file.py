@@ -63,6 +63,8 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
             values[section][name] = require((section, name), values[section][name])
     if (model := locate(("model", "name"), config.model.name)).is_dir():
         values["model"]["name"] = str(model.resolve())
+    elif config.model.name.startswith((".", "/", "~")) or config.model.name.count("/") > 1:  # no hub name looks so
+        raise InputError(f"{_place(('model', 'name'), places)}: model.name: there is no folder {model}")
     for index, reward in enumerate(values["rewards"]):
         module, _, function = reward["function"].rpartition(":")
         if module.endswith(".py"):
@@ -80,7 +82,8 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
         raise InputError(f"{path}: cannot read the config: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        cause = ", ".join(filter(None, [error.context, error.problem]))
+        began = f" that starts on line {error.context_mark.line + 1}" if error.context_mark else ""
+        cause = f"{error.context}{began}, {error.problem}" if error.context else error.problem
         raise InputError(f"{path}{line}: not valid YAML: {cause}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML in UTF-8: {error}") from None
@@ -111,8 +114,8 @@ def _lines(node: yaml.Node, key: Key, seen: set[int]) -> Iterator[tuple[Key, int
 def _override(raw: dict[str, Any], text: str, places: dict[Key, str]) -> Key:
     dotted, equals, value = text.partition("=")
     key = tuple(dotted.split("."))
-    if not (equals and all(key)):
-        raise InputError(f"override {text!r}: write it as key=value, such as train.steps=10")
+    if not (equals and all(key)) or text.startswith("-"):
+        raise InputError(f"override {text!r}: write it as key=value with no dashes, such as train.steps=10")
     section = raw
     for depth, name in enumerate(key[:-1], 1):
         if section.get(name) is None:

@@ -39,7 +39,7 @@ def read_rows(path: Path, config: DataConfig) -> list[PromptRow]:
         if theirs not in names:
             raise InputError(
                 f"{path}: no column {theirs!r}; the file has {', '.join(map(repr, names))}. "
-                f"Name the right one as data.columns: {{{ours}: NAME}}"
+                f"Write data.columns: {{{ours}: NAME}}, with the file's own name on the right"
             )
     rows = []
     for index, (place, record) in enumerate(records):

@@ -21,7 +21,7 @@ def add_lora(model: Model, lora: LoraConfig, seed: int) -> Model:
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
+        lora_alpha=lora.effective_alpha,
         target_modules=_target_layers(model, lora.targets),
     )
     try:

@@ -123,7 +123,7 @@ def test_a_failed_last_evaluation_loses_no_training(project, monkeypatch):
 def test_another_run_is_never_overwritten(finished):
     config, result = finished
     before = contents(result.dir)
-    assert verbatim.train(config, SETTINGS) == result
+    assert verbatim.train(config, [*SETTINGS, "model.lora.alpha=16"]) == result  # the default, spelt out
     assert verbatim.train(result.dir / "config.yaml") == result
     with pytest.raises(InputError, match=r"train\.lr: was 0\.02, is now 0\.5"):
         verbatim.train(config, [*SETTINGS, "train.lr=0.5"])

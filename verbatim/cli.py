@@ -28,7 +28,7 @@ def _root(
     """Token-exact GRPO post-training of language models on Ray."""
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})  # so that --train.steps=10 gets our own message
 def train(
     config: Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONFIG")],
     overrides: Annotated[

@@ -117,7 +117,10 @@ class RunFolder:
         now = self._identity
         if changed := [key for key in before | now if before.get(key) != now.get(key)]:
             lines = "".join(f"\n  {key}: was {before.get(key)!r}, is now {now.get(key)!r}" for key in changed)
-            raise InputError(f"run.dir: {self.path} holds a run with other settings; choose another run.dir{lines}")
+            raise InputError(
+                f"run.dir: {self.path} holds a run with other settings.{lines}\n"
+                f"Choose another run.dir, or resume with the run's own: verbatim train {self.path / 'config.yaml'}"
+            )
 
     def _read(self, name: str) -> list[dict[str, Any]]:
         path = self.path / name
@@ -142,6 +145,8 @@ def identity(config: Config) -> dict[str, Any]:
     """What must stay the same within a run. It has no paths, since each submitted job unpacks to a new one."""
     values = config.model_dump(mode="json")
     values["data"]["train"] = f"content {sha256(config.data.train)[:16]}"
+    if config.model.lora:
+        values["model"]["lora"]["alpha"] = config.model.lora.effective_alpha
     if template := config.model.chat_template:
         values["model"]["chat_template"] = f"content {sha256(template)[:16]}"
     if Path(config.model.name).is_absolute():  # the learner compares the weights themselves
