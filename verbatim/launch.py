@@ -99,7 +99,7 @@ def _within(
 
 def _require_learning(folder: RunFolder) -> None:
     history = folder.metrics()
-    if not any(step.get("grad_norm") and step["reward_variance_within_groups"] for step in history):
+    if history and not any(step.get("grad_norm") and step["reward_variance_within_groups"] for step in history):
         cause = history[-1]["skipped"] or "no group had two completions with different rewards"
         raise RunError(
             f"the run learned nothing in {len(history)} step(s): {cause}. "

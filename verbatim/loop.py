@@ -31,7 +31,7 @@ class Loop:
         self.probe(done)
         if self.folder.lacks_evaluation:
             self.evaluate(done)
-        tokens = self.folder.metrics()[-1]["num_tokens"] if done else 0
+        tokens = max((record["num_tokens"] for record in self.folder.metrics()), default=0)
         skipped = 0
 
         for step in range(done + 1, config.train.steps + 1):
