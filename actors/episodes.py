@@ -10,7 +10,7 @@ import numpy as np
 from actors.engines import Engine, Request, Sample
 from actors.reward_pool import RewardPool
 from actors.reward_worker import Call, Score
-from actors.tasks import GroupReport, GroupTask
+from actors.tasks import Answer, GroupReport, GroupTask
 from common.chat import prompt_ids
 from common.config import Config, RewardConfig
 from common.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ class Player:
     async def sample(self, task: GroupTask) -> tuple[list[int], list[Sample]]:
         prompt = prompt_ids(self.tokenizer, task.row)
         watch = self._has_stop_string if self.config.rollout.stop else None
-        request = Request(tuple(prompt), task.seeds, task.max_tokens, task.temperature, watch)
+        request = Request(tuple(prompt), task.seeds, task.max_tokens, task.temperature, watch, task.top_p, task.top_k)
         return prompt, await self.engine.generate(request)
 
     async def play(self, task: GroupTask) -> tuple[Group, GroupReport]:
@@ -52,6 +52,8 @@ class Player:
                     extras={name: value for score in scores for name, value in score.extras.items()},
                 )
             )
+        answers = [Answer(t, s.token_ids, e.extras) for t, s, e in zip(texts, samples, episodes, strict=True)]
+        tags = self.tokenizer.frozen.tags
         report = GroupReport(
             rewards=[episode.reward for episode in episodes],
             reward_values={r.name: [episode.reward_values[r.name] for episode in episodes] for r in rewards},
@@ -60,7 +62,9 @@ class Player:
             truncated=[sample.finish_reason == "length" for sample in samples],
             errors=errors,
             logged=[entry for outcome in outcomes for entry in outcome.logged],
-            example=texts[0] if task.wants_example else None,
+            tag_counts={tag: sum(token in sample.token_ids for sample in samples) for tag, token in tags.items()},
+            distinct=len(set(texts)),
+            answers=answers if task.wants_answers else [],
             generation_s=sampled - started,
         )
         return Group(task.id, task.row.id, tuple(episodes)), report
@@ -94,4 +98,5 @@ def _reward_columns(task: GroupTask, samples: Sequence[Sample], texts: Sequence[
     return {name: [value] * len(samples) for name, value in shared.items()} | {
         "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text in texts],
         "completion_ids": [sample.token_ids for sample in samples],
+        "finish_reasons": [sample.finish_reason for sample in samples],
     }

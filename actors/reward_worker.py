@@ -14,7 +14,7 @@ from actors import user_code
 from actors.user_code import UserCode
 from common.errors import InputError
 
-PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+PROVIDED = ("prompts", "completions", "completion_ids", "finish_reasons", "trainer_state", "log_extra", "log_metric")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class RewardWorker:
         scratch /= str(os.getpid())  # so that no worker imports a file while another writes it
         self._runner = asyncio.Runner()  # one loop for good, as a function may keep a client that is bound to it
         self._functions = {name: user_code.load(code, scratch) for name, code in rewards.items()}
-        self._accepted = {name: _accepted(name, function, columns) for name, function in self._functions.items()}
+        self._options = {name: code.options for name, code in rewards.items()}
+        self._accepted = {name: _accepted(name, f, columns, self._options[name]) for name, f in self._functions.items()}
         return {
             name
             for name, function in self._functions.items()
@@ -81,10 +82,9 @@ class RewardWorker:
         log = _Log(call.size)
         given = call.columns | {"trainer_state": call.state, "log_extra": log.extra, "log_metric": log.metric}
         accepted = self._accepted[call.reward]
+        given = {name: value for name, value in given.items() if accepted is None or name in accepted}
         try:
-            return self._functions[call.reward](
-                **{k: v for k, v in given.items() if accepted is None or k in accepted}
-            ), log
+            return self._functions[call.reward](**given | self._options[call.reward]), log
         except (Exception, SystemExit) as error:
             return error, log
 
@@ -133,7 +133,7 @@ def _score(value: Any, extras: dict[str, Any]) -> Score:
     return Score(error=f"returned {value!r:.80}, which is not a finite number", extras=extras)
 
 
-def _accepted(name: str, function: Any, columns: Sequence[str]) -> set[str] | None:
+def _accepted(name: str, function: Any, columns: Sequence[str], options: Mapping[str, Any]) -> set[str] | None:
     """The keywords that the function takes, or None for all."""
     parameters = inspect.signature(function).parameters.values()
     for parameter in parameters:
@@ -141,11 +141,15 @@ def _accepted(name: str, function: Any, columns: Sequence[str]) -> set[str] | No
             parameter.VAR_KEYWORD,
             parameter.VAR_POSITIONAL,
         )
-        if required and parameter.name not in (*PROVIDED, *columns):
+        if required and parameter.name not in (*PROVIDED, *columns, *options):
             raise InputError(
                 f"reward {name} needs the argument {parameter.name!r}, but rewards are given "
-                f"{', '.join([*PROVIDED, *columns])}. Rename the argument, or map a column to it in data.columns"
+                f"{', '.join([*PROVIDED, *columns])}. Map a column to it with data.columns: "
+                f"{{{parameter.name}: NAME}}, or rename the argument"
             )
+    named = {parameter.name for parameter in parameters}
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
         return None
-    return {parameter.name for parameter in parameters}
+    if unknown := options.keys() - named:
+        raise InputError(f"reward {name} has the option {min(unknown)!r}, but takes no argument of that name")
+    return named

@@ -18,6 +18,7 @@ from actors.user_code import UserCode
 from common.config import Config
 from common.hardware import Hardware
 from common.messages import WeightUpdate
+from common.source import Source
 from common.trajectory import Episode, Group, to_table
 
 
@@ -47,16 +48,30 @@ class RolloutActor:
     async def start(self, tokenizer_actor: Any, learner: Any, max_length: int) -> str:
         """Returns the engine's name."""
         from actors.episodes import Player  # here, so that the run loop loads no transformers
+        from common.adapters import Adapter
         from common.tokenizer import Tokenizer
 
         self._learner = learner
         self._tokenizer = tokenizer = Tokenizer(await tokenizer_actor.frozen.remote())
-        config = self._config
+        config, frozen, source = self._config, tokenizer.frozen, Source.of(self._config.model)
+        adapter = None
+        if not learner:  # nobody will send weights, so the model's own adapter is served
+            source.verify()
+            adapter = Adapter.read(source, frozen.tags.values()) if source.adapter else None
         self._engine = create_engine(
             EngineSettings(
-                config.model, config.rollout, self._hardware, tokenizer.frozen.id_count, tokenizer.stop_ids, max_length
+                source.base,
+                config.rollout,
+                self._hardware,
+                frozen.id_count,
+                tokenizer.stop_ids,
+                max_length,
+                frozen.rows_needed,
             )
         )
+        if adapter:
+            adapter.write_for_engine(self._scratch / "adapter")
+            await self._engine.load(self._scratch / "adapter", 0)
         self._player = Player(config, tokenizer, self._engine, self._rewards)
         return self._engine.name
 

@@ -1,6 +1,7 @@
-"""What the run loop asks of a rollout actor, and the small statistics that it gets back. Neither holds tokens."""
+"""What the run loop asks of a rollout actor, and the small statistics that it gets back."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from actors.reward_worker import TrainerState
 from common.data import PromptRow
@@ -15,7 +16,16 @@ class GroupTask:
     max_tokens: int
     temperature: float
     state: TrainerState
-    wants_example: bool = False
+    top_p: float = 1
+    top_k: int | None = None
+    wants_answers: bool = False  # never in training, where tokens do not pass through the run loop
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    token_ids: list[int]
+    extras: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,5 +37,7 @@ class GroupReport:
     truncated: list[bool]
     errors: list[tuple[str, str]]  # a reward's name and what went wrong, for each completion that it failed on
     logged: list[tuple[str, float]]  # from the rewards' calls to `log_metric`
-    example: str | None  # the first completion's text
+    tag_counts: dict[str, int]  # the completions that have each tag
+    distinct: int  # how many different completions there are
+    answers: list[Answer]
     generation_s: float

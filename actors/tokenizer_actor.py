@@ -1,38 +1,64 @@
-"""The source of the run's one tokenizer. Other actors fetch a copy at their start, and make no call after that."""
+"""The source of the run's one tokenizer. Other actors fetch a copy at their start, and make no call after that.
 
-from collections.abc import Sequence
+In SFT there is nothing to sample, so the trajectories come from here too.
+"""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
 import ray
 
 from common.config import ModelConfig
 from common.data import PromptRow
 from common.errors import InputError
 from common.frozen import FrozenTokenizer
+from common.groups import GroupId
+from common.messages import Likelihood
+from common.source import Source
+from common.trajectory import Group, to_table
 
 
 @ray.remote
 class TokenizerActor:
     def start(self, model: ModelConfig, stored: FrozenTokenizer | None) -> int | None:
         """Freezes the model's tokenizer, or serves a resumed run's bytes. Returns the model's context length."""
-        from common.hub import read_model_config  # here, so that the run loop loads no transformers
-        from common.tokenizer import Tokenizer, freeze
+        from common.freezing import freeze  # here, so that the run loop loads no transformers
+        from common.hub import read_model_config
+        from common.tokenizer import Tokenizer
 
         self._tokenizer = Tokenizer(stored or freeze(model))
-        config = read_model_config(model).get_text_config()
-        self._rows = config.vocab_size
+        config = read_model_config(Source.of(model).base).get_text_config()
+        self._rows = max(config.vocab_size, self._tokenizer.frozen.rows_needed)
         return getattr(config, "max_position_embeddings", None)
 
     def frozen(self) -> FrozenTokenizer:
         return self._tokenizer.frozen
 
-    def prompt_lengths(self, rows: Sequence[PromptRow]) -> list[int]:
-        """Renders each prompt, so that a bad one is found before training and not hours into it."""
+    def lengths(self, rows: Sequence[PromptRow]) -> list[int]:
+        """Renders each row, with its answers if it has any, so that a bad one is found now and not hours later."""
         from common.chat import prompt_ids
+        from common.demonstrations import demonstration
 
         lengths = []
         for row in rows:
-            ids = prompt_ids(self._tokenizer, row)
-            if max(ids) >= self._rows:
-                raise InputError(f"{row.place}: the prompt has token {max(ids)}, for which the model has no embedding")
-            lengths.append(len(ids))
+            if row.completion:
+                sequences = [part.token_ids.tolist() for part in demonstration(self._tokenizer, row).rows]
+            else:
+                sequences = [prompt_ids(self._tokenizer, row)]
+            if (highest := max(map(max, sequences))) >= self._rows:
+                raise InputError(f"{row.place}: the row has token {highest}, for which the model has no embedding")
+            lengths.append(max(map(len, sequences)))
         return lengths
+
+    def demonstrate(self, rows: Mapping[GroupId, PromptRow], learner: Any) -> None:
+        ray.get([learner.push.remote(self._table(group, row)) for group, row in rows.items()])
+
+    def measure(self, rows: Sequence[PromptRow], learner: Any) -> Likelihood:
+        return ray.get(learner.measure.remote([self._table(GroupId(0, slot), row) for slot, row in enumerate(rows)]))
+
+    def _table(self, group: GroupId, row: PromptRow) -> pa.Table:
+        from common.demonstrations import demonstration
+
+        episodes = (demonstration(self._tokenizer, row),)
+        return to_table(Group(group, row.id, episodes), self._tokenizer.frozen.fingerprint)

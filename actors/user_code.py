@@ -6,7 +6,7 @@ import importlib
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ class UserCode:
     function: str
     root: Path  # where its imports are looked for
     files: dict[Path, bytes]  # relative to the root
+    options: dict[str, Any] = field(default_factory=dict)  # more keywords for each call
 
 
 def gather(reference: str, folder: Path) -> UserCode:

@@ -22,12 +22,7 @@ PINNED_CLOCK = """\
 
 
 def prompt_ids(tokenizer: Tokenizer, row: PromptRow) -> list[int]:
-    try:
-        text = _render(tokenizer, row.prompt)
-        text.encode()  # JSON can spell half of a surrogate pair, which is no text
-    except (TemplateError, TypeError, ValueError) as error:
-        raise InputError(f"{row.place}: cannot render this prompt: {error}") from None
-    ids = tokenizer.encode(text)
+    ids = tokenizer.encode(render(tokenizer, row.prompt, row.place))
     # A template writes its own BOS. A plain string gets the tokenizer's, unless it spells one already.
     start = tokenizer.start_ids
     if isinstance(row.prompt, str) and ids[: len(start)] != start:
@@ -37,7 +32,16 @@ def prompt_ids(tokenizer: Tokenizer, row: PromptRow) -> list[int]:
     return ids
 
 
-def _render(tokenizer: Tokenizer, prompt: Prompt) -> str:
+def render(tokenizer: Tokenizer, prompt: Prompt, place: str, to_be_answered: bool = True) -> str:
+    try:
+        text = _render(tokenizer, prompt, to_be_answered)
+        text.encode()  # JSON can spell half of a surrogate pair, which is no text
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(f"{place}: cannot render this row: {error}") from None
+    return text
+
+
+def _render(tokenizer: Tokenizer, prompt: Prompt, to_be_answered: bool) -> str:
     if isinstance(prompt, str):
         return prompt
     if not tokenizer.transformers.chat_template:
@@ -46,6 +50,6 @@ def _render(tokenizer: Tokenizer, prompt: Prompt) -> str:
     options = {**tokenizer.template_options, "pinned_date": tokenizer.date_parts}
     return str(
         tokenizer.transformers.apply_chat_template(
-            prompt, chat_template=template, tokenize=False, add_generation_prompt=True, **options
+            prompt, chat_template=template, tokenize=False, add_generation_prompt=to_be_answered, **options
         )
     )

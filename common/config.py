@@ -18,6 +18,9 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
 LossName = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
+Command = Literal["train", "sft", "eval"]
+
+BUILT_IN_REWARDS = ("tag_format", "exact_match", "f1", "math_equivalence")
 
 
 class Section(BaseModel):
@@ -45,6 +48,8 @@ class LoraConfig(Section):
 class ModelConfig(Section):
     name: Text
     revision: Text | None = None
+    base: Text | None = None
+    tags: list[Text] = []
     lora: LoraConfig | None = LoraConfig.model_validate({})
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template: Path | None = None
@@ -56,6 +61,16 @@ class ModelConfig(Section):
             return "float32" if device == "cpu" else "bfloat16"
         return self.dtype
 
+    @field_validator("tags")
+    @classmethod
+    def _are_distinct_tokens(cls, tags: list[str]) -> list[str]:
+        for tag in tags:
+            if tags.count(tag) > 1:
+                raise ValueError(f"{tag!r} is listed twice")
+            if tag != tag.strip() or not tag.isprintable():
+                raise ValueError(f"{tag!r} has white space at an end, or a character that cannot be printed")
+        return tags
+
 
 class DataConfig(Section):
     train: Path
@@ -64,6 +79,7 @@ class DataConfig(Section):
     chat: bool = False
     system: Text | None = None
     max_prompt_tokens: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
     shuffle: bool = True
 
 
@@ -71,6 +87,16 @@ class RewardConfig(Section):
     function: Text
     name: Text
     weight: float = 1.0
+    max: float | None = None
+    options: dict[str, Any] = {}
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.function in BUILT_IN_REWARDS
+
+    @property
+    def maximum(self) -> float | None:
+        return 1.0 if self.max is None and self.is_built_in else self.max
 
     @model_validator(mode="before")
     @classmethod
@@ -85,8 +111,11 @@ class RewardConfig(Section):
     @classmethod
     def _has_source_and_name(cls, value: str) -> str:
         source, _, name = value.rpartition(":")
-        if not (source and name.isidentifier()):
-            raise ValueError(f"{value!r} names no function; write file.py:function or package.module:function")
+        if not ((source and name.isidentifier()) or value in BUILT_IN_REWARDS):
+            raise ValueError(
+                f"{value!r} names no function; write file.py:function, package.module:function, "
+                f"or one of {', '.join(BUILT_IN_REWARDS)}"
+            )
         return value
 
 
@@ -109,6 +138,7 @@ class RolloutConfig(Section):
 class TrainConfig(Section):
     steps: PositiveInt
     lr: Positive
+    tag_lr: Positive | None = None
     groups_per_step: PositiveInt = 8
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0
@@ -136,13 +166,20 @@ class EvalConfig(Section):
     every: PositiveInt | None = None
     samples: PositiveInt = 1
     temperature: Annotated[float, Field(ge=0, le=2)] = 0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    top_k: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
     max_rows: PositiveInt | None = None
     show: NonNegativeInt = 3
+    models: list[Text] = []
+    pass_reward: float | None = None
 
 
 class GuardConfig(Section):
     max_logprob_gap: Positive | None = None
     probe_every: PositiveInt = 10
+    dead_signal: Literal["stop", "warn"] = "stop"
+    dead_signal_steps: PositiveInt = 10
 
 
 class Request(Section):
@@ -171,7 +208,7 @@ class RunConfig(Section):
 class Config(Section):
     model: ModelConfig
     data: DataConfig
-    rewards: list[RewardConfig] = Field(min_length=1)
+    rewards: list[RewardConfig] = []
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig.model_validate({})
     train: TrainConfig
@@ -182,7 +219,22 @@ class Config(Section):
     run: RunConfig
 
     def evaluates_after(self, step: int) -> bool:
-        return step in (0, self.train.steps) or bool(self.eval.every and step % self.eval.every == 0)
+        is_due = step in (0, self.train.steps) or bool(self.eval.every and step % self.eval.every == 0)
+        return is_due and self.data.eval is not None
+
+    @property
+    def eval_max_tokens(self) -> int:
+        return self.eval.max_tokens or self.rollout.max_tokens
+
+    @property
+    def max_reward(self) -> float | None:
+        """None unless each reward that adds has declared its own. A penalty is taken to be 0 at best."""
+        terms = [None if r.maximum is None else r.weight * r.maximum for r in self.rewards if r.weight > 0]
+        return None if not terms or None in terms else sum(filter(None, terms))
+
+    def changed(self, **sections: dict[str, Any]) -> Self:
+        """A copy with these keys of these sections replaced."""
+        return self.model_copy(update={name: getattr(self, name).model_copy(update=v) for name, v in sections.items()})
 
     @field_validator("rewards")
     @classmethod
@@ -190,7 +242,7 @@ class Config(Section):
         names = [reward.name for reward in rewards]
         if twice := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"two rewards are called {min(twice)!r}; write one as {{function: ..., name: ...}}")
-        if not any(reward.weight for reward in rewards):
+        if rewards and not any(reward.weight for reward in rewards):
             raise ValueError("every weight is 0, so nothing could be learned")
         return rewards
 

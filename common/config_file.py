@@ -10,7 +10,7 @@ from typing import Any, ClassVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from common.config import Config
+from common.config import Command, Config
 from common.errors import InputError
 
 Key = tuple[str | int, ...]
@@ -34,17 +34,24 @@ for tag, pattern in {
     Loader.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(rf"({pattern})\Z"), None)
 
 
-def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """The validated config, with absolute paths. A mapping's paths are relative to the current folder."""
+def load_config(
+    source: str | Path | Mapping[str, Any], overrides: Sequence[str] = (), command: Command | None = "train"
+) -> Config:
+    """The config, valid for the command and with absolute paths. A mapping's are relative to the current folder."""
     if isinstance(source, Mapping):
         raw, places, folder = deepcopy(dict(source)), dict[Key, str]({(): "config"}), Path.cwd()
     else:
         (raw, places), folder = _read(Path(source)), Path(source).absolute().parent
     overridden = [_override(raw, text, places) for text in overrides]
+    if command == "eval":
+        _stand_in_for_training(raw, places)
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError("\n".join(_explain(fault, places) for fault in error.errors())) from None
+    if command in ("train", "eval") and not config.rewards:
+        other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
+        raise InputError(f"{_place(('rewards',), places)}: rewards: `verbatim {command}` needs at least one{other}")
 
     def locate(key: Key, path: str | Path) -> Path:
         # The shell completes a path from the current folder, so an override is looked for there first.
@@ -57,20 +64,44 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
             raise InputError(f"{_place(key, places)}: {_dotted(key)}: there is no file {found}")
         return str(found.parent.resolve() / found.name)  # a link keeps its name, which says what kind of file it is
 
+    def model(key: Key, name: str) -> str:
+        # An earlier stage's `run.dir` was relative to the current folder, so it is looked for there as well.
+        for path in (locate(key, name), Path(name)):
+            if path.is_dir():
+                return str(path.resolve())
+        if not could_be_on_hub(name):
+            raise InputError(f"{_place(key, places)}: {_dotted(key)}: there is no folder {locate(key, name)}")
+        return name
+
     values = config.model_dump(exclude_unset=True)
-    for section, name in [("data", "train"), ("data", "eval"), ("model", "chat_template")]:
+    for section, name in [("data", "eval"), ("data", "train"), ("model", "chat_template")]:
         if values[section].get(name) is not None:
-            values[section][name] = require((section, name), values[section][name])
-    if (model := locate(("model", "name"), config.model.name)).is_dir():
-        values["model"]["name"] = str(model.resolve())
-    elif config.model.name.startswith((".", "/", "~")) or config.model.name.count("/") > 1:  # no hub name looks so
-        raise InputError(f"{_place(('model', 'name'), places)}: model.name: there is no folder {model}")
-    for index, reward in enumerate(values["rewards"]):
+            key = ("data", "eval") if (command, name) == ("eval", "train") else (section, name)
+            values[section][name] = require(key, values[section][name])
+    for name in ("name", "base"):
+        if values["model"].get(name):
+            values["model"][name] = model(("model", name), values["model"][name])
+    if config.eval.models:
+        values["eval"]["models"] = [model(("eval", "models", i), name) for i, name in enumerate(config.eval.models)]
+    for index, reward in enumerate(values.get("rewards", [])):
         module, _, function = reward["function"].rpartition(":")
         if module.endswith(".py"):
             reward["function"] = f"{require(('rewards', index), module)}:{function}"
     values["run"]["dir"] = config.run.dir.expanduser()
     return Config.model_validate(values)
+
+
+def could_be_on_hub(name: str) -> bool:
+    return not name.startswith((".", "/", "~")) and name.count("/") < 2
+
+
+def _stand_in_for_training(raw: dict[str, Any], places: dict[Key, str]) -> None:
+    """An evaluation reads no training settings or data, so they may be missing."""
+    raw["train"] = {"steps": 1, "lr": 1}
+    if isinstance(data := raw.get("data"), dict):
+        if not isinstance(data.get("eval"), str | Path):
+            raise InputError(f"{_place(('data', 'eval'), places)}: data.eval: name the file of rows to evaluate on")
+        data["train"] = data["eval"]
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
@@ -140,7 +171,7 @@ def _explain(fault: Mapping[str, Any], places: dict[Key, str]) -> str:
         case "extra_forbidden" if key[0] == "rollout" and key[-1] in TRUNCATING_SAMPLERS:
             cause = (
                 "not allowed in training: the learner scores the whole distribution, so tokens sampled from a "
-                "changed one would bias the gradient. Use rollout.temperature"
+                "changed one would bias the gradient. Use rollout.temperature; evaluation has eval.top_p and eval.top_k"
             )
         case "extra_forbidden":
             known = _keys(key[:-1])

@@ -1,4 +1,4 @@
-"""Reads prompt rows from JSONL and Parquet files."""
+"""Reads rows of prompts, with or without written answers, from JSONL and Parquet files."""
 
 import json
 from collections.abc import Iterator
@@ -21,9 +21,10 @@ class PromptRow:
     place: str  # the file and line, for messages
     prompt: Prompt
     columns: dict[str, Any]  # all but the prompt; every row of a file has the same keys
+    completion: Prompt | None = None  # for SFT: the text, or the messages, that follow the prompt
 
 
-def read_rows(path: Path, config: DataConfig) -> list[PromptRow]:
+def read_rows(path: Path, config: DataConfig, with_answers: bool = False) -> list[PromptRow]:
     readers = {".jsonl": _jsonl, ".ndjson": _jsonl, ".parquet": _parquet}
     if path.suffix.lower() not in readers:
         raise InputError(f"{path}: data must be a .jsonl or a .parquet file")
@@ -35,18 +36,52 @@ def read_rows(path: Path, config: DataConfig) -> list[PromptRow]:
         raise InputError(f"{path}: the file has no rows")
 
     names = list(dict.fromkeys(name for _, record in records for name in record))
-    for ours, theirs in {"prompt": "prompt", **config.columns}.items():
+    needed = ["prompt"]
+    if with_answers:
+        known = {*names, *config.columns}
+        is_paired = "completion" in config.columns or {"prompt", "completion"} <= known or "messages" not in known
+        needed = ["prompt", "completion"] if is_paired else ["messages"]
+    for ours, theirs in ({name: name for name in needed} | config.columns).items():
         if theirs not in names:
+            shapes = "A row with an answer has 'messages', or 'prompt' and 'completion'. " if with_answers else ""
             raise InputError(
-                f"{path}: no column {theirs!r}; the file has {', '.join(map(repr, names))}. "
+                f"{path}: no column {theirs!r}; the file has {', '.join(map(repr, names))}. {shapes}"
                 f"Write data.columns: {{{ours}: NAME}}, with the file's own name on the right"
             )
     rows = []
     for index, (place, record) in enumerate(records):
         columns = {name: record.get(name) for name in names}
         columns |= {ours: record.get(theirs) for ours, theirs in config.columns.items()}
-        rows.append(PromptRow(index, place, _prompt(columns.pop("prompt"), place, config), columns))
+        prompt, completion = _prompt(columns.pop(needed[0]), place, config), None
+        if needed == ["messages"]:
+            prompt, completion = _split(prompt, place)
+        elif with_answers:
+            completion = _completion(columns["completion"], prompt, place)
+        rows.append(PromptRow(index, place, prompt, columns, completion))
     return rows
+
+
+def _split(messages: Prompt, place: str) -> tuple[Prompt, Prompt]:
+    """What comes before the assistant first speaks, and the rest."""
+    roles = [] if isinstance(messages, str) else [message["role"] for message in messages]
+    if "assistant" not in roles[1:] or roles[0] == "assistant":
+        raise InputError(f'{place}: "messages" must be a list in which the role "assistant" answers an earlier one')
+    return messages[: roles.index("assistant")], messages[roles.index("assistant") :]
+
+
+def _completion(value: Any, prompt: Prompt, place: str) -> Prompt:
+    if value is None or value in ("", []):
+        raise InputError(f"{place}: the completion is missing or empty")
+    if isinstance(value, str):
+        return value if isinstance(prompt, str) else [{"role": "assistant", "content": value}]
+    if not isinstance(value, list):
+        raise InputError(f"{place}: a completion is a string or a list of messages, not {value!r:.80}")
+    if isinstance(prompt, str):
+        raise InputError(f"{place}: the completion is a list of messages but the prompt is not; set data.chat: true")
+    messages = _messages(value, place)
+    if not any(message["role"] == "assistant" for message in messages):
+        raise InputError(f'{place}: the completion has no message with the role "assistant"')
+    return messages
 
 
 def _prompt(value: Any, place: str, config: DataConfig) -> Prompt:
@@ -58,16 +93,20 @@ def _prompt(value: Any, place: str, config: DataConfig) -> Prompt:
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list):
         raise InputError(f"{place}: a prompt is a string or a list of messages, not {value!r:.80}")
+    messages = _messages(value, place)
+    if config.system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": config.system})
+    return messages
+
+
+def _messages(value: list[Any], place: str) -> list[dict[str, Any]]:
     for number, message in enumerate(value, 1):
         if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
             raise InputError(f'{place}: message {number} must look like {{"role": "user", "content": "..."}}')
         if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
             raise InputError(f'{place}: message {number} needs a string as its "content"')
     # Parquet gives every message every field, and a template would take a null `tool_calls` for a call.
-    messages = [{key: field for key, field in message.items() if field is not None} for message in value]
-    if config.system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": config.system})
-    return messages
+    return [{key: field for key, field in message.items() if field is not None} for message in value]
 
 
 def _jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -41,6 +41,41 @@ class FrozenTokenizer:
     def id_count(self) -> int:
         return self.fields()["id_count"]
 
+    @cached_property
+    def tags(self) -> dict[str, int]:
+        """Each tag's ID. These are the tokens whose rows train beside an adapter."""
+        return self.fields()["tags"]
+
+    @property
+    def rows_needed(self) -> int:
+        """The fewest embedding rows that hold every tag."""
+        return max(self.tags.values(), default=-1) + 1
+
+    def write(self, folder: Path) -> None:
+        """The frozen bytes, and the same tokenizer in the files that transformers and vLLM read."""
+        fields = self.fields()
+        template = fields["chat_template"]
+        # Other programs do not know the options that the model was trained with, so they become defaults.
+        defaults = "".join(
+            f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}\n"
+            for name, value in fields["template_options"].items()
+            if name.isidentifier()
+        )
+        if isinstance(template, dict):
+            template = [{"name": name, "template": defaults + text} for name, text in template.items()]
+        elif template:
+            template = defaults + template
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would rebuild parts of the backend
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            "chat_template": template,
+            **fields["special_tokens"],
+        }
+        (folder / FILE_NAME).write_bytes(self.data)
+        (folder / "tokenizer.json").write_text(fields["backend"], encoding="utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
     def verify(self) -> None:
         self.require(hashlib.sha256(self.data).hexdigest(), "this process's copy of the tokenizer")
 
@@ -65,4 +100,4 @@ class FrozenTokenizer:
 def _parts(fields: dict[str, Any]) -> dict[str, Any]:
     backend = json.loads(fields.pop("backend"))
     backend["vocabulary"] = backend.pop("model")
-    return backend | fields
+    return backend | {name: value for name, value in fields.items() if name not in ("parent", "new_tags")}

@@ -19,10 +19,10 @@ class Hardware:
 
     def prepare(self) -> None:
         """Called on the thread that will compute."""
-        import torch  # here, so that the run loop does not load it
-
         if not self.threads:
             return
+        import torch  # here, so that the run loop does not load it
+
         torch.set_num_threads(self.threads)
         # By default glibc returns each freed activation to the kernel, and the next one faults its pages in again.
         if platform.libc_ver()[0] == "glibc":
@@ -31,7 +31,7 @@ class Hardware:
 
     def release_memory(self) -> None:
         """Hands torch's idle GPU memory back, if another process is about to need it."""
-        import torch
-
         if self.shares_gpu:
+            import torch
+
             torch.cuda.empty_cache()

@@ -23,7 +23,7 @@ def reading(model: ModelConfig) -> Iterator[dict[str, Any]]:
         if "trust_remote_code" in str(error):
             remedy = "It ships its own code: read that, then set model.trust_remote_code: true"
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"model.name: cannot load {model.name}. {remedy}.\n{cause}") from None
+        raise InputError(f"cannot load the model {model.name}. {remedy}.\n{cause}") from None
 
 
 def read_model_config(model: ModelConfig) -> PreTrainedConfig:

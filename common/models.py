@@ -1,19 +1,17 @@
 """Loads a model the same way for the learner and for the torch engine."""
 
-from pathlib import Path
+import hashlib
 from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from common.config import ModelConfig
 from common.cpu_linear import use_onednn
-from common.errors import InputError, RunError
+from common.errors import InputError
 from common.hub import read_model_config, reading
-
-ADAPTER_FILE = "adapter_model.safetensors"
+from common.vocabulary_files import Rows, Side, grown
 
 # A causal language model of transformers, or PEFT's wrapper round one. Their attributes are dynamic.
 Model = Any
@@ -56,14 +54,35 @@ def without_wrapper(model: Model) -> Model:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def adapter_tensors(model: Model) -> dict[str, torch.Tensor]:
-    """The adapter's own storage, under its names in PEFT's files. PEFT's own function is too slow for every step."""
-    return {name.replace(".default.", "."): p.detach() for name, p in model.named_parameters() if ".lora_" in name}
+def vocabulary_layers(model: Model) -> dict[Side, torch.nn.Module]:
+    """The embedding, and the head if it has weights of its own."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return {"input": embedding} if head.weight is embedding.weight else {"input": embedding, "output": head}
 
 
-def load_adapter(model: Model, folder: Path) -> None:
-    saved, own = load_file(folder / ADAPTER_FILE), adapter_tensors(model)
-    if odd := saved.keys() ^ own.keys():
-        raise RunError(f"the adapter in {folder} does not fit the model, for example at {min(odd)}")
-    for name, tensor in own.items():
-        tensor.copy_(saved[name])
+def grow(model: Model, rows: int) -> None:
+    """Never shrinks a padded matrix, and gives new rows the same values in every process. transformers does neither."""
+    config = model.config.get_text_config()
+    if rows <= config.vocab_size:
+        return
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    for parameter in {*embedding.parameters(), *head.parameters()}:
+        parameter.data = grown(parameter.data, rows)
+    config.vocab_size = embedding.num_embeddings = head.out_features = rows
+
+
+@torch.no_grad()
+def write_rows(model: Model, rows: Rows) -> None:
+    for side, layer in vocabulary_layers(model).items():
+        for token, row in rows.get(side, {}).items():
+            layer.get_parameter("weight")[token] = row
+
+
+def digest(model: Model) -> str:
+    """Tells one base model from another by a sample of every weight, whatever dtype it was loaded in."""
+    result = hashlib.sha256()
+    for parameter in model.parameters():
+        values = parameter.detach().flatten()
+        sample = values[:: max(1, len(values) // 1021)].to(torch.bfloat16).float().cpu()
+        result.update(hashlib.sha256(sample.numpy().tobytes()).digest())
+    return result.hexdigest()

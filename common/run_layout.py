@@ -1,7 +1,14 @@
-"""Where a run keeps its checkpoints and its archive."""
+"""Where a run keeps its checkpoints, its archive and its evaluations."""
 
 import re
 from pathlib import Path
+
+MARKER = "run.json"
+COMPARISONS = "evals"
+
+
+def start_path(run: Path) -> Path:
+    return run / "start"
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

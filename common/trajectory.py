@@ -41,8 +41,9 @@ class Row:
 
     token_ids: np.ndarray
     loss_mask: np.ndarray
-    logprobs: np.ndarray
-    policy_versions: np.ndarray
+    # None in SFT, where the tokens were written and not sampled.
+    logprobs: np.ndarray | None = None
+    policy_versions: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -113,16 +114,20 @@ def from_table(table: pa.Table, tokenizer: FrozenTokenizer) -> Group:
 
 def _rows(table: pa.Table, id_count: int) -> Sequence[Row]:
     lists = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in map(table.column, TOKEN_COLUMNS)]
+    if is_written := all(column.null_count == len(column) for column in lists[2:]):
+        lists = lists[:2]
     _require(not any(column.null_count or column.flatten().null_count for column in lists), "a token is null")
     lengths = lists[0].value_lengths()
     _require(all(column.value_lengths().equals(lengths) for column in lists), "its token columns differ in length")
     _require(lengths.to_numpy().min() > 0, "a row is empty")
     ends = np.cumsum(lengths.to_numpy())
-    ids, mask, logprobs, versions = columns = [column.flatten().to_numpy() for column in lists]
+    ids, mask, *sampled = columns = [column.flatten().to_numpy() for column in lists]
     _require(ids.min() >= 0 and ids.max() < id_count, f"a token ID is outside the tokenizer's 0 to {id_count - 1}")
-    _require(np.isfinite(logprobs).all(), "a logprob is not finite")
     _require(mask.max() <= 1, "its loss mask is not made of 0 and 1")
-    _require(((versions >= 0) == mask).all(), "its loss mask is not 1 on exactly the sampled tokens")
+    if not is_written:
+        logprobs, versions = sampled
+        _require(np.isfinite(logprobs).all(), "a logprob is not finite")
+        _require(((versions >= 0) == mask).all(), "its loss mask is not 1 on exactly the sampled tokens")
     _require(not mask[ends - lengths.to_numpy()].any(), "a row's first token is sampled, with no context")
     return [Row(*parts) for parts in zip(*(np.split(column, ends[:-1]) for column in columns), strict=True)]
 

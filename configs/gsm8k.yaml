@@ -13,7 +13,7 @@ data:
   columns: {prompt: question}
   system: "Solve the problem step by step. End with a line of the form: #### <number>"
   max_prompt_tokens: 512
-rewards: ["gsm8k/rewards.py:correct"]
+rewards: [{function: "gsm8k/rewards.py:correct", max: 1}]
 rollout: {group_size: 8, max_tokens: 768, max_sequences: 256}
 train: {steps: 200, groups_per_step: 32, lr: 2.0e-5, warmup_steps: 10, clip_high: 0.28, micro_batch_tokens: 16384}
 eval: {every: 25}

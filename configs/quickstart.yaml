@@ -5,7 +5,7 @@ model:
 data:
   train: quickstart/train.jsonl
   eval: quickstart/eval.jsonl
-rewards: ["quickstart/rewards.py:f1"]
+rewards: [{function: "quickstart/rewards.py:f1", max: 1}]
 rollout: {group_size: 8, max_tokens: 12}
 train: {steps: 60, groups_per_step: 4, lr: 4.0e-4, gradient_checkpointing: false}
 run: {dir: runs/quickstart, checkpoint_every: 10}

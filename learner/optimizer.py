@@ -1,12 +1,17 @@
 """AdamW with a schedule and clipping, and its state as a flat dictionary of tensors."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from common.config import TrainConfig
 from common.errors import RunError
+from common.models import Model, vocabulary_layers
+
+TAG_SPEED = 10  # a tag's row has much further to go than any other weight
 
 
 def learning_rate(step: int, config: TrainConfig) -> float:
@@ -20,13 +25,21 @@ def learning_rate(step: int, config: TrainConfig) -> float:
 
 
 class Optimizer:
-    def __init__(self, model: torch.nn.Module, config: TrainConfig) -> None:
+    def __init__(self, model: Model, config: TrainConfig, tag_ids: Sequence[int] = ()) -> None:
         self._config = config
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
-        matrices = [tensor for tensor in self._parameters.values() if tensor.ndim > 1]
-        vectors = [tensor for tensor in self._parameters.values() if tensor.ndim <= 1]  # norms and biases
-        groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0}]
+        self._tag_speed = config.tag_lr / config.lr if config.tag_lr else TAG_SPEED
+        tags = [tensor for name, tensor in self._parameters.items() if name.startswith("tag_rows.")]
+        others = [tensor for name, tensor in self._parameters.items() if not name.startswith("tag_rows.")]
+        groups: list[dict[str, Any]] = [
+            {"params": [t for t in others if t.ndim > 1], "speed": 1, "weight_decay": config.weight_decay},
+            {"params": [t for t in others if t.ndim <= 1], "speed": 1, "weight_decay": 0},  # norms and biases
+            {"params": tags, "speed": self._tag_speed, "weight_decay": 0},
+        ]
         self._adam = torch.optim.AdamW(groups, lr=config.lr, fused=True)
+        # When all weights train, the tags' rows lie inside these, and cannot be a group of their own.
+        layers = vocabulary_layers(model).values() if tag_ids and not tags else []
+        self._holders, self._tag_ids = [layer.get_parameter("weight").detach() for layer in layers], list(tag_ids)
 
     def step(self, step: int) -> dict[str, float]:
         for parameter in self._parameters.values():
@@ -38,8 +51,12 @@ class Optimizer:
             raise RunError(f"step {step}: the gradient is {norm}, so it was not applied. Try a lower train.lr")
         rate = learning_rate(step, self._config)
         for group in self._adam.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["speed"]
+        before = [matrix[self._tag_ids] for matrix in self._holders]
         self._adam.step()
+        for matrix, rows in zip(self._holders, before, strict=True):  # AdamW's step is proportional to its rate
+            decayed = rows * (1 - rate * self._config.weight_decay)
+            matrix[self._tag_ids] = rows + (matrix[self._tag_ids] - decayed) * self._tag_speed
         self._adam.zero_grad()
         return {"grad_norm": norm, "learning_rate": rate}
 

@@ -25,7 +25,7 @@ class MicroBatch:
     # One entry for each of the n sampled tokens:
     sources: np.ndarray  # the place in the flattened input that predicts it
     targets: np.ndarray
-    sampler_logprobs: np.ndarray
+    sampler_logprobs: np.ndarray  # empty in SFT
     episodes: np.ndarray  # an index into `advantages`
     advantages: np.ndarray  # [episodes]
 
@@ -138,7 +138,7 @@ def _batch(
         segments=segments,
         sources=np.concatenate([place[at - 1] for place, at in zip(places, sampled, strict=True)]),
         targets=gather("token_ids").astype(np.int64),
-        sampler_logprobs=gather("logprobs"),
+        sampler_logprobs=np.empty(0) if rows[0].logprobs is None else gather("logprobs"),
         episodes=np.repeat(np.arange(len(examples)), [example.episode.sampled_tokens for example in examples]),
         advantages=np.array([example.advantage for example in examples], np.float32),
     )

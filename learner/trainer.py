@@ -2,17 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from common.adapters import Adapter
 from common.config import Config
 from common.errors import RunError
 from common.frozen import FrozenTokenizer
-from common.messages import StepResult
-from common.models import Model, load_adapter, load_model
+from common.messages import Likelihood, StepResult
+from common.models import Model, digest, load_model
+from common.run_layout import start_path
+from common.source import OPTIMIZER_FILE, Source
 from common.trajectory import Group
 from learner import checkpoints, guard
 from learner.advantages import advantages
@@ -20,50 +24,60 @@ from learner.losses import Tokens, Totals, policy_loss
 from learner.optimizer import Optimizer
 from learner.packing import Example, MicroBatch
 from learner.policy import Policy
-from learner.weights import add_lora, digest, save_weights
+from learner.supervised import likelihood
+from learner.weights import load_adapter, make_trainable, save_for_engines, swapped, trainable_copy
 
 
 class Trainer:
     def __init__(
-        self, config: Config, tokenizer: FrozenTokenizer, device: str, max_length: int, resume: Path | None = None
+        self,
+        config: Config,
+        tokenizer: FrozenTokenizer,
+        device: str,
+        max_length: int,
+        resume: Path | None = None,
+        supervised: bool = False,
     ) -> None:
         tokenizer.verify()
-        self.config, self.tokenizer = config, tokenizer
+        self.config, self.tokenizer, self._supervised = config, tokenizer, supervised
         precision = config.model.compute_dtype(device)
         self.dtype: torch.dtype = getattr(torch, precision)
         self.gap_limit = guard.limit_for(precision, config.guard.max_logprob_gap)
-        lora = config.model.lora
-
-        def load(name: str, dtype: torch.dtype) -> Model:
-            return load_model(config.model.model_copy(update={"name": name}), dtype, device, max_length)
-
-        def as_policy(model: Model) -> Policy:
-            return Policy(model, tokenizer.id_count, config.rollout.temperature, self.dtype)
+        source = Source.of(config.model)
 
         # What trains is fp32, because bf16 rounds small updates away. What is frozen has the compute dtype.
-        model = load(config.model.name, self.dtype if lora else torch.float32)
+        model = load_model(source.base, self.dtype if config.model.lora else torch.float32, device, max_length)
         self._base = digest(model)
-        self.version = checkpoints.verify(resume, tokenizer, self._base) if resume else 0
-        if lora:
-            model = add_lora(model, lora, config.run.seed)
+        source.verify(self._base)
+        model = make_trainable(model, source, tokenizer, config.run.seed)
+        # The KL term's reference: what trains, as it was when the stage began.
+        self._reference: dict[torch.nn.Parameter, torch.Tensor] = {}
+        if config.train.kl_coef and not supervised:
             if resume:
-                load_adapter(model, resume)
-        elif resume:
-            del model
-            model = load(str(resume), torch.float32)
-        self.policy = as_policy(model)
+                self._restore(model, start_path(config.run.dir), max_length)
+            self._reference = trainable_copy(model)
+        self.version = self._restore(model, resume, max_length) if resume else 0
+
+        self.policy = Policy(model, tokenizer.id_count, 1 if supervised else config.rollout.temperature, self.dtype)
         if config.train.gradient_checkpointing:
             self.policy.checkpoint_layers()
-        # Under LoRA the starting policy is the model with its adapter off, and needs no copy.
-        self._reference: Policy | None = None
-        if config.train.kl_coef and not lora:  # in fp32 too, or it would round differently and KL would not start at 0
-            self._reference = as_policy(load(config.model.name, torch.float32))
-        self.optimizer = Optimizer(model, config.train)
+        self.optimizer = Optimizer(model, config.train, list(tokenizer.tags.values()))
         if resume:
-            self.optimizer.load_state(load_file(resume / checkpoints.OPTIMIZER_FILE))
+            self.optimizer.load_state(load_file(resume / OPTIMIZER_FILE))
 
     def step(self, groups: Sequence[Group]) -> StepResult:
-        step = self.version + 1
+        result = self._imitate(groups) if self._supervised else self._reinforce(groups)
+        self.version += 1
+        if result.skipped:
+            return result
+        return StepResult(result.metrics | self.optimizer.step(self.version))
+
+    def _imitate(self, groups: Sequence[Group]) -> StepResult:
+        found = likelihood(self.policy, groups, self.tokenizer.tags, self.config.train.micro_batch_tokens)
+        tokens = sum(len(row.token_ids) for group in groups for episode in group.episodes for row in episode.rows)
+        return StepResult(found.metrics() | {"trained_tokens": found.tokens, "num_tokens": tokens})
+
+    def _reinforce(self, groups: Sequence[Group]) -> StepResult:
         episodes = [episode for group in groups for episode in group.episodes]
         tokens = sum(episode.sampled_tokens for episode in episodes if episode.trainable)
         skipped = None
@@ -72,11 +86,7 @@ class Trainer:
         elif all(episode.reward is None for episode in episodes):
             skipped = "no completion got a reward"
         totals = Totals(tokens, len(episodes), self.config.rollout.max_tokens)
-        metrics = self.backward([] if skipped else groups, totals)
-        if not skipped:
-            metrics |= self.optimizer.step(step)
-        self.version = step
-        return StepResult(metrics, skipped)
+        return StepResult(self.backward([] if skipped else groups, totals), skipped)
 
     def backward(self, groups: Sequence[Group], totals: Totals) -> dict[str, float | None]:
         """Accumulates the step's gradient, and judges the logprob gap before anything is applied."""
@@ -116,11 +126,31 @@ class Trainer:
         gaps = [_gaps(self.policy(batch)[0], batch) for batch in batches]
         return guard.judge(gaps, self.gap_limit, f"the probe of {sampler} after step {self.version}")
 
+    @torch.no_grad()
+    def measure(self, groups: Sequence[Group]) -> Likelihood:
+        return likelihood(self.policy, groups, self.tokenizer.tags, self.config.train.micro_batch_tokens)
+
     def export(self, folder: Path) -> None:
-        save_weights(self.policy.model, folder, self.dtype)
+        save_for_engines(self.policy.model, folder, self.dtype)
 
     def save(self, folder: Path) -> None:
         checkpoints.save(folder, self.version, self.policy.model, self.optimizer, self.tokenizer, self._base)
+
+    def save_start(self) -> None:
+        """An adapter's start is small and always kept. That of all weights is kept only as a KL reference."""
+        if self.config.model.lora or self._reference:
+            checkpoints.save(start_path(self.config.run.dir), 0, self.policy.model, None, self.tokenizer, self._base)
+
+    def _restore(self, model: Model, folder: Path, max_length: int) -> int:
+        """Loads a checkpoint's weights, and returns its step."""
+        step = checkpoints.verify(folder, self.tokenizer, self._base)
+        base = Source.of(self.config.model).base
+        saved = base.model_copy(update={"name": str(folder), "base": base.name})
+        if self.config.model.lora:
+            load_adapter(model, Adapter.read(replace(Source.of(saved), base=base), self.tokenizer.tags.values()))
+        else:
+            model.load_state_dict(load_model(saved, torch.float32, "cpu", max_length).state_dict())
+        return step
 
     def _examples(self, groups: Sequence[Group]) -> list[list[Example]]:
         """The episodes that add to the gradient. Without a KL term, one whose advantage is 0 adds nothing."""
@@ -140,15 +170,16 @@ class Trainer:
 
     @torch.no_grad()
     def _reference_logprobs(self, batch: MicroBatch) -> torch.Tensor:
-        if self._reference:
-            return self._reference(batch)[0]
-        with self.policy.model.disable_adapter():
+        with swapped(self._reference):
             return self.policy(batch)[0]
 
     def _require_current(self, groups: Sequence[Group]) -> None:
         for group in groups:
             rows = [row for episode in group.episodes for row in episode.rows]
-            versions = np.concatenate([row.policy_versions[row.loss_mask == 1] for row in rows])
+            sampled = [row.policy_versions[row.loss_mask == 1] for row in rows if row.policy_versions is not None]
+            if len(sampled) < len(rows):
+                raise RunError(f"group {group.id} was written and not sampled, so GRPO cannot train on it")
+            versions = np.concatenate(sampled)
             if len(others := versions[versions != self.version]):
                 raise RunError(
                     f"group {group.id} was sampled with version {others[0]} of the weights, but the learner is at "

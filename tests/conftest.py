@@ -11,7 +11,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
 
 from common.config import ModelConfig
-from common.tokenizer import freeze
+from common.freezing import freeze
 from learner.trainer import Trainer
 from tests import tiny
 from verbatim import cluster

@@ -22,7 +22,7 @@ SHARING = ["llama", "qwen3", "phi3", "nemotron", "gemma2", "gemma3", "gpt2", "gr
 def load(folder, lora=False, max_length=128):
     model = load_model(ModelConfig(name=str(folder)), torch.float32, "cpu", max_length)
     if lora:
-        model = add_lora(model, LoraConfig(rank=4), seed=0)
+        model = add_lora(model, ModelConfig(name="unused", lora=LoraConfig(rank=4)), seed=0)
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.05)

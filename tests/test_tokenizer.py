@@ -9,8 +9,9 @@ from common.chat import prompt_ids
 from common.config import ModelConfig
 from common.data import PromptRow
 from common.errors import FingerprintError, InputError
+from common.freezing import freeze
 from common.frozen import FrozenTokenizer
-from common.tokenizer import Tokenizer, freeze
+from common.tokenizer import Tokenizer
 from tests.tiny import make_config, make_model, make_tokenizer
 
 CHAT = [{"role": "user", "content": "hello"}]

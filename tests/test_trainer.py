@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from common.config import ModelConfig, TrainConfig
 from common.errors import FingerprintError, GapError, InputError, RunError
-from common.tokenizer import freeze
+from common.freezing import freeze
 from common.trajectory import Episode
 from learner import checkpoints, guard
 from learner.losses import LOSSES, Totals
@@ -86,8 +86,9 @@ def test_a_step_with_nothing_to_train_is_skipped_with_the_reason(make_trainer, r
 
 @BOTH_MODES
 def test_kl_is_measured_from_the_starting_policy_also_after_a_resume(make_trainer, tmp_path, lora):
-    settings = {"model": {"lora": lora}, "train": {"kl_coef": 0.1}}
+    settings = {"model": {"lora": lora}, "train": {"kl_coef": 0.1}, "run": {"dir": tmp_path}}
     trainer = make_trainer(**settings)
+    trainer.save_start()
     assert train(trainer).metrics["kl"] == pytest.approx(0, abs=1e-9)
     trainer.save(tmp_path / "saved")
     moved = train(trainer).metrics["kl"]

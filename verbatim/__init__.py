@@ -1,11 +1,30 @@
 """Token-exact GRPO post-training of language models on Ray."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from verbatim.api import InputError, RunError, RunResult, VerbatimError, load_tokenizer, train
+    from actors.builtin_rewards import exact_match, f1, math_equivalence, tag_format
+    from common.errors import InputError, RunError, VerbatimError
+    from verbatim.api import RunResult, audit, check, evaluate, load_tokenizer, merge, sft, train
 
-__all__ = ["InputError", "RunError", "RunResult", "VerbatimError", "load_tokenizer", "train"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "RunResult",
+    "VerbatimError",
+    "audit",
+    "check",
+    "evaluate",
+    "exact_match",
+    "f1",
+    "load_tokenizer",
+    "math_equivalence",
+    "merge",
+    "sft",
+    "tag_format",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -16,6 +35,5 @@ def __getattr__(name: str) -> Any:
 
     if message := shadowed():
         raise ImportError(message)
-    from verbatim import api
-
-    return getattr(api, name)
+    modules = map(import_module, ("common.errors", "verbatim.api", "actors.builtin_rewards"))
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

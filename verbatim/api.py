@@ -1,19 +1,26 @@
-"""The public Python API."""
+"""The public Python API. Each function raises `InputError` for a mistake in what it was given, `RunError` if it fails.
+
+What a function needs is imported once its arguments have been checked, so that a mistake is reported at once.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common.config import ModelConfig
-from common.config_file import load_config
-from common.errors import InputError, RunError, VerbatimError
+from common.config import Command, DataConfig, ModelConfig
+from common.config_file import could_be_on_hub, load_config
+from common.errors import InputError
 from common.frozen import FILE_NAME, FrozenTokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-__all__ = ["InputError", "RunError", "RunResult", "VerbatimError", "load_tokenizer", "train"]
+    from verbatim.auditing.report import AuditResult
+    from verbatim.comparison import EvalResult
+    from verbatim.merging import MergeResult
+
+Settings = str | Path | Mapping[str, Any]  # a YAML file, or a mapping of the same shape
 
 
 @dataclass(frozen=True)
@@ -24,22 +31,100 @@ class RunResult:
     evaluations: list[dict[str, Any]]  # as in eval.jsonl
 
 
-def train(config: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunResult:
-    """Trains with GRPO from a YAML file or a mapping of the same shape, or resumes the run in its `run.dir`.
+def train(config: Settings, overrides: Sequence[str] = ()) -> RunResult:
+    """Trains with GRPO, or resumes the run in the config's `run.dir`."""
+    return _run(config, overrides, "train")
 
-    Raises `InputError` for a mistake in what was given, and `RunError` for a run that failed.
-    """
-    settings = load_config(config, overrides)
-    from verbatim.launch import launch  # only now, so that a mistake in the config is reported at once
 
-    folder = launch(settings, Path.cwd() if isinstance(config, Mapping) else Path(config).absolute().parent)
-    return RunResult(folder.path, folder.last_checkpoint, folder.metrics(), folder.evaluations())
+def sft(config: Settings, overrides: Sequence[str] = ()) -> RunResult:
+    """Trains on written answers, or resumes the run in the config's `run.dir`."""
+    return _run(config, overrides, "sft")
+
+
+def evaluate(config: Settings, overrides: Sequence[str] = ()) -> "EvalResult":
+    """Samples and scores `data.eval` with each of `eval.models`."""
+    settings = load_config(config, overrides, "eval")
+    from verbatim.comparison import compare
+
+    return compare(settings, _folder(config))
+
+
+def check(config: Settings, overrides: Sequence[str] = (), prompts: int = 3) -> None:
+    """Prints what a run would do, and tries it on so many prompts. With 0, no weights are loaded."""
+    settings = load_config(config, overrides, None)
+    from verbatim import checking
+
+    checking.check(settings, _folder(config), prompts)
+
+
+def merge(
+    run: str | Path,
+    out: str | Path,
+    *,
+    dtype: str = "float32",
+    base: str | Path | None = None,
+    trust_remote_code: bool = False,
+) -> "MergeResult":
+    """Writes a run, a checkpoint or an adapter as a folder that plain transformers and vLLM load."""
+    model = _model(run, base, trust_remote_code)
+    from verbatim import merging
+
+    return merging.merge(model, Path(out).expanduser(), dtype)
+
+
+def audit(
+    model: str | Path,
+    *,
+    tags: Sequence[str] = (),
+    data: str | Path | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    max_rows: int = 64,
+    against: str | Path | None = None,
+    code: str | Path | None = None,
+    template: str | Path | None = None,
+    base: str | Path | None = None,
+    trust_remote_code: bool = False,
+) -> "AuditResult":
+    """Looks for what breaks tags in any model or adapter. A fault is in the result, and is not raised."""
+    settings = _model(model, base, trust_remote_code).model_copy(update={"chat_template": template and Path(template)})
+    other = _model(against).name if against else None
+    from common.data import read_rows
+
+    rows = read_rows(Path(data), DataConfig(train=Path(data), chat=chat, system=system or None), True) if data else []
+    from verbatim.auditing.model import audit
+
+    return audit(settings, tags, rows[:max_rows], other, Path(code) if code else None)
 
 
 def load_tokenizer(source: str | Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerFast":
     """The tokenizer that a run or a checkpoint was trained with, or the one that a model would be trained with."""
-    from common.tokenizer import Tokenizer, freeze
+    from common.freezing import freeze
+    from common.tokenizer import Tokenizer
 
     if (Path(source) / FILE_NAME).exists():
         return Tokenizer(FrozenTokenizer.read(Path(source))).transformers
-    return Tokenizer(freeze(ModelConfig(name=str(source), trust_remote_code=trust_remote_code))).transformers
+    return Tokenizer(freeze(_model(source, None, trust_remote_code))).transformers
+
+
+def _run(config: Settings, overrides: Sequence[str], command: Command) -> RunResult:
+    settings = load_config(config, overrides, command)
+    from verbatim.launch import launch
+
+    folder = launch(settings, _folder(config), command)
+    return RunResult(folder.path, folder.last_checkpoint, folder.metrics(), folder.evaluations())
+
+
+def _folder(config: Settings) -> Path:
+    return Path.cwd() if isinstance(config, Mapping) else Path(config).absolute().parent
+
+
+def _model(name: str | Path, base: str | Path | None = None, trust_remote_code: bool = False) -> ModelConfig:
+    def locate(name: str | Path) -> str:
+        if name and (path := Path(name).expanduser()).is_dir():
+            return str(path.resolve())
+        if not name or not could_be_on_hub(str(name)):
+            raise InputError(f"there is no folder {str(name)!r}")
+        return str(name)
+
+    return ModelConfig(name=locate(name), base=locate(base) if base else None, trust_remote_code=trust_remote_code)

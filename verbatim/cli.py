@@ -1,14 +1,25 @@
 """The `verbatim` command. It imports what a command needs only when that command runs."""
 
+import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import verbatim
 from verbatim.shadowing import shadowed
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+ConfigFile = Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONFIG")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(help="Settings to change, such as train.steps=10.", metavar="[KEY=VALUE]...")
+]
+Base = Annotated[str | None, typer.Option(help="An adapter's base, if its config names another.", metavar="MODEL")]
+RemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that a model ships with.")]
+TAKES_OVERRIDES = {"ignore_unknown_options": True}  # so that --train.steps=10 gets our own message
 
 
 def _print_version(wanted: bool) -> None:
@@ -28,17 +39,86 @@ def _root(
     """Token-exact GRPO post-training of language models on Ray."""
 
 
-@app.command(context_settings={"ignore_unknown_options": True})  # so that --train.steps=10 gets our own message
-def train(
-    config: Annotated[Path, typer.Argument(help="A YAML config.", metavar="CONFIG")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(help="Settings to change, such as train.steps=10.", metavar="[KEY=VALUE]...")
-    ] = None,
-) -> None:
+@app.command(context_settings=TAKES_OVERRIDES)
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train with GRPO. Run again, it resumes from the last checkpoint."""
-    from verbatim import api
+    verbatim.train(config, overrides or [])
 
-    api.train(config, overrides or [])
+
+@app.command(context_settings=TAKES_OVERRIDES)
+def sft(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train on written answers. Run again, it resumes from the last checkpoint."""
+    verbatim.sft(config, overrides or [])
+
+
+@app.command("eval", context_settings=TAKES_OVERRIDES)
+def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Sample and score held-out prompts, with one model or several."""
+    verbatim.evaluate(config, overrides or [])
+
+
+@app.command(context_settings=TAKES_OVERRIDES)
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    prompts: Annotated[int, typer.Option(min=0, help="Rows to try the model on. With 0, no weights are loaded.")] = 3,
+) -> None:
+    """Try a config's data, template, resources and rewards, without training."""
+    verbatim.check(config, overrides or [], prompts)
+
+
+@app.command()
+def merge(
+    run: Annotated[str, typer.Argument(help="A run's folder, a checkpoint or a PEFT adapter.", metavar="RUN")],
+    out: Annotated[Path, typer.Argument(help="A new folder.", metavar="OUT")],
+    dtype: Annotated[str, typer.Option(help="Or bfloat16 or float16, which round small updates away.")] = "float32",
+    base: Base = None,
+    trust_remote_code: RemoteCode = False,
+) -> None:
+    """Write a plain Hugging Face folder, checked against the unmerged model."""
+    from verbatim.text import printable
+
+    result = verbatim.merge(run, out, dtype=dtype, base=base, trust_remote_code=trust_remote_code)
+    print(printable(f"merged {result.source} into {result.dir}"))
+    print(f"its logprobs differ from the unmerged ones by {result.gap:.1e}; {dtype} is allowed {result.tolerance:g}")
+
+
+@app.command()
+def audit(
+    model: Annotated[str, typer.Argument(help="A hub name, or a model's, adapter's or run's folder.", metavar="MODEL")],
+    tag: Annotated[list[str] | None, typer.Option(help="A tag that the model should have. May be repeated.")] = None,
+    data: Annotated[Path | None, typer.Option(help="SFT rows to measure each tag on.", metavar="FILE")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send the data's string prompts as user messages.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message for the data's prompts.")] = None,
+    max_rows: Annotated[int, typer.Option(min=1, help="Use the data's first rows.")] = 64,
+    against: Annotated[str | None, typer.Option(help="A model to compare tokenizers with.", metavar="MODEL")] = None,
+    code: Annotated[Path | None, typer.Option(help="Python files to search for erased tags.", metavar="DIR")] = None,
+    template: Annotated[Path | None, typer.Option(help="A chat template to use instead.", metavar="FILE")] = None,
+    base: Base = None,
+    trust_remote_code: RemoteCode = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Look for what breaks tags in any model or adapter. The status is 1 if there is a fault."""
+    result = verbatim.audit(
+        model,
+        tags=tag or [],
+        data=data,
+        chat=chat,
+        system=system,
+        max_rows=max_rows,
+        against=against,
+        code=code,
+        template=template,
+        base=base,
+        trust_remote_code=trust_remote_code,
+    )
+    from verbatim.auditing.report import show
+
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    else:
+        show(result)
+    raise typer.Exit(1 if result.verdict == "fail" else 0)
 
 
 def main() -> None:

@@ -21,6 +21,7 @@ GAUGES = (
     ("logprob_gap_max", "sampling/sampling_logp_difference/max", "Largest absolute gap between sampler and learner"),
     ("sampled_tokens_per_second", "sampled_tokens_per_second", "Sampled tokens over the whole step's time"),
     ("step_duration_seconds", "step_time", "Time of the last step"),
+    ("loss", "loss", "The last step's loss"),
     ("eval_reward_mean", "eval_reward", "Mean reward of the last held-out evaluation"),
 )
 

@@ -12,7 +12,7 @@ Metrics = dict[str, Any]
 FLAT_STD = 1e-8
 
 
-def summarise(reports: Sequence[GroupReport]) -> Metrics:
+def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metrics:
     """A figure that has nothing to be computed from is None."""
     rewards = [reward for report in reports for reward in report.rewards]
     variances = [_of(variance, report.rewards, least=2) for report in reports]
@@ -26,7 +26,12 @@ def summarise(reports: Sequence[GroupReport]) -> Metrics:
         "frac_reward_zero_std": fmean(value is not None and math.sqrt(value) <= FLAT_STD for value in variances),
         "frac_unscored": fmean(reward is None for reward in rewards),
         "completions/clipped_ratio": fmean(truncated),
+        "completions/frac_identical_groups": fmean(report.distinct == 1 for report in reports),
     }
+    if max_reward is not None:
+        metrics["frac_reward_max"] = fmean(r is not None and r >= max_reward - FLAT_STD for r in rewards)
+    for tag in reports[0].tag_counts:
+        metrics[f"tags/{tag}/rate"] = sum(report.tag_counts[tag] for report in reports) / len(rewards)
     functions: dict[str, Callable[..., Any]] = {"mean": fmean, "min": min, "max": max}
     for label, function in functions.items():
         metrics[f"completions/{label}_length"] = _of(function, lengths)

@@ -7,19 +7,10 @@ from actors.reward_worker import TrainerState
 from actors.tasks import GroupTask
 from common.config import Config
 from common.data import PromptRow
-from common.errors import InputError
 from common.groups import GroupId, derive_seed, prompt_index
 
 PROBE_SAMPLES = 4
 PROBE_TOKENS = 16
-
-
-def prompt_limit(config: Config, context: int | None) -> int | None:
-    """The most tokens that a prompt may have, leaving room for its completion."""
-    room = context - config.rollout.max_tokens if context else None
-    if room is not None and room < 1:
-        raise InputError(f"rollout.max_tokens leaves no room for a prompt in the model's context of {context} tokens")
-    return min(filter(None, [room, config.data.max_prompt_tokens]), default=None)
 
 
 @dataclass(frozen=True)
@@ -28,28 +19,35 @@ class Prompts:
     train: Sequence[PromptRow]
     held_out: Sequence[PromptRow]
 
+    def row(self, group: GroupId) -> PromptRow:
+        config, size = self.config, self.config.train.groups_per_step
+        return self.train[prompt_index(group, size, len(self.train), config.run.seed, config.data.shuffle)]
+
     def for_step(self, step: int) -> list[GroupTask]:
-        config, rollout = self.config, self.config.rollout
-        size = config.train.groups_per_step
+        rollout = self.config.rollout
         tasks = []
-        for group in (GroupId(step, slot) for slot in range(size)):
-            row = self.train[prompt_index(group, size, len(self.train), config.run.seed, config.data.shuffle)]
-            seeds = self._seeds(rollout.group_size, "train", group)
+        for group in (GroupId(step, slot) for slot in range(self.config.train.groups_per_step)):
+            row, seeds = self.row(group), self._seeds(rollout.group_size, "train", group)
             tasks.append(GroupTask(group, row, seeds, rollout.max_tokens, rollout.temperature, self._state(step - 1)))
         return tasks
 
-    def for_evaluation(self, step: int) -> list[GroupTask]:
-        """Every evaluation has the same seeds, so that only the weights differ between them."""
+    def for_evaluation(self, step: int, answers: int) -> list[GroupTask]:
+        """Every evaluation has the same seeds, so that only the weights differ between them.
+
+        The first `answers` rows report what was said.
+        """
         settings = self.config.eval
         return [
             GroupTask(
                 GroupId(step, slot),
                 row,
                 self._seeds(settings.samples, "eval", row.id),
-                self.config.rollout.max_tokens,
+                self.config.eval_max_tokens,
                 settings.temperature,
                 self._state(step),
-                wants_example=slot < settings.show,
+                settings.top_p,
+                settings.top_k,
+                wants_answers=slot < answers,
             )
             for slot, row in enumerate(self.held_out)
         ]
@@ -66,4 +64,4 @@ class Prompts:
 
     def _state(self, steps_done: int) -> TrainerState:
         train = self.config.train
-        return TrainerState(steps_done, train.steps, steps_done * train.groups_per_step / len(self.train))
+        return TrainerState(steps_done, train.steps, steps_done * train.groups_per_step / max(1, len(self.train)))

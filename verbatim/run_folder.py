@@ -1,50 +1,47 @@
-"""A run's folder: who may write to it, whether a config continues it, and its two logs. See docs/formats.md."""
+"""A run's folder: who may write to it, and its two logs. See docs/formats.md."""
 
 import fcntl
 import json
 import os
+import shutil
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from common import frozen
-from common.config import Config
+from common.config import Command, Config
 from common.errors import InputError, RunError
-from common.files import sha256, write_atomically
+from common.files import write_atomically
 from common.frozen import FrozenTokenizer
-from common.run_layout import archive_path, archive_steps, checkpoint_path, checkpoint_steps
-
-FORMAT = 1
-MARKER, LOCK, METRICS, EVALUATIONS = "run.json", ".lock", "metrics.jsonl", "eval.jsonl"
-
-# These say where, how fast and how long a run trains, but not what it learns, so a resume may change them.
-FREE_SETTINGS = (
-    *("scoring.", "eval.", "guard.", "resources.", "metrics.", "rollout.vllm"),
-    *("run.dir", "run.checkpoint_every", "run.timeout_s", "data.eval", "model.dtype", "model.trust_remote_code"),
-    *("rollout.engine", "rollout.actors", "rollout.max_sequences"),
-    *("train.steps", "train.micro_batch_tokens", "train.gradient_checkpointing"),
+from common.run_layout import (
+    COMPARISONS,
+    MARKER,
+    archive_path,
+    archive_steps,
+    checkpoint_path,
+    checkpoint_steps,
+    start_path,
 )
+from verbatim.run_identity import require_same_run, write_marker
+
+LOCK, METRICS, EVALUATIONS = ".lock", "metrics.jsonl", "eval.jsonl"
 
 
 class RunFolder:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, command: Command = "train") -> None:
         """Takes the folder for this run, and changes nothing in it that an earlier attempt left."""
         self.path = config.run.dir
         self._config = config
-        self._identity = identity(config)
+        inspect_folder(config, command)  # before the lock is made, and again once it is held
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            names = {path.name for path in self.path.iterdir()} - {LOCK, f".{MARKER}.partial", "lost+found"}
-            if names and MARKER not in names:
-                raise InputError(f"run.dir: {self.path} holds files that are not a run's; choose an empty folder")
             self._lock = (self.path / LOCK).open("a")
         except OSError as error:
             raise InputError(f"run.dir: cannot use {self.path} as a folder: {error.strerror}") from None
         try:
-            self._claim()
+            self._claim(command)
         except BaseException:
             self.close()
             raise
@@ -59,8 +56,9 @@ class RunFolder:
     @property
     def lacks_evaluation(self) -> bool:
         """Whether the step that the run starts from is due an evaluation that it has not had."""
-        is_due = self._config.data.eval and self._config.evaluates_after(self.step)
-        return bool(is_due) and all(record["step"] != self.step for record in self.evaluations())
+        return self._config.evaluates_after(self.step) and all(
+            record["step"] != self.step for record in self.evaluations()
+        )
 
     def stored_tokenizer(self) -> FrozenTokenizer | None:
         return FrozenTokenizer.read(self.path) if self.step else None
@@ -79,6 +77,8 @@ class RunFolder:
         for step in archive_steps(self.path):
             if step > self.step:
                 archive_path(self.path, step).unlink()
+        if not self.step:
+            shutil.rmtree(start_path(self.path), ignore_errors=True)
 
     def record_step(self, metrics: dict[str, Any]) -> None:
         self._append(METRICS, metrics)
@@ -92,35 +92,16 @@ class RunFolder:
     def evaluations(self) -> list[dict[str, Any]]:
         return self._read(EVALUATIONS)
 
-    def _claim(self) -> None:
+    def _claim(self, command: Command) -> None:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"run.dir: another process is training in {self.path}") from None
         except OSError as error:  # some network file systems have no locks
             warnings.warn(f"cannot lock {self.path} ({error.strerror}); start no second run in it", stacklevel=1)
-        self.step = max(checkpoint_steps(self.path), default=0)
-        if self.step or archive_steps(self.path):
-            self._require_same_run()
-        else:  # new, or an attempt that failed before its first step and has nothing to lose
-            marker = {"format": FORMAT, "identity": self._identity}
-            write_atomically(self.path / MARKER, json.dumps(marker, indent=2).encode())
-
-    def _require_same_run(self) -> None:
-        try:
-            marker = json.loads((self.path / MARKER).read_bytes())
-            if marker["format"] != FORMAT:
-                raise InputError(f"{self.path}: format {marker['format']} is newer than this release reads")
-            before = marker["identity"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.path / MARKER} is damaged: {error}") from None
-        now = self._identity
-        if changed := [key for key in before | now if before.get(key) != now.get(key)]:
-            lines = "".join(f"\n  {key}: was {before.get(key)!r}, is now {now.get(key)!r}" for key in changed)
-            raise InputError(
-                f"run.dir: {self.path} holds a run with other settings.{lines}\n"
-                f"Choose another run.dir, or resume with the run's own: verbatim train {self.path / 'config.yaml'}"
-            )
+        self.step = inspect_folder(self._config, command)
+        if not (self.step or archive_steps(self.path)):  # new, or an attempt that has nothing to lose
+            write_marker(self._config, command)
 
     def _read(self, name: str) -> list[dict[str, Any]]:
         path = self.path / name
@@ -141,27 +122,21 @@ class RunFolder:
             raise RunError(f"cannot write {self.path / name}: {error.strerror}") from None
 
 
-def identity(config: Config) -> dict[str, Any]:
-    """What must stay the same within a run. It has no paths, since each submitted job unpacks to a new one."""
-    values = config.model_dump(mode="json")
-    values["data"]["train"] = f"content {sha256(config.data.train)[:16]}"
-    if config.model.lora:
-        values["model"]["lora"]["alpha"] = config.model.lora.effective_alpha
-    if template := config.model.chat_template:
-        values["model"]["chat_template"] = f"content {sha256(template)[:16]}"
-    if Path(config.model.name).is_absolute():  # the learner compares the weights themselves
-        values["model"]["name"] = Path(config.model.name).name
-    for reward in values["rewards"]:
-        reward["function"] = Path(reward["function"]).name
-    return {key: value for key, value in _flatten(values) if not key.startswith(FREE_SETTINGS)}
-
-
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def inspect_folder(config: Config, command: Command) -> int:
+    """The step that the run would resume after. It raises if the folder is not this run's to use."""
+    path = config.run.dir
+    try:
+        names = {child.name for child in path.iterdir()} if path.exists() else set()
+    except OSError as error:
+        raise InputError(f"run.dir: cannot use {path} as a folder: {error.strerror}") from None
+    if MARKER not in names and names - {LOCK, f".{MARKER}.partial", "lost+found", COMPARISONS}:
+        raise InputError(f"run.dir: {path} holds files that are not a run's; choose an empty folder")
+    step = max(checkpoint_steps(path), default=0)
+    if not step and Path(config.model.name).is_relative_to(path):
+        raise InputError(f"model.name: {config.model.name} is inside run.dir; each stage needs a folder of its own")
+    if step or archive_steps(path):
+        require_same_run(config, command)
+    return step
 
 
 def _line(record: dict[str, Any]) -> str:

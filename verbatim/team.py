@@ -17,21 +17,23 @@ from common.config import Config
 from common.data import PromptRow
 from common.errors import RunError, VerbatimError
 from common.frozen import FrozenTokenizer
-from common.messages import StepResult
+from common.groups import GroupId
+from common.messages import Likelihood, StepResult
 from learner.actor import LearnerActor
-from verbatim.placement import Slot
+from verbatim.placement import Slots
 
 CLOSE_TIMEOUT_S = 10
+ROWS_MEASURED_AT_ONCE = 256
 
 
 class Team:
-    def __init__(self, config: Config, slots: Sequence[Slot]) -> None:
-        self._config, self._slots = config, slots
+    def __init__(self, config: Config, slots: Slots) -> None:
+        self._config, self.slots = config, slots
         self._tokenizer = _spawn(TokenizerActor, {"num_cpus": 0})
-        self._learner = _spawn(LearnerActor, slots[0].options)
+        self._learner: Any = slots.learner and _spawn(LearnerActor, slots.learner.options)
         self._rollouts = {
             f"rollout actor {index}": _spawn(RolloutActor, slot.options, config, slot.hardware)
-            for index, slot in enumerate(slots[1:])
+            for index, slot in enumerate(slots.rollouts)
         }
 
     def prepare(
@@ -46,22 +48,27 @@ class Team:
         [frozen] = self._wait("freezing the tokenizer", {"the tokenizer actor": self._tokenizer.frozen.remote()})
         return frozen, context
 
-    def prompt_lengths(self, rows: Sequence[PromptRow]) -> list[int]:
-        return self._wait("rendering prompts", {"the tokenizer actor": self._tokenizer.prompt_lengths.remote(rows)})[0]
+    def lengths(self, rows: Sequence[PromptRow]) -> list[int]:
+        return self._wait("rendering the rows", {"the tokenizer actor": self._tokenizer.lengths.remote(rows)})[0]
 
-    def load_models(self, max_length: int, step: int) -> tuple[str | None, str]:
+    def load_models(self, max_length: int, step: int) -> tuple[str | None, str | None]:
         """Returns why the learner cannot share prefixes, if it cannot, and the engine's name."""
-        start = self._learner.start.remote(self._config, self._tokenizer, self._slots[0].hardware, max_length, step)
-        calls = {"the learner": start}
+        calls = {}
+        if slot := self.slots.learner:
+            arguments = self._config, self._tokenizer, slot.hardware, max_length, step
+            calls["the learner"] = self._learner.start.remote(*arguments, supervised=not self._rollouts)
         results = []
         for name, actor in self._rollouts.items():
-            if self._slots[1].hardware.shares_gpu:
+            if self.slots.rollouts[0].hardware.shares_gpu:
                 # vLLM sizes its cache by watching the GPU's free memory, so nobody else may be loading onto it.
                 results += self._wait("loading the model", calls)
                 calls = {}
             calls[name] = actor.start.remote(self._tokenizer, self._learner, max_length)
         results += self._wait("loading the model", calls)
-        return results[0], results[1]
+        return results[0] if self._learner else None, results[-1] if self._rollouts else None
+
+    def begin(self) -> None:
+        self._wait("storing the starting weights", {"the learner": self._learner.begin.remote()})
 
     def train_step(self, tasks: Sequence[GroupTask]) -> tuple[list[GroupReport], StepResult]:
         calls = self._share_out("collect", tasks) | {"the learner": self._learner.train_step.remote()}
@@ -69,7 +76,21 @@ class Team:
         return _in_order(shares), result
 
     def evaluate(self, tasks: Sequence[GroupTask]) -> list[GroupReport]:
-        return _in_order(self._wait("evaluation", self._share_out("evaluate", tasks)))
+        # In slices, so that the deadline is a slice's and not that of a file of any size.
+        size = max(1, 4 * self._config.rollout.max_sequences // len(tasks[0].seeds)) * len(self._rollouts)
+        slices = (self._share_out("evaluate", tasks[start : start + size]) for start in range(0, len(tasks), size))
+        return [report for calls in slices for report in _in_order(self._wait("evaluation", calls))]
+
+    def imitate(self, rows: Mapping[GroupId, PromptRow]) -> StepResult:
+        calls = {"the tokenizer actor": self._tokenizer.demonstrate.remote(rows, self._learner)}
+        return self._wait(f"step {min(rows).step}", calls | {"the learner": self._learner.train_step.remote()})[1]
+
+    def measure(self, rows: Sequence[PromptRow]) -> Likelihood:
+        total = Likelihood()
+        for start in range(0, len(rows), ROWS_MEASURED_AT_ONCE):
+            call = self._tokenizer.measure.remote(rows[start : start + ROWS_MEASURED_AT_ONCE], self._learner)
+            total.add(self._wait("evaluation", {"the learner": call})[0])
+        return total
 
     def update_engines(self) -> None:
         [weights] = self._wait("exporting the weights", {"the learner": self._learner.publish.remote()})
@@ -83,8 +104,9 @@ class Team:
 
     def close(self) -> None:
         closing = [actor.close.remote() for actor in self._rollouts.values()]  # vLLM has a child process to end
-        ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
-        for actor in (*self._rollouts.values(), self._learner, self._tokenizer):
+        if closing:
+            ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
+        for actor in filter(None, [*self._rollouts.values(), self._learner, self._tokenizer]):
             ray.kill(actor)
 
     def _share_out(self, method: str, tasks: Sequence[GroupTask]) -> dict[str, Any]:

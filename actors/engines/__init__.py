@@ -13,12 +13,13 @@ from common.hardware import Hardware
 
 @dataclass(frozen=True)
 class EngineSettings:
-    model: ModelConfig
+    model: ModelConfig  # of the whole weights; an adapter comes with `load`
     rollout: RolloutConfig
     hardware: Hardware
     id_count: int  # rows of the head from here on are never sampled
     stop_ids: tuple[int, ...]
     max_length: int  # of a prompt with its completion
+    rows: int = 0  # the model is grown if it has fewer
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Request:
     max_tokens: int
     temperature: float  # 0 takes the likeliest token
     is_complete: Callable[[Sequence[int]], bool] | None = None  # sees the sample after each token, and can end it
+    # For evaluation only: the learner knows nothing of these.
+    top_p: float = 1
+    top_k: int | None = None
 
 
 @dataclass
@@ -55,7 +59,7 @@ class Engine(Protocol):
         """Logprobs are those of the distribution that was sampled: after temperature, over the allowed IDs."""
 
     async def load(self, folder: Path, version: int) -> None:
-        """Takes an adapter or a whole model, between requests. The folder stays until the next load."""
+        """Takes an adapter and its rows, or a whole model, between requests. The folder stays until the next load."""
 
     def close(self) -> None: ...
 

@@ -10,12 +10,15 @@ from pathlib import Path
 import numpy as np
 import torch
 from peft import PeftConfig, PeftModel
+from safetensors.torch import load_file
 from torch import Tensor
 
 from actors.engines import EngineSettings, Request, Sample
 from actors.engines.decoders import CachedDecoder, Decoder, NativeDecoder
+from common.adapters import load_lora, rows_for_engine
 from common.attention import adopt_layouts, same_logprobs
-from common.models import ADAPTER_FILE, Model, load_adapter, load_model
+from common.models import Model, grow, load_model, write_rows
+from common.source import ADAPTER_FILE
 
 Waiting = tuple[Request, asyncio.Future[list[Sample]]]
 
@@ -63,7 +66,8 @@ class TorchEngine:
         else:
             if not isinstance(self._model, PeftModel):
                 self._model = PeftModel(self._model, PeftConfig.from_pretrained(str(folder))).eval()
-            load_adapter(self._model, folder)
+            load_lora(self._model, load_file(folder / ADAPTER_FILE))
+            write_rows(self._model, rows_for_engine(folder))
         self._version = version
 
     def _load_whole(self, name: str) -> None:
@@ -71,6 +75,7 @@ class TorchEngine:
         self._model = None  # first, so that two copies never share the device
         source = settings.model.model_copy(update={"name": name})
         model = load_model(source, self._dtype, settings.hardware.device, settings.max_length)
+        grow(model, settings.rows)
         ids = torch.as_tensor(np.random.default_rng(0).integers(min(settings.id_count, 100), size=(2, 8)))
         ids = ids.to(model.device)
 
@@ -100,7 +105,7 @@ class TorchEngine:
                     if not future.done():
                         future.set_exception(error)
             if not self._waiting:
-                self._settings.hardware.release_memory()
+                self._thread.submit(self._settings.hardware.release_memory)
 
     @torch.inference_mode()
     def _decode(self, batch: Sequence[Waiting], loop: asyncio.AbstractEventLoop) -> None:
@@ -133,12 +138,25 @@ class TorchEngine:
 def _draw(logits: Tensor, rows: Sequence[_Live]) -> tuple[Tensor, Tensor]:
     temperatures = logits.new_tensor([row.request.temperature for row in rows])[:, None]
     logprobs = (logits / temperatures.where(temperatures > 0, 1)).log_softmax(-1)
+    if any(row.request.top_k or row.request.top_p < 1 for row in rows):
+        logprobs = _truncated(logprobs, rows)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)  # fp32 would round rare tokens away
     points = cumulative.new_tensor([row.random.random() for row in rows])[:, None] * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[1] - 1)
     if not temperatures.all():
         tokens = tokens.where(temperatures > 0, logits.argmax(-1, keepdim=True))
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def _truncated(logprobs: Tensor, rows: Sequence[_Live]) -> Tensor:
+    """Top-k, and then top-p of what is left, as in vLLM."""
+    ranked, order = logprobs.sort(descending=True)
+    top_k = order.new_tensor([row.request.top_k or ranked.shape[1] for row in rows])[:, None]
+    ranked = ranked.masked_fill(torch.arange(ranked.shape[1], device=order.device) >= top_k, -torch.inf)
+    top_p = ranked.new_tensor([row.request.top_p for row in rows])[:, None]
+    shares = ranked.softmax(-1)
+    ranked = ranked.masked_fill((shares.cumsum(-1) - shares >= top_p) & (top_p < 1), -torch.inf)
+    return logprobs.scatter(1, order, ranked.log_softmax(-1))
 
 
 def _compact(alive: Sequence[bool]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import tempfile
 import uuid
 from contextlib import aclosing
 from pathlib import Path
@@ -16,8 +17,10 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from actors.engines import EngineSettings, Request, Sample
+from common.adapters import ROWS_FILE
 from common.errors import InputError, RunError
 from common.hub import read_model_config
+from common.vocabulary_files import write_grown
 
 ADAPTER_ID = 1
 ARGUMENTS = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
@@ -35,6 +38,11 @@ class VllmEngine:
         self._version = 0
         self._adapter: LoRARequest | None = None
         rows = read_model_config(settings.model).get_text_config().vocab_size
+        self._grown = tempfile.TemporaryDirectory(prefix="verbatim-grown-")
+        if rows < settings.rows:  # vLLM's loader cannot grow a model
+            write_grown(settings.model, settings.rows, Path(self._grown.name))
+            model = settings.model.model_copy(update={"name": self._grown.name, "revision": None})
+            settings = dataclasses.replace(settings, model=model)
         spare = list(range(settings.id_count, rows))
         # The CPU build that the tests use is older, and can only push the spare rows down.
         self._bias = dict.fromkeys(spare, -100.0) if spare and "masked_token_ids" not in ARGUMENTS else None
@@ -60,6 +68,9 @@ class VllmEngine:
                     "would sample without them. Leave them out of model.lora.targets, or use rollout.engine: torch"
                 )
             self._adapter = LoRARequest(name, ADAPTER_ID, path)  # with the flag, every request would read it again
+            if (folder / ROWS_FILE).exists():
+                await self._llm.collective_rpc("write_rows", args=(path,))
+                await self._llm.collective_rpc("repack_head")
         else:
             await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
             await self._llm.collective_rpc("repack_head")
@@ -68,11 +79,14 @@ class VllmEngine:
 
     def close(self) -> None:
         self._llm.shutdown()
+        self._grown.cleanup()
 
     async def _sample(self, request: Request, seed: int) -> Sample:
         stop_ids = self._settings.stop_ids
         parameters = SamplingParams(
             temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k or 0,
             max_tokens=request.max_tokens,
             seed=seed,
             stop_token_ids=list(stop_ids),

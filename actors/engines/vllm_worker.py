@@ -1,9 +1,12 @@
 """Methods that vLLM mixes into its worker process."""
 
+from pathlib import Path
 from typing import Any, cast
 
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.v1.worker.worker_base import WorkerBase
+
+from common.adapters import rows_for_engine
 
 
 class WorkerExtension:
@@ -14,11 +17,24 @@ class WorkerExtension:
         used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
         return sorted(name for name, weights in adapter.loras.items() if id(weights) not in used)
 
+    def write_rows(self, folder: str) -> None:
+        """vLLM's adapters cannot carry token rows, so they go into the base weights. A tied head shares them."""
+        worker, rows = cast(WorkerBase, self), rows_for_engine(Path(folder))
+        for module in worker.get_model().modules():
+            if (
+                isinstance(module, VocabParallelEmbedding)
+                and module.org_vocab_size == worker.model_config.get_vocab_size()
+            ):
+                shard = module.shard_indices
+                for token, row in rows["output" if isinstance(module, ParallelLMHead) else "input"].items():
+                    if shard.org_vocab_start_index <= token < shard.org_vocab_end_index:
+                        module.get_parameter("weight").data[token - shard.org_vocab_start_index] = row
+
     def repack_head(self) -> None:
         """On a CPU the head computes with a packed copy of its weights, which a reload leaves stale if it is tied."""
         worker = cast(WorkerBase, self)
         if worker.device_config.device_type != "cpu":
             return
         for module in worker.get_model().modules():
-            if isinstance(module, ParallelLMHead):
+            if isinstance(module, VocabParallelEmbedding):  # some tied models use the embedding itself as the head
                 module.quant_method.process_weights_after_loading(module)

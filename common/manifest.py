@@ -1,0 +1,39 @@
+"""A checkpoint's list of its files and their hashes."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.errors import InputError
+from common.files import sha256
+
+FORMAT = 1
+FILE_NAME = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    fingerprint: str
+    base_model: str  # a digest of the weights that the run started from
+
+    def write(self, folder: Path) -> None:
+        files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
+        (folder / FILE_NAME).write_text(json.dumps({"format": FORMAT, **vars(self), "files": files}, indent=2))
+
+    @classmethod
+    def verified(cls, folder: Path, optional: tuple[str, ...] = ()) -> "Manifest":
+        """Checks the hash of every file but the optional ones."""
+        remedy = "Restore it from a copy"
+        if folder.parent.name == "checkpoints":
+            remedy = "Move this checkpoint out of the run's folder to use the one before it"
+        try:
+            fields = json.loads((folder / FILE_NAME).read_bytes())
+            if fields["format"] != FORMAT:
+                raise InputError(f"{folder}: format {fields['format']} is newer than this release reads")
+            for name, expected in fields["files"].items():
+                if name not in optional and sha256(folder / name) != expected:
+                    raise InputError(f"{folder / name} is damaged: its hash is not the one that was saved. {remedy}")
+            return cls(fields["step"], fields["fingerprint"], fields["base_model"])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{folder} is damaged: {error}. {remedy}") from None

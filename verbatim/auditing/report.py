@@ -1,0 +1,73 @@
+"""An audit's result, and how it is printed."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from verbatim.printer import Printer, number
+
+FORMAT = 1
+OTHERS_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    id: int
+    special: bool
+    is_tag: bool
+    rows: dict[str, dict[str, str | None]]  # for "input", and for "output" if the head has its own
+    probability: float | None = None  # where it belongs in the data's answers
+    count: int = 0  # how often it belongs there
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Literal["special_tags", "frozen_rows", "low_probability", "tokenizer_drift", "tying", "stopping", "code"]
+    fails: bool  # if not, it is a note
+    message: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    model: str
+    base: str | None  # of an adapter
+    verdict: Literal["pass", "fail", "unknown"]
+    ids: int
+    rows: int
+    spare_rows: int
+    tied: bool
+    stop_ids: dict[int, str]
+    tokens: list[Token]
+    findings: list[Finding] = field(default_factory=list)
+    format: int = FORMAT
+
+
+def show(result: AuditResult) -> None:
+    printer = Printer()
+    printer.say(f"model      {result.model}" + (f", an adapter on {result.base}" if result.base else ""))
+    tying = "tied to the head" if result.tied else "not tied to the head"
+    printer.say(f"embedding  {result.rows} rows for {result.ids} IDs, {result.spare_rows} spare; {tying}")
+    printer.say(f"stops at   {', '.join(f'{text} ({token})' for token, text in result.stop_ids.items()) or 'nothing'}")
+    others = [token for token in result.tokens if not token.is_tag]
+    if shown := [token for token in result.tokens if token.is_tag] + others[:OTHERS_SHOWN]:
+        printer.say()
+        heading = ["ID", "added token", "tag", "special", *(f"{side} row" for side in shown[0].rows), "probability"]
+        printer.table([heading, *map(_cells, shown)])
+    if len(others) > OTHERS_SHOWN:
+        printer.say(f"and {len(others) - OTHERS_SHOWN} more that are not tags; --json has all")
+    for finding in result.findings:
+        printer.say()
+        first, *rest = finding.message.split("\n")
+        printer.say(f"{'FAULT' if finding.fails else 'note'}: {first}", "red" if finding.fails else None)
+        for line in [*rest, *[f"Remedy: {finding.remedy}"] * bool(finding.remedy)]:
+            printer.say(f"  {line}")
+    reason = ". Weights cannot prove that a tag was learned: give --data FILE, with tags in its answers"
+    printer.say()
+    printer.say(f"verdict: {result.verdict}{reason * (result.verdict == 'unknown')}", "bold")
+
+
+def _cells(token: Token) -> list[str]:
+    rows = [f"{row['origin']}" + (f", still {row['start']}" if row["start"] else "") for row in token.rows.values()]
+    flags = ["yes" if flag else "no" for flag in (token.is_tag, token.special)]
+    return [str(token.id), token.text, *flags, *rows, number(token.probability)]

@@ -1,0 +1,88 @@
+"""GRPO as a stage of the training loop."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+from common.config import Config
+from verbatim.display import Display
+from verbatim.metrics import Metrics, logged_by_rewards, summarise
+from verbatim.prompts import Prompts
+from verbatim.run_folder import RunFolder
+from verbatim.signal_guard import SignalGuard
+from verbatim.startup import Prepared
+from verbatim.team import Team
+
+
+@dataclass(frozen=True)
+class Grpo:
+    config: Config
+    prepared: Prepared
+    team: Team
+    folder: RunFolder
+    display: Display
+    guard: SignalGuard
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        return Prompts(self.config, self.prepared.train, self.prepared.held_out)
+
+    def begin(self) -> None:
+        if self.folder.step or self.config.model.lora or self.prepared.tokenizer.tags:  # engines load the base alone
+            self.team.update_engines()
+        self.probe(self.folder.step)
+
+    def train(self, step: int, tokens_before: int) -> Metrics:
+        started = time.perf_counter()
+        reports, result = self.team.train_step(self.prompts.for_step(step))
+        trained = time.perf_counter()
+        self.team.update_engines()
+        ended = time.perf_counter()
+
+        self.display.reward_errors(reports)
+        self.guard.note_errors(reports)
+        sampled = sum(sum(report.lengths) for report in reports)
+        metrics = {
+            "step": step,
+            **summarise(reports, self.config.max_reward),
+            **result.metrics,
+            "skipped": result.skipped,
+            "num_tokens": tokens_before + sampled + sum(r.prompt_length * len(r.lengths) for r in reports),
+            "sampled_tokens": sampled,
+            "sampled_tokens_per_second": sampled / (ended - started),
+            "step_time": ended - started,
+            "time/generation": max(report.generation_s for report in reports),
+            "time/weight_update": ended - trained,
+        }
+        metrics |= {name: value for name, value in logged_by_rewards(reports).items() if name not in metrics}
+        # The step itself measures the gap, but only on the groups that it trains and for all engines at once.
+        if step == self.folder.step + 1 or step % self.config.guard.probe_every == 0 or not metrics["trained_tokens"]:
+            metrics |= self.probe(step)
+        self.display.grpo_step(metrics)
+        return metrics
+
+    def probe(self, step: int) -> Metrics:
+        gaps = self.team.probe(self.prompts.for_probe(step))
+        return {f"sampling/probe_logp_difference/{name}": max(gap[name] for gap in gaps) for name in ("mean", "max")}
+
+    def evaluate(self, step: int) -> Metrics:
+        self.display.doing("evaluating")
+        tasks = self.prompts.for_evaluation(step, self.config.eval.show)
+        reports = self.team.evaluate(tasks)
+        summary = logged_by_rewards(reports) | summarise(reports, self.config.max_reward)
+        examples = [
+            {"prompt": task.row.prompt, "completion": report.answers[0].text, "reward": report.rewards[0]}
+            for task, report in zip(tasks, reports, strict=True)
+            if report.answers
+        ]
+        record = {"rows": len(tasks), **{f"eval_{k}": value for k, value in summary.items()}, "examples": examples}
+        self.display.reward_errors(reports)
+        self.display.held_out("reward", step, record)
+        return record
+
+    def judge(self, metrics: Metrics) -> None:
+        self.guard.after_step(metrics)
+
+    def finish(self) -> None:
+        self.guard.at_end()
+        self.display.change("reward", self.folder.evaluations())

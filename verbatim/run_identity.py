@@ -1,0 +1,79 @@
+"""What must stay the same within a run, so that a resume never continues another one."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from common.config import Command, Config
+from common.errors import InputError
+from common.files import sha256, write_atomically
+from common.run_layout import MARKER, start_path
+from common.source import ADAPTER_FILE, Source
+
+FORMAT = 1
+
+# These say where, how fast and how long a run trains, but not what it learns, so a resume may change them.
+FREE_SETTINGS = (
+    *("scoring.", "eval.", "guard.", "resources.", "metrics.", "rollout.vllm"),
+    *("run.dir", "run.checkpoint_every", "run.timeout_s", "data.eval"),
+    *("model.base", "model.dtype", "model.trust_remote_code"),
+    *("rollout.engine", "rollout.actors", "rollout.max_sequences"),
+    *("train.steps", "train.micro_batch_tokens", "train.gradient_checkpointing"),
+)
+
+
+def write_marker(config: Config, command: Command) -> None:
+    marker = {"format": FORMAT, "identity": _identity(config, command)}
+    write_atomically(config.run.dir / MARKER, json.dumps(marker, indent=2).encode())
+
+
+def require_same_run(config: Config, command: Command) -> None:
+    path = config.run.dir
+    try:
+        marker = json.loads((path / MARKER).read_bytes())
+        if marker["format"] != FORMAT:
+            raise InputError(f"{path}: format {marker['format']} is newer than this release reads")
+        before = dict(marker["identity"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path / MARKER} is damaged: {error}") from None
+    now = _identity(config, command)
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    if Path(config.model.name) == start_path(path):  # the run's own copy of what it started from
+        changed = [key for key in changed if not key.startswith(("model.name", "model.revision", "model.lora"))]
+    if changed:
+        lines = "".join(f"\n  {key}: was {before.get(key)!r}, is now {now.get(key)!r}" for key in changed)
+        own = f"verbatim {before.get('command')} {path / 'config.yaml'}"
+        if str(before.get("model.name")).startswith("adapter "):  # the earlier stage may have moved on, or be gone
+            own += f" model.name={start_path(path)}"
+        raise InputError(
+            f"run.dir: {path} holds a run with other settings.{lines}\n"
+            f"Choose another run.dir, or resume with the run's own: {own}"
+        )
+
+
+def _identity(config: Config, command: Command) -> dict[str, Any]:
+    """It has no paths, since each submitted job unpacks to a new one."""
+    values = config.model_dump(mode="json", exclude={"rewards", "rollout"} if command == "sft" else None)
+    model = values["model"]
+    values["data"]["train"] = f"content {sha256(config.data.train)[:16]}"
+    if config.model.lora:
+        model["lora"]["alpha"] = config.model.lora.effective_alpha
+    if template := config.model.chat_template:
+        model["chat_template"] = f"content {sha256(template)[:16]}"
+    if adapter := Source.of(config.model).adapter:
+        model["name"] = f"adapter {sha256(adapter / ADAPTER_FILE)[:16]}"
+    elif Path(config.model.name).is_absolute():  # the learner compares the weights themselves
+        model["name"] = Path(config.model.name).name
+    for reward in values.get("rewards", []):
+        reward["function"] = Path(reward["function"]).name
+        del reward["max"]
+    return {"command": command} | {key: value for key, value in _flatten(values) if not key.startswith(FREE_SETTINGS)}
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

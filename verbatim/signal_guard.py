@@ -1,0 +1,96 @@
+"""Stops a run whose rewards never differ within a group, and says why one that did learn has gone flat."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from actors.tasks import GroupReport
+from actors.user_code import UserCode
+from common.config import Config
+from common.errors import RunError
+from verbatim.metrics import Metrics
+from verbatim.printer import Printer
+from verbatim.run_folder import RunFolder
+
+MAX_SKIPPED_IN_A_ROW = 5
+SOLVED_SHARE = 0.9  # of completions at the declared maximum
+
+
+class SignalGuard:
+    def __init__(self, config: Config, folder: RunFolder, rewards: Mapping[str, UserCode], printer: Printer) -> None:
+        self._config, self._folder, self._rewards, self._printer = config, folder, rewards, printer
+        self._history = folder.metrics()
+        self._errors: Counter[tuple[str, str]] = Counter()
+        self._skipped = 0
+        self._has_spoken = False  # about the present flat stretch
+
+    def note_errors(self, reports: Sequence[GroupReport]) -> None:
+        self._errors.update(error for report in reports for error in report.errors)
+        self._errors = Counter(dict(self._errors.most_common(100)))
+
+    def after_step(self, metrics: Metrics) -> None:
+        self._history.append(metrics)
+        self._skipped = self._skipped + 1 if metrics["skipped"] else 0
+        if self._skipped == MAX_SKIPPED_IN_A_ROW:
+            raise RunError(self._diagnosis(f"{self._skipped} steps in a row trained nothing: {metrics['skipped']}"))
+        window = self._history[-self._config.guard.dead_signal_steps :]
+        if _has_signal(metrics):
+            self._has_spoken = False
+        elif len(window) == self._config.guard.dead_signal_steps and not any(map(_has_signal, window)):
+            self._flat(window)
+
+    def at_end(self) -> None:
+        """A run can be over before the guard has had its steps."""
+        if self._history and not any(map(_has_signal, self._history)):
+            self._flat(self._history)
+
+    def _flat(self, window: Sequence[Metrics]) -> None:
+        if self._has_spoken:
+            return
+        self._has_spoken = True
+        start = f"no group's rewards have differed in {len(window)} step(s)"
+        if self._is_solved(window):
+            self._printer.warn(f"{start}: the task is solved, at the reward's maximum of {self._config.max_reward:g}")
+        elif any(map(_has_signal, self._history)):
+            self._printer.warn(f"{start}: {self._why_it_stopped(window)}")
+        else:
+            cause = self._history[-1]["skipped"] or "no group had two trainable completions with different rewards"
+            message = self._diagnosis(f"the run learned nothing in {len(self._history)} step(s): {cause}")
+            if self._config.guard.dead_signal == "stop":
+                raise RunError(f"{message}\nTo go on regardless, set guard.dead_signal: warn")
+            self._printer.warn(message)
+
+    def _is_solved(self, window: Sequence[Metrics]) -> bool:
+        best = self._config.max_reward
+        # The mean serves for steps from before the maximum was declared.
+        return (
+            best is not None
+            and fmean(s.get("frac_reward_max", s["reward"] is not None and s["reward"] >= best) for s in window)
+            >= SOLVED_SHARE
+        )
+
+    def _why_it_stopped(self, window: Sequence[Metrics]) -> str:
+        rewards = [step["reward"] for step in self._history if step["reward"] is not None]
+        size = min(len(window), len(rewards))
+        now, peak = fmean(rewards[-size:]), max(fmean(rewards[i : i + size]) for i in range(len(rewards) - size + 1))
+        remedy = "Start again from an earlier checkpoint, with a lower train.lr or some train.kl_coef"
+        if now < peak - abs(peak) / 2:
+            return f"the policy has collapsed: its reward fell from {peak:.3g} to {now:.3g}. {remedy}"
+        undeclared = f". If {now:.3g} is the best reward there is, it is solved: declare that as the reward's `max`"
+        undeclared *= self._config.max_reward is None
+        if fmean(step["completions/frac_identical_groups"] for step in window) >= 0.5:
+            return f"the policy has collapsed at {now:.3g}: a group's samples are all the same. {remedy}{undeclared}"
+        return (
+            f"the policy is stuck at {now:.3g}: its samples differ, but score the same. "
+            f"Try a reward with partial credit, or a larger rollout.group_size{undeclared}"
+        )
+
+    def _diagnosis(self, headline: str) -> str:
+        from verbatim.diagnosis import diagnose  # here, as it loads transformers
+
+        steps = [metrics["step"] for metrics in self._history[-self._config.guard.dead_signal_steps :]]
+        return "\n".join([headline, *diagnose(self._config, steps, self._rewards, self._errors)])
+
+
+def _has_signal(step: Metrics) -> bool:
+    return bool(step.get("grad_norm") and step["reward_variance_within_groups"])

@@ -1,0 +1,131 @@
+"""What every command with a config does first, in the order that finds mistakes soonest: files, Ray, the tokenizer."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from actors import builtin_rewards, user_code
+from actors.user_code import UserCode
+from common.config import Command, Config, ModelConfig, RewardConfig
+from common.data import PromptRow, read_rows
+from common.errors import InputError
+from common.frozen import FrozenTokenizer
+from common.source import Source
+from verbatim import cluster
+from verbatim.printer import Printer
+
+if TYPE_CHECKING:
+    from verbatim.team import Team
+
+
+@dataclass(frozen=True)
+class Inputs:
+    rewards: dict[str, UserCode]
+    train: list[PromptRow]
+    held_out: list[PromptRow]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The rows that fit, and the tokenizer that measured them."""
+
+    tokenizer: FrozenTokenizer
+    train: list[PromptRow]
+    held_out: list[PromptRow]
+    lengths: list[int]  # of both, in that order
+    max_length: int  # with room for a completion
+
+
+def with_absolute_folder(config: Config) -> Config:
+    if cluster.in_submitted_job() and not config.run.dir.is_absolute():
+        raise InputError(
+            f"run.dir: {config.run.dir} is relative, so in a submitted job it would be in Ray's temporary copy of "
+            "the working directory, and be deleted with it. Add run.dir=/an/absolute/path"
+        )
+    return config.changed(run={"dir": config.run.dir.resolve()})
+
+
+def known_tags(models: Sequence[ModelConfig]) -> list[str]:
+    """Those that the models inherit, and those that their settings add."""
+    inherited = [tag for model in models if (frozen := Source.of(model).frozen()) for tag in frozen.tags]
+    return list(dict.fromkeys([*inherited, *(tag for model in models for tag in model.tags)]))
+
+
+def read_inputs(config: Config, config_folder: Path, command: Command, tags: list[str]) -> Inputs:
+    is_sft = command == "sft"
+    rewards = {} if is_sft else {r.name: _gather(r, config_folder, tags) for r in config.rewards}
+    train = [] if command == "eval" else read_rows(config.data.train, config.data, is_sft)
+    held_out = read_rows(config.data.eval, config.data, is_sft) if config.data.eval else []
+    return Inputs(rewards, train, held_out[: config.eval.max_rows])
+
+
+@contextmanager
+def placed(config: Config, command: Command, can_grow: bool, printer: Printer) -> Iterator["Team"]:
+    # These import Ray, which takes a second that a mistake in the files should not wait for.
+    from verbatim.placement import reserved
+    from verbatim.team import Team
+
+    printer.doing("reserving resources")
+    with reserved(config, command, can_grow) as slots, closing(Team(config, slots)) as team:
+        yield team
+
+
+def prepare(team: "Team", config: Config, inputs: Inputs, stored: FrozenTokenizer | None, printer: Printer) -> Prepared:
+    printer.doing("loading the tokenizer" + " and the rewards" * bool(inputs.rewards))
+    firsts = [rows[0] for rows in (inputs.train, inputs.held_out) if rows]
+    columns = [name for name in firsts[0].columns if name in firsts[-1].columns]
+    tokenizer, context = team.prepare(stored, inputs.rewards, columns)
+
+    if firsts[0].completion:
+        new_tokens, kind, rule = 0, "row", "data.max_tokens, or the model's context"
+        limit = min(filter(None, [context, config.data.max_tokens]), default=None)
+    else:
+        new_tokens = max(config.rollout.max_tokens * bool(inputs.train), config.eval_max_tokens * bool(inputs.held_out))
+        if context and context <= new_tokens:
+            raise InputError(f"max_tokens leaves no room for a prompt in the model's context of {context} tokens")
+        kind, rule = "prompt", "data.max_prompt_tokens, or the model's context less max_tokens"
+        limit = min(filter(None, [context and context - new_tokens, config.data.max_prompt_tokens]), default=None)
+
+    def within(rows: list[PromptRow], path: Path | None) -> list[tuple[PromptRow, int]]:
+        lengths = team.lengths(rows) if rows else []
+        kept = [(row, length) for row, length in zip(rows, lengths, strict=True) if not limit or length <= limit]
+        over = f"over the limit of {limit} tokens ({rule})"
+        if rows and not kept:
+            raise InputError(f"{path}: every {kind} is {over}; the shortest has {min(lengths)}")
+        if skipped := len(rows) - len(kept):
+            longest = rows[lengths.index(max(lengths))]
+            printer.warn(f"skipped {skipped} of {len(rows)} {kind}s as {over}; {longest.place} has {max(lengths)}")
+        return kept
+
+    train, held_out = within(inputs.train, config.data.train), within(inputs.held_out, config.data.eval)
+    lengths = [length for _, length in train + held_out]
+    return Prepared(tokenizer, [r for r, _ in train], [r for r, _ in held_out], lengths, max(lengths) + new_tokens)
+
+
+def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:
+    if not reward.is_built_in:
+        return replace(user_code.gather(reward.function, folder), options=reward.options)
+    function = getattr(builtin_rewards, reward.function)
+    options = {"tags": tags} | reward.options if reward.function == "tag_format" else reward.options
+    known = inspect.signature(function).parameters.keys() - {
+        "completions",
+        "answer",
+        "finish_reasons",
+        "log_extra",
+        "_",
+    }
+    try:
+        if unknown := options.keys() - known:
+            raise ValueError(f"it has no option {min(unknown)!r}; use {', '.join(sorted(known))}")
+        function(completions=[], answer=[], **options)  # on no completions, it only checks its options
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"reward {reward.name}: options.{fault['loc'][0]}: {fault['msg']}") from None
+    except ValueError as error:
+        raise InputError(f"reward {reward.name}: {error}") from None
+    return UserCode(builtin_rewards.__name__, reward.function, folder, {}, options)
