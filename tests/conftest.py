@@ -19,7 +19,11 @@ from verbatim import cluster
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    return functools.cache(lambda name="llama": tiny.make_model(tmp_path_factory.mktemp(name), name))
+    @functools.cache
+    def make(name="llama", **options):
+        return tiny.make_model(tmp_path_factory.mktemp(name), name, **options)
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +13,15 @@ from safetensors.torch import load_file, save_file
 
 from actors.engines import EngineSettings, Request, create_engine
 from actors.episodes import to_row
+from common.config import ModelConfig
 from common.errors import GapError, RunError
+from common.freezing import freeze
 from common.groups import GroupId
 from common.hardware import Hardware
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
 from learner.trainer import Trainer
-from tests.tiny import ARCHITECTURES, honest_group, make_config, make_row, own_logprobs
+from tests.tiny import ARCHITECTURES, TAGS, honest_group, make_config, make_row, own_logprobs
 
 PROMPT = tuple(range(10, 50))  # longer than a sliding window, and than a block of vLLM's prefix cache
 VLLM = pytest.mark.vllm
@@ -34,7 +37,7 @@ class Pair:
         self.folders = (scratch / str(index) for index in itertools.count())
         self.runner = asyncio.Runner()
         settings = EngineSettings(
-            self.config.model, self.config.rollout, Hardware(), frozen.id_count, self.stop_ids, 256
+            self.config.model, self.config.rollout, Hardware(), frozen.id_count, self.stop_ids, 256, frozen.rows_needed
         )
 
         async def start():
@@ -197,6 +200,37 @@ def test_the_torch_engine_on_each_architecture(make_pair, architecture):
     pair.learn()
     pair.update()
     assert pair.gap() < 1e-3
+
+
+def test_top_k_and_top_p_narrow_an_evaluations_samples(make_pair, frozen, engine):
+    pair = make_pair(engine)
+    rows = [make_row((1, 2, 3), [token]) for token in range(frozen.id_count)]
+    shares = np.exp([own_logprobs(pair.trainer.policy.model, row, frozen.id_count).item() for row in rows])
+    ranked = np.argsort(-shares)
+    request = Request((1, 2, 3), tuple(range(80)), 1, 1.0)
+    top_k, top_p = pair.generate(replace(request, top_k=3), replace(request, top_p=shares[ranked[0]] * 1.05))
+    assert {sample.token_ids[0] for sample in top_k} == set(ranked[:3])
+    assert {sample.token_ids[0] for sample in top_p} == set(ranked[:2])
+
+
+@pytest.mark.usefixtures("make_pair")
+@pytest.mark.parametrize(
+    ("architecture", "spare", "lora"),
+    [("llama", 0, {"rank": 4}), ("nemotron", 50, {"rank": 4}), ("nemotron", 0, None)],
+    ids=["tied-grown", "untied-padded", "untied-grown-all-weights"],
+)
+def test_trained_tag_rows_reach_the_engine(engine, model_folder, tmp_path, architecture, spare, lora):
+    folder = model_folder(architecture, spare=spare)
+    frozen = freeze(ModelConfig(name=str(folder), tags=TAGS))
+    tags = list(frozen.tags.values())
+    with closing(Pair(engine, folder, frozen, tmp_path, lora=lora, tags=TAGS)) as pair:
+        for _ in range(2):
+            for _ in range(6):
+                pair.trainer.step([honest_group(pair.trainer, [tags, [1, 2]], [1, 0], prompt=PROMPT)])
+            pair.update()
+            assert pair.gap() < 1e-3
+        [[sample]] = pair.generate(Request(PROMPT, (1,), len(tags), 0))
+        assert sample.token_ids == tags
 
 
 @VLLM

@@ -34,7 +34,7 @@ def test_a_mismatch_says_what_differs(frozen, tmp_path):
     tokenizer = make_tokenizer(template="{{ messages }}")
     tokenizer.add_tokens(["<new>"])
     other = freeze(ModelConfig(name=str(make_model(tmp_path, tokenizer=tokenizer))))
-    with pytest.raises(FingerprintError, match=r"differ in added_tokens, id_count, .*chat_template"):
+    with pytest.raises(FingerprintError, match=r"differ in added_tokens, chat_template, id_count"):
         frozen.require_same(other, "it")
 
 

@@ -4,18 +4,27 @@ import json
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from common.config import Config
+from common.data import PromptRow
+from common.demonstrations import demonstration
+from common.freezing import freeze
 from common.groups import GroupId
+from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, Row
+from learner.trainer import Trainer
 
 CHATML = (
     "{{ bos_token or '' }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 MERGES = [("a", "b"), ("ab", "c"), (".", "."), ("..", "."), ("h", "e"), ("l", "l"), ("he", "ll"), ("hell", "o")]
+# The tokenizer has the first two as special tokens, and lacks the others.
+TAGS = ["<hypothesis>", "</hypothesis>", "<mod>", "</mod>"]
+ANSWER = "<hypothesis>abc</hypothesis><mod>[1]</mod>"
 WINDOW = 8
 SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "rope_theta": 1e4}
@@ -39,7 +48,7 @@ ARCHITECTURES = {
 def make_tokenizer(bos=False, template=CHATML):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {token: index for index, token in enumerate([*alphabet, *map("".join, MERGES)])}
-    backend = Tokenizer(models.BPE(vocabulary, MERGES))
+    backend = Backend(models.BPE(vocabulary, MERGES))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>", "<|end|>", "<hypothesis>", "</hypothesis>"])
@@ -55,16 +64,17 @@ def make_tokenizer(bos=False, template=CHATML):
     )
 
 
-def make_model(folder, architecture="llama", tokenizer=None, seed=0):
-    """Its head has 50 more rows than the tokenizer has IDs, and its generation config lists two end tokens."""
+def make_model(folder, architecture="llama", tokenizer=None, seed=0, spare=50, **options):
+    """Its head has `spare` more rows than the tokenizer has IDs, and its generation config lists two end tokens."""
     tokenizer = tokenizer or make_tokenizer()
     kind, extra = ARCHITECTURES[architecture]
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 512}
     if kind != "gpt2":
         sizes |= {"intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 32}
+    extra = json.loads(json.dumps(extra | options))
     tokens = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     config = AutoConfig.for_model(
-        kind, vocab_size=len(tokenizer) + 50, initializer_range=0.1, **sizes, **tokens, **json.loads(json.dumps(extra))
+        kind, vocab_size=len(tokenizer) + spare, initializer_range=0.1, **sizes, **tokens, **extra
     )
     if architecture == "multimodal":
         vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -122,6 +132,30 @@ def honest_group(trainer, completions, rewards, slot=0, prompt=(5, 6, 7, 8), tra
         row = make_row(prompt, completion, logprobs.numpy(), trainer.version)
         episodes.append(Episode((row,), reward, trainable is None or trainable[index]))
     return Group(GroupId(trainer.version + 1, slot), 0, tuple(episodes))
+
+
+def written_groups(frozen, answer=ANSWER, count=2):
+    rows = [PromptRow(i, "row", [user(f"hello {i}")], {}, [assistant(answer)]) for i in range(count)]
+    return [Group(GroupId(0, row.id), row.id, (demonstration(Tokenizer(frozen), row),)) for row in rows]
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def start_stage(folder, resume=None, supervised=True, **sections):
+    """A learner with the tokenizer that its settings give."""
+    config = make_config(folder, **sections)
+    return Trainer(config, freeze(config.model), "cpu", 128, resume, supervised)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def gradient(model):

@@ -25,6 +25,10 @@ def constant(completions, **kwargs):
     return [0.1] * len(completions)
 
 
+def zero(completions, **kwargs):
+    return [0.0] * len(completions)
+
+
 def broken(**kwargs):
     raise KeyError("\x1b[31mred")
 

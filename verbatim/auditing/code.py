@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -48,8 +49,8 @@ def _fault(node: ast.AST, samplers: set[str | None]) -> str | None:
             pairs = [(getattr(key, "value", None), value) for key, value in zip(keys, values, strict=True)]
             if any(key == OPTION and _is(value, True) for key, value in pairs):
                 return f"{OPTION}=True"
-        case ast.Assign(targets=[ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=name))]):
-            if name == OPTION and _is(node.value, True):
+        case ast.Assign(targets=targets, value=ast.Constant(value=True)):
+            if any(re.search(rf"{OPTION}('\])?$", ast.unparse(target)) for target in targets):
                 return f"{OPTION}=True"
         case ast.Call(func=ast.Attribute(attr="decode" | "batch_decode"), args=[_, ast.Constant(value=True), *_]):
             return f"{OPTION}=True, as the second argument"

@@ -1,0 +1,91 @@
+"""What the guard makes of a run's history, and the cause that it reads from the archive."""
+
+from contextlib import closing
+
+import pyarrow.parquet as pq
+import pytest
+
+from common.config_file import load_config
+from common.errors import RunError
+from common.freezing import freeze
+from common.groups import GroupId
+from common.run_layout import archive_path
+from common.tokenizer import Tokenizer
+from common.trajectory import Episode, Group, to_table
+from tests.tiny import make_row
+from verbatim.printer import Printer
+from verbatim.run_folder import RunFolder
+from verbatim.signal_guard import SignalGuard
+from verbatim.startup import read_inputs
+
+DECLARED = "rewards=[{function: 'rewards.py:zero', max: 1}]"
+
+
+@pytest.fixture
+def watch(project, capsys):
+    def run(history, *overrides, texts=("<a>x</a>", "<a>y</a>"), ending="stop"):
+        """Each step is (reward, variance) and perhaps the share of identical groups. Returns what was printed."""
+        config = load_config(project, ["model.tags=[<a>, </a>, <asked>]", "guard.dead_signal_steps=3", *overrides])
+        tokenizer = Tokenizer(freeze(config.model))
+        rewards = read_inputs(config, project.parent, "train", config.model.tags).rewards
+        with closing(RunFolder(config)) as folder:
+            folder.store_tokenizer(tokenizer.frozen)
+            guard = SignalGuard(config, folder, rewards, Printer())
+            for step, (reward, variance, *identical) in enumerate(history, 1):
+                rows = [make_row(tokenizer.encode("<asked>"), tokenizer.encode(text)) for text in texts]
+                group = Group(GroupId(step, 0), 0, tuple(Episode((row,), reward, True, ending) for row in rows))
+                archive_path(folder.path, step).parent.mkdir(exist_ok=True)
+                pq.write_table(to_table(group, tokenizer.frozen.fingerprint), archive_path(folder.path, step))
+                figures = {"reward": reward, "reward_variance_within_groups": variance, "grad_norm": variance}
+                guard.after_step(
+                    {"step": step, "skipped": None, "completions/frac_identical_groups": sum(identical), **figures}
+                )
+            guard.at_end()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("options", "reward", "cause"),
+    [
+        ({"texts": ["x", "y"]}, 0, "never writes <a>, </a>. Teach"),
+        ({"texts": ["<a>x", "<a>y"], "ending": "length"}, 0, "cut off before they end"),
+        ({"texts": ["<a>x</a>"] * 2}, 0, "raise rollout.temperature"),
+        ({}, 0, "the task is too hard"),  # and <asked>, which is only in prompts, is not blamed
+        ({}, 1, "every sample gets 1.*max: 1"),
+        ({}, None, "returns None"),
+    ],
+)
+def test_the_likeliest_cause(watch, options, reward, cause):
+    with pytest.raises(RunError, match=rf"learned nothing in 3 step.*\nLikeliest cause: .*{cause}"):
+        watch([(reward, 0)] * 9, **options)
+
+
+def test_a_reward_that_decodes_for_itself_is_suspected(watch, project):
+    (project.parent / "own.py").write_text("def f(**k):\n    return tok.batch_decode(x, skip_special_tokens=True)")
+    with pytest.raises(RunError, match=r"own\.py:2 has skip_special_tokens=True"):
+        watch([(0, 0)] * 3, "rewards=[own.py:f]")
+
+
+def test_it_can_warn_instead_and_does_so_once(watch):
+    assert watch([(0, 0)] * 9, "guard.dead_signal=warn").count("Likeliest cause") == 1
+
+
+def test_one_step_with_a_signal_is_enough_to_go_on(watch):
+    assert watch([(0, 0), (0, 0), (0.1, 0.1), (0, 0), (0, 0)]) == ""
+
+
+@pytest.mark.parametrize(
+    ("history", "verdict"),
+    [
+        ([(1, 0, 1)] * 4, "solved"),
+        ([(0.5, 0.1), *[(1, 0, 1)] * 4], "solved"),
+        ([(0.4, 0.1), *[(0.5, 0)] * 4], "stuck at 0.5"),
+        ([(0.4, 0.1), *[(0.5, 0, 1)] * 4], "collapsed at 0.5"),
+        ([*[(0.8, 0.1)] * 3, *[(0, 0)] * 4], "collapsed: its reward fell from 0.8 to 0"),
+    ],
+)
+def test_a_flat_run_is_told_apart_as_solved_stuck_or_collapsed(watch, history, verdict):
+    [warning] = watch(history, DECLARED).splitlines()
+    assert verdict in warning
