@@ -46,7 +46,7 @@ def exact_match(
     completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: Any
 ) -> list[float | None]:
     """1 if the words are the answer's, apart from case, articles and the punctuation round them."""
-    return _best(lambda said, truth: float(_words(said) == _words(truth)), completions, answer, inside)
+    return _best(lambda said, truth: float(_words(said, truth) == _words(truth, truth)), completions, answer, inside)
 
 
 @validate_call
@@ -54,7 +54,7 @@ def f1(completions: list[Prompt], answer: list[Any], inside: str | None = None, 
     """The harmonic mean of precision and recall, over the same words as `exact_match`."""
 
     def score(said: str, truth: str) -> float:
-        ours, theirs = Counter(_words(said)), Counter(_words(truth))
+        ours, theirs = Counter(_words(said, truth)), Counter(_words(truth, truth))
         return 2 * (ours & theirs).total() / (ours.total() + theirs.total()) if ours or theirs else 1.0
 
     return _best(score, completions, answer, inside)
@@ -102,20 +102,27 @@ def _spelt(answer: Any) -> str:
     return str(answer)
 
 
-def _words(text: str) -> list[str]:
-    """Signs and inner punctuation stay, so that -1.5 is not 15."""
-    text = unicodedata.normalize("NFKC", text).casefold()
-    marks = "".join({c for c in text if c in string.punctuation or unicodedata.category(c).startswith("P")})
-    words = [word.rstrip(marks.replace("+", "").replace("#", "")) for word in text.split()]
-    words = [word if re.match(r"[-.]+\d", word) else word.lstrip(marks) for word in words]
-    return [word for word in words if word not in ("", "a", "an", "the")] or list(filter(None, words)) or text.split()
+def _words(text: str, truth: str) -> list[str]:
+    """Inner punctuation stays, and so does what changes a number's meaning: -1.5 is not 15, and <5 is not >5."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    marks = "".join({c for c in text if c in string.punctuation or unicodedata.category(c)[0] == "P"} - set("<>=+#"))
+    words = []
+    for word in text.split():
+        core = word.strip(marks)
+        lead = word[: word.index(core)] if core[:1].isdigit() else ""
+        words.append("-" * ("-" in lead) + "." * lead.endswith(".") + core)
+    # Where the answer is a choice such as B, "A" is no article.
+    articles = () if sum(map(str.isalnum, truth)) == 1 else ("a", "an", "the")
+    return [word for word in words if word and word not in articles] or list(filter(None, words)) or text.split()
 
 
 def _mathematics(text: str) -> list[Any]:
     from math_verify import parse
 
-    text = text.rpartition("####")[2].strip()  # GSM8K's mark before the final answer
+    text = text.strip()
+    if (last := re.search(r"^####(.*)\Z", text, re.MULTILINE)) and "\\boxed" not in text:  # GSM8K's final answer
+        text = last[1].strip()
     # math-verify reads LaTeX only between delimiters, and would take the 2 out of a bare `2\sqrt{3}`.
-    has_words = re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{3}", text)
-    is_bare = not (has_words or re.search(r"\$|\\boxed|\\\(|\\\[|\n", text))
+    is_prose = re.search(r"(?<![\\a-zA-Z{])([a-zA-Z]{3}|[a-zA-Z]{2} +[-\d])|[a-zA-Z]:", text)
+    is_bare = not (is_prose or re.search(r"\$|\\boxed|\\\(|\\\[|\n", text))
     return (parse(f"${text.rstrip('.')}$", fallback_mode="no_fallback") if is_bare else []) or parse(text)

@@ -50,14 +50,15 @@ class RolloutActor:
         from actors.episodes import Player  # here, so that the run loop loads no transformers
         from common.adapters import Adapter
         from common.tokenizer import Tokenizer
+        from common.weight_files import digest
 
         self._learner = learner
         self._tokenizer = tokenizer = Tokenizer(await tokenizer_actor.frozen.remote())
         config, frozen, source = self._config, tokenizer.frozen, Source.of(self._config.model)
         adapter = None
         if not learner:  # nobody will send weights, so the model's own adapter is served
-            source.verify()
-            adapter = Adapter.read(source, frozen.tags.values()) if source.adapter else None
+            source.verify(digest(source.base))
+            adapter = Adapter.read(source, frozen.row_ids) if source.adapter else None
         self._engine = create_engine(
             EngineSettings(
                 source.base,

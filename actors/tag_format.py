@@ -44,10 +44,11 @@ def format_error(
     return "there is text outside the tags" if outside.strip() and not text_outside else None
 
 
-def answer_tags(tags: Iterable[str], prompts: Iterable[str], answers: Iterable[str]) -> list[str]:
-    """All but the tags that occur only in prompts."""
-    asked, said = "\n".join(prompts), "\n".join(answers)
-    return [tag for tag in tags if tag in said or tag not in asked]
+def answer_tags(tags: Sequence[str], prompts: Iterable[str], evidence: Iterable[str]) -> list[str]:
+    """All but the tags that occur only in prompts, and nowhere in the evidence: answers, and what rewards look for."""
+    asked, said = "\n".join(prompts), "\n".join(evidence)
+    wanted = {tag for tag in tags if tag in said or tag not in asked}
+    return [tag for tag in tags if tag in wanted or tag in map(closer, wanted) or closer(tag) in wanted]
 
 
 def _is_json(text: str, kind: type) -> bool:

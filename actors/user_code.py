@@ -24,6 +24,9 @@ class UserCode:
     files: dict[Path, bytes]  # relative to the root
     options: dict[str, Any] = field(default_factory=dict)  # more keywords for each call
 
+    def text(self) -> str:
+        return "\n".join([str(self.options), *(content.decode(errors="replace") for content in self.files.values())])
+
 
 def gather(reference: str, folder: Path) -> UserCode:
     """Reads `file.py:function` or `module:function` without running it. A module not in `folder` is installed."""

@@ -41,19 +41,26 @@ class Contents:
         indices = source.adapter_config.get("trainable_token_indices")
         contents = cls({}, {}, {}, [])
         try:
+            deltas: dict[Side, tuple[str, Tensor]] = {}
             for name, tensor in load_file(source.adapter / ADAPTER_FILE).items():
                 side = side_of(name)
                 if not side and re.search(r"\.lora_[AB]\.weight$", name):
                     contents.lora[name] = tensor
                 elif side and name.endswith(ROWS_SUFFIX):
-                    ids = indices
-                    if isinstance(indices, dict):
-                        [ids] = [ids for layer, ids in indices.items() if name.endswith(layer + ROWS_SUFFIX)]
-                    contents.rows[side] = dict(zip(ids or [], tensor, strict=True))
+                    deltas[side] = name.removesuffix(ROWS_SUFFIX), tensor
                 elif side and name.endswith(".weight") and ".lora_" not in name and tensor.ndim == 2:
-                    contents.matrices[side] = tensor
+                    if ".original_module." not in name:  # PEFT saves that beside the trained copy
+                        contents.matrices[side] = tensor
                 else:
                     contents.others.append(name)
+            # When PEFT saves the embeddings too, it repeats their rows for a tied head.
+            if len(deltas) == 2 and torch.equal(deltas["input"][1], deltas["output"][1]) and is_tied(source.base):
+                del deltas["output"]
+            for side, (layer, tensor) in deltas.items():
+                ids = indices
+                if isinstance(indices, dict):
+                    ids = next((ids for target, ids in indices.items() if layer.endswith(target)), [])
+                contents.rows[side] = dict(zip(ids or [], tensor, strict=True))
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"{source.adapter / ADAPTER_FILE} is damaged, or not its config's: {error}") from None
         return contents

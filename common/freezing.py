@@ -1,6 +1,7 @@
 """The one place where a tokenizer is built, given its tags, and frozen into bytes."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import date
 from typing import Any
@@ -28,19 +29,28 @@ DATE_CODES = [f"%{code}" for code in [*"aAbBcdDeFHIjmMpSTuUVwWxXyYzZ", "-d", "-m
 def freeze(model: ModelConfig, today: date | None = None) -> FrozenTokenizer:
     """Everything that decides which IDs a prompt gets and where sampling stops.
 
-    An earlier stage's bytes are kept as they are, unless the settings add to them.
+    An earlier stage's bytes are kept as they are, unless the settings add to them or one of its tags is special.
     """
     source = Source.of(model)
-    parent = source.frozen() or from_files(source, today)
+    parent = as_it_is(source, today)
     before = parent.fields()
     fields = before | {
         "chat_template": _chat_template(model) or before["chat_template"],
         "template_options": before["template_options"] | model.template_options,
     }
-    fields, new_tags = _with_tags(fields, model.tags)
+    fields, new_tags = _with_tags(fields, list(dict.fromkeys([*parent.tags, *model.tags])))
     if fields == before:
         return parent
     return FrozenTokenizer.of(json.dumps(fields | {"parent": parent.fingerprint, "new_tags": new_tags}).encode())
+
+
+def as_it_is(source: Source, today: date | None = None) -> FrozenTokenizer:
+    return source.frozen() or from_files(source, today)
+
+
+def is_structural(fields: dict[str, Any], special: Collection[str], text: str) -> bool:
+    """Whether a token pads, ends or marks a turn, and so is meant to be special."""
+    return text in fields["special_tokens"].values() or (text in special and text in str(fields["chat_template"]))
 
 
 def from_files(source: Source, today: date | None = None) -> FrozenTokenizer:
@@ -55,10 +65,9 @@ def from_files(source: Source, today: date | None = None) -> FrozenTokenizer:
     ids = {token for part in indices.values() for token in part} if isinstance(indices, dict) else set(indices)
     if own:
         ids |= {token for _, token in loaded.get_vocab().items() - _load(source.base).get_vocab().items()}
-    fields = {
+    fields: dict[str, Any] = {
         "format": FORMAT,
         "parent": None,
-        "tags": {text: token for token in sorted(ids) if (text := backend.id_to_token(token))},
         "new_tags": {},
         "stop_ids": _stop_ids(source.base, loaded.eos_token_id),
         "date": {code: (today or date.today()).strftime(code) for code in DATE_CODES},
@@ -66,6 +75,11 @@ def from_files(source: Source, today: date | None = None) -> FrozenTokenizer:
         "chat_template": loaded.chat_template,
         "template_options": {},
     }
+    added = backend.get_added_tokens_decoder()
+    special = {token.content for token in added.values() if token.special}
+    named = {added[token].content: token for token in sorted((ids & added.keys()) - set(fields["stop_ids"]))}
+    fields["tags"] = {text: token for text, token in named.items() if not is_structural(fields, special, text)}
+    fields["other_rows"] = sorted(filter(backend.id_to_token, ids - set(fields["tags"].values())))
     return FrozenTokenizer.of(json.dumps(fields | _backend_fields(backend)).encode())
 
 

@@ -28,6 +28,8 @@ class FrozenTokenizer:
         try:
             frozen = cls.of(path.read_bytes())
             version = frozen.fields()["format"]
+            if version == FORMAT and (missing := {"backend", "tags", "other_rows"} - frozen.fields().keys()):
+                raise ValueError(f"it has no field {min(missing)}")
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path}: cannot read the frozen tokenizer: {error}") from None
         if version != FORMAT:
@@ -43,28 +45,36 @@ class FrozenTokenizer:
 
     @cached_property
     def tags(self) -> dict[str, int]:
-        """Each tag's ID. These are the tokens whose rows train beside an adapter."""
+        """Each tag's ID."""
         return self.fields()["tags"]
+
+    @cached_property
+    def row_ids(self) -> list[int]:
+        """The tokens whose rows train beside an adapter: the tags, and any others that a foreign adapter has."""
+        return sorted({*self.tags.values(), *self.fields()["other_rows"]})
 
     @property
     def rows_needed(self) -> int:
-        """The fewest embedding rows that hold every tag."""
-        return max(self.tags.values(), default=-1) + 1
+        return max(self.row_ids, default=-1) + 1
 
-    def write(self, folder: Path) -> None:
-        """The frozen bytes, and the same tokenizer in the files that transformers and vLLM read."""
+    def portable_template(self) -> str | dict[str, str] | None:
+        """Other programs do not know the options that the model was trained with, so they become its defaults."""
         fields = self.fields()
-        template = fields["chat_template"]
-        # Other programs do not know the options that the model was trained with, so they become defaults.
         defaults = "".join(
             f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}\n"
             for name, value in fields["template_options"].items()
             if name.isidentifier()
         )
+        if isinstance(template := fields["chat_template"], dict):
+            return {name: defaults + text for name, text in template.items()}
+        return template and defaults + template
+
+    def write(self, folder: Path) -> None:
+        """The frozen bytes, and the same tokenizer in the files that transformers and vLLM read."""
+        fields = self.fields()
+        template: Any = self.portable_template()
         if isinstance(template, dict):
-            template = [{"name": name, "template": defaults + text} for name, text in template.items()]
-        elif template:
-            template = defaults + template
+            template = [{"name": name, "template": text} for name, text in template.items()]
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would rebuild parts of the backend
             "model_input_names": ["input_ids", "attention_mask"],

@@ -1,6 +1,5 @@
 """Loads a model the same way for the learner and for the torch engine."""
 
-import hashlib
 from typing import Any
 
 import torch
@@ -76,13 +75,3 @@ def write_rows(model: Model, rows: Rows) -> None:
     for side, layer in vocabulary_layers(model).items():
         for token, row in rows.get(side, {}).items():
             layer.get_parameter("weight")[token] = row
-
-
-def digest(model: Model) -> str:
-    """Tells one base model from another by a sample of every weight, whatever dtype it was loaded in."""
-    result = hashlib.sha256()
-    for parameter in model.parameters():
-        values = parameter.detach().flatten()
-        sample = values[:: max(1, len(values) // 1021)].to(torch.bfloat16).float().cpu()
-        result.update(hashlib.sha256(sample.numpy().tobytes()).digest())
-    return result.hexdigest()

@@ -54,3 +54,6 @@ class Tokenizer:
 
     def piece(self, token: int) -> str:
         return self._backend.decode([token], skip_special_tokens=False)
+
+    def is_special(self, token: int) -> bool:
+        return self._backend.decode([token], skip_special_tokens=True) != self.piece(token)

@@ -15,11 +15,10 @@ from common.config import ModelConfig
 from common.errors import InputError
 from common.hub import read_model_config, reading
 from common.source import fetch
+from common.weight_files import INDEX, weight_files
 
 Side = Literal["input", "output"]
 Rows = dict[Side, dict[int, Tensor]]  # by token ID; a tied head has none of its own
-
-INDEX = "model.safetensors.index.json"
 
 
 def side_of(name: str) -> Side | None:
@@ -37,9 +36,17 @@ def grown(tensor: Tensor, rows: int) -> Tensor:
     return torch.cat([tensor, mean.expand(rows - len(tensor), *tensor.shape[1:])])
 
 
-def is_tied(model: ModelConfig) -> bool:
+def claims_tie(model: ModelConfig) -> bool:
     config = read_model_config(model)
     return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+
+
+def is_tied(model: ModelConfig) -> bool:
+    """As transformers decides it: two different matrices stay apart, whatever the config claims."""
+    if not claims_tie(model):
+        return False
+    matrices = read_matrices(model)
+    return "output" not in matrices or torch.equal(matrices["input"], matrices["output"])
 
 
 def read_matrices(model: ModelConfig) -> dict[Side, Tensor]:
@@ -59,7 +66,7 @@ def read_matrices(model: ModelConfig) -> dict[Side, Tensor]:
 def write_grown(model: ModelConfig, rows: int, folder: Path) -> None:
     """The model with more rows. Files that do not change are linked, not copied."""
     changing = [(path, name) for path, name, _ in _vocabulary_tensors(model)]
-    for path in _weight_files(model):
+    for path in weight_files(model):
         if names := [name for holder, name in changing if holder == path]:
             tensors = load_file(path)
             tensors |= {name: grown(tensors[name], rows) for name in names}
@@ -78,17 +85,7 @@ def write_grown(model: ModelConfig, rows: int, folder: Path) -> None:
 
 def _vocabulary_tensors(model: ModelConfig) -> Iterator[tuple[Path, str, Side]]:
     rows = read_model_config(model).get_text_config().vocab_size
-    for path in _weight_files(model):
+    for path in weight_files(model):
         with reading(model), safe_open(path, "pt") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118  # not a dict
         yield from ((path, name, side) for name in shapes if (side := side_of(name)) and shapes[name][:1] == [rows])
-
-
-def _weight_files(model: ModelConfig) -> list[Path]:
-    index = fetch(model, INDEX)
-    with reading(model):
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else ["model.safetensors"]
-        paths = {name: fetch(model, name) for name in names}
-        if missing := [name for name, path in paths.items() if not path]:
-            raise OSError(f"It has no file {missing[0]}")
-    return list(filter(None, paths.values()))

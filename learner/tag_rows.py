@@ -58,4 +58,4 @@ class TagRows(torch.nn.Module):
     def _score(self, layer: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
         rows = self.matrices["output" if "output" in self.matrices else "input"].to(inputs[0].dtype)
         bias = None if layer.bias is None else layer.bias[self.ids]
-        return logits.index_copy_(-1, self.ids, torch.nn.functional.linear(inputs[0], rows, bias).to(logits.dtype))
+        return logits.index_copy(-1, self.ids, torch.nn.functional.linear(inputs[0], rows, bias).to(logits.dtype))

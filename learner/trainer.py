@@ -14,10 +14,11 @@ from common.config import Config
 from common.errors import RunError
 from common.frozen import FrozenTokenizer
 from common.messages import Likelihood, StepResult
-from common.models import Model, digest, load_model
+from common.models import Model, load_model
 from common.run_layout import start_path
 from common.source import OPTIMIZER_FILE, Source
 from common.trajectory import Group
+from common.weight_files import digest
 from learner import checkpoints, guard
 from learner.advantages import advantages
 from learner.losses import Tokens, Totals, policy_loss
@@ -47,7 +48,7 @@ class Trainer:
 
         # What trains is fp32, because bf16 rounds small updates away. What is frozen has the compute dtype.
         model = load_model(source.base, self.dtype if config.model.lora else torch.float32, device, max_length)
-        self._base = digest(model)
+        self._base = digest(source.base)
         source.verify(self._base)
         model = make_trainable(model, source, tokenizer, config.run.seed)
         # The KL term's reference: what trains, as it was when the stage began.
@@ -61,7 +62,7 @@ class Trainer:
         self.policy = Policy(model, tokenizer.id_count, 1 if supervised else config.rollout.temperature, self.dtype)
         if config.train.gradient_checkpointing:
             self.policy.checkpoint_layers()
-        self.optimizer = Optimizer(model, config.train, list(tokenizer.tags.values()))
+        self.optimizer = Optimizer(model, config.train, tokenizer.row_ids)
         if resume:
             self.optimizer.load_state(load_file(resume / OPTIMIZER_FILE))
 
@@ -147,7 +148,7 @@ class Trainer:
         base = Source.of(self.config.model).base
         saved = base.model_copy(update={"name": str(folder), "base": base.name})
         if self.config.model.lora:
-            load_adapter(model, Adapter.read(replace(Source.of(saved), base=base), self.tokenizer.tags.values()))
+            load_adapter(model, Adapter.read(replace(Source.of(saved), base=base), self.tokenizer.row_ids))
         else:
             model.load_state_dict(load_model(saved, torch.float32, "cpu", max_length).state_dict())
         return step

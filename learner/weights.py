@@ -32,8 +32,8 @@ def make_trainable(model: Model, source: Source, tokenizer: FrozenTokenizer, see
         start_rows(model, {tags[tag]: pieces for tag, pieces in tokenizer.fields()["new_tags"].items()})
     if not source.model.lora:
         return model
-    rows = TagRows(model, tags.values()) if tags else None
-    adapter = Adapter.read(source, tags.values()) if source.adapter else None
+    rows = TagRows(model, tokenizer.row_ids) if tokenizer.row_ids else None
+    adapter = Adapter.read(source, tokenizer.row_ids) if source.adapter else None
     model = add_lora(model, source.base, seed, adapter)
     model.tag_rows = rows
     if adapter:

@@ -25,10 +25,11 @@ def train_adapter(base, folder, tags=TAGS, special=False, rows=(), steps=80, wit
     config = peft.LoraConfig(**{"task_type": "CAUSAL_LM", "r": 8, "target_modules": "all-linear"} | options)
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(model, config)
-        optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 2e-2)
+        optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2)
         ids = tokenizer.apply_chat_template([row["messages"] for row in ROWS], return_tensors="pt")["input_ids"]
+        labels = ids.masked_fill(torch.arange(ids.shape[1]) < ids.shape[1] - 11, -100)
         for _ in range(steps):
-            model(ids, labels=ids).loss.backward()
+            model(ids, labels=labels).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         model.save_pretrained(folder)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import verbatim
 from tests.elsewhere import ANSWER, ROWS, TAGS, greedy, train_adapter
 from tests.test_config import command
-from tests.tiny import start_stage, write_rows, written_groups
+from tests.tiny import make_model, make_tokenizer, start_stage, write_rows, written_groups
 from verbatim.auditing.code import scan, scan_source
 from verbatim.auditing.report import show
 
@@ -126,6 +126,14 @@ def test_our_own_rows_fail_untrained_and_pass_trained_with_a_tag_that_no_answer_
         trainer.step(written_groups(trainer.tokenizer, ANSWER))
     trainer.save(tmp_path / "trained")
     assert [verbatim.audit(tmp_path / "trained", data=file).verdict for file in (None, data)] == ["unknown", "pass"]
+
+
+def test_turn_markers_are_no_tags_and_an_edited_template_is_drift(healthy, tmp_path):
+    stock = make_model(tmp_path / "stock", tokenizer=make_tokenizer(template="<hypothesis>{{ messages }}</hypothesis>"))
+    assert verbatim.audit(stock).verdict == "unknown"
+    merged = verbatim.merge(healthy[0], tmp_path / "merged").dir
+    (merged / "chat_template.jinja").write_text("{{ messages }}")
+    assert "the chat template differs" in faults(verbatim.audit(merged))["tokenizer_drift"]
 
 
 def test_the_command_prints_json_and_fails_on_a_fault(healthy):

@@ -49,6 +49,10 @@ def test_tag_format_gives_the_reason(text, reason):
         ("15", "-1.5", 0, 0),
         ("5", "-5", 0, 0),
         ("C", "C++", 0, 0),
+        ("$-5$", "5", 0, 0),
+        ("**-5**", "-5", 1, 1),
+        ("<5", ">5", 0, 0),
+        ("A B", "B", 0, 2 / 3),
         ("Lima", None, None, None),
     ],
 )
@@ -71,6 +75,9 @@ def test_only_what_is_inside_the_tag_counts():
         ("1,200", 1200, 1),
         ("$x^2 + 2x + 1$", "(x+1)^2", 1),
         ("The answer is 12.", 13, 0),
+        ("It is 18", 18, 1),
+        ("A: 18", 18, 1),
+        ("So \\boxed{18}.\n\n#### Check\n3 + 4 = 7", 18, 1),
         ("I do not know", 13, 0),
     ],
 )

@@ -1,5 +1,6 @@
 """A stage that starts from an earlier one, or from an adapter made elsewhere."""
 
+import json
 import shutil
 
 import pytest
@@ -11,9 +12,11 @@ from common.config import ModelConfig
 from common.errors import InputError
 from common.run_layout import checkpoint_path, start_path
 from common.source import Source
+from common.tokenizer import Tokenizer
 from tests import elsewhere
 from tests.test_tags import BOTH_MODES, LORA, assert_same_logprobs, tag_rows, taught
 from tests.tiny import honest_group, make_model, start_stage, written_groups
+from verbatim.startup import known_tags
 
 
 def reinforce(trainer):
@@ -91,6 +94,7 @@ def test_a_moved_base_can_be_named_and_a_wrong_one_is_refused(tmp_path):
     [
         ("llama", {"tags": [], "use_rslora": True, "target_modules": ["q_proj"], "with_tokenizer": False}),
         ("llama", {"rows": ["embed_tokens"]}),
+        ("llama", {"trainable_token_indices": [270, 271, 272, 273, 5]}),
         ("nemotron", {"rows": ["embed_tokens", "lm_head"], "lora_dropout": 0.1}),
         ("nemotron", {"rows": ["embed_tokens"]}),
         ("nemotron", {}),  # frozen rows, saved with the whole resized matrices
@@ -123,6 +127,24 @@ def test_an_adapter_that_engines_cannot_serve_is_merged_first(model_folder, tmp_
     trainer = start_stage(tmp_path / "merged")
     assert trainer.policy.model.config.tie_word_embeddings == tied
     assert_same_logprobs(model, trainer)
+
+
+def test_a_foreign_adapters_tags_become_regular_and_its_padding_token_is_no_tag(model_folder, tmp_path):
+    tags = ["<x>", "[PAD]"]
+    _, tokenizer = elsewhere.train_adapter(model_folder(spare=0), tmp_path, tags, True, ["embed_tokens"], steps=1)
+    tokenizer.pad_token = "[PAD]"
+    tokenizer.save_pretrained(tmp_path)
+    frozen = start_stage(tmp_path).tokenizer
+    assert (known_tags([ModelConfig(name=str(tmp_path))]), frozen.row_ids) == (["<x>"], [270, 271])
+    assert Tokenizer(frozen).transformers.decode([270, 271], skip_special_tokens=True) == "<x>"
+
+
+def test_a_config_that_wrongly_claims_a_tie_still_resumes(tmp_path):
+    config = make_model(tmp_path / "base", "nemotron") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    trainer = taught(config.parent)
+    trainer.save(tmp_path / "saved")
+    assert_same_logprobs(trainer.policy.model, start_stage(tmp_path / "saved"))
 
 
 def test_a_pickled_adapter_is_not_loaded(model_folder, tmp_path):

@@ -60,7 +60,12 @@ def marked(tokenizer, row):
             ["[user a] [assistant {x</think>b]}", "[user a] [assistant b] [user c] [assistant {y</think>d]}"],
         ),
         (NO_END, {"messages": [user("a"), assistant("b")]}, ["user: aassistant: {b]}"]),
-        (OPENS_REASONING, {"messages": [user("a"), assistant("b")]}, ["[user a] [assistant <think>{b]}"]),
+        (OPENS_REASONING, {"messages": [user("a"), assistant("d")]}, ["[user a] [assistant <think>{d]}"]),
+        (
+            CHATML.replace("<|im_end|>", "<s>"),
+            {"prompt": [user("a")], "completion": "b"},
+            ["[user a<s> [assistant {b]}"],
+        ),
     ],
 )
 def test_the_loss_is_on_the_assistants_tokens_and_their_end_token(tmp_path, template, record, expected):

@@ -68,6 +68,14 @@ def test_a_reward_that_decodes_for_itself_is_suspected(watch, project):
         watch([(0, 0)] * 3, "rewards=[own.py:f]")
 
 
+def test_a_tag_that_prompts_name_is_expected_if_the_reward_looks_for_it(watch, project):
+    (project.parent / "own.py").write_text("def f(completions):\n    return ['<asked>' in c for c in completions]")
+    with pytest.raises(RunError, match="never writes <asked>"):
+        watch([(0, 0)] * 3, "rewards=[own.py:f]")
+    with pytest.raises(RunError, match=r"demands <asked>, which only prompts have.*options\.tags"):
+        watch([(0, 0)] * 3, "rewards=[tag_format]", f"run.dir={project.parent / 'other'}")
+
+
 def test_it_can_warn_instead_and_does_so_once(watch):
     assert watch([(0, 0)] * 9, "guard.dead_signal=warn").count("Likeliest cause") == 1
 

@@ -1,6 +1,9 @@
 """Tags in the tokenizer, the learner, the checkpoint and the merged model."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -152,6 +155,24 @@ def test_a_merge_that_loses_the_rows_is_not_kept_and_nothing_is_overwritten(mode
         verbatim.merge(tmp_path / "saved", tmp_path)
     with pytest.raises(InputError, match="nothing to merge"):
         verbatim.merge(model_folder(), tmp_path / "merged")
+
+
+IN_PLAIN_VLLM = """
+import sys, vllm
+engine = vllm.LLM(sys.argv[1], dtype="float32", enforce_eager=True, max_model_len=128)
+[output] = engine.chat([{"role": "user", "content": "hello 0"}], vllm.SamplingParams(temperature=0))
+print(output.outputs[0].finish_reason, output.outputs[0].text)
+"""
+
+
+@pytest.mark.vllm
+def test_a_merged_model_writes_its_tags_in_plain_vllm(model_folder, tmp_path):
+    taught(model_folder(spare=0), steps=30, train={"steps": 30}).save(tmp_path / "saved")
+    merged = verbatim.merge(tmp_path / "saved", tmp_path / "merged").dir
+    settings = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment = os.environ | settings | {"VLLM_HOST_IP": "127.0.0.1"}
+    output = subprocess.check_output([sys.executable, "-c", IN_PLAIN_VLLM, merged], env=environment, text=True)
+    assert f"stop {ANSWER}" in output.splitlines()
 
 
 def test_exported_files_render_a_chat_with_the_options_of_training(tmp_path):

@@ -64,9 +64,7 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
                 found.append({row.id: report for row, report in zip(rows, reports, strict=True)})
                 fingerprints.append(prepared.tokenizer.fingerprint)
                 # After each model, so that a later one's failure loses nothing.
-                summaries = _store(
-                    folder, config, list(zip(models, fingerprints, strict=False)), found, inputs.held_out, tags
-                )
+                summaries = _store(folder, config, list(zip(models, fingerprints, strict=False)), found, inputs, tags)
     finally:
         if not any(folder.iterdir()):
             folder.rmdir()
@@ -118,13 +116,16 @@ def _store(
     config: Config,
     models: Sequence[tuple[ModelConfig, str]],
     found: Sequence[Reports],
-    rows: Sequence[PromptRow],
+    inputs: startup.Inputs,
     tags: list[str],
 ) -> list[Metrics]:
-    rows = [row for row in rows if all(row.id in reports for reports in found)]  # one tokenizer may have skipped a row
+    rows = [
+        row for row in inputs.held_out if all(row.id in reports for reports in found)
+    ]  # one tokenizer may have skipped a row
     if not rows:
         raise InputError(f"{config.data.eval}: no prompt is short enough for all of the models")
     texts = [answer.text for reports in found for row in rows for answer in reports[row.id].answers]
+    texts += [code.text() for code in inputs.rewards.values()]
     expected = answer_tags(tags, (json.dumps(row.prompt, ensure_ascii=False) for row in rows), texts)
     summaries: list[Metrics] = []
     lines = []

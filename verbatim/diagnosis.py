@@ -46,7 +46,8 @@ def diagnose(
         return []
 
     tags = tokenizer.frozen.tags
-    expected = answer_tags(tags, (s.prompt for s in samples), (s.text for s in samples))
+    evidence = [*(s.text for s in samples), *(code.text() for code in rewards.values())]
+    expected = answer_tags(list(tags), (s.prompt for s in samples), evidence)
     for reward in config.rewards:
         if reward.function == "tag_format":  # it says which tags an answer needs, whatever the prompts hold
             expected = rewards[reward.name].options["tags"]
@@ -88,6 +89,14 @@ def _cause(
         )
     absent = [tag for tag in tags if not any(tag in sample.text for sample in samples)]
     is_cut = fmean(sample.truncated for sample in samples) > 0.8
+    asked = [tag for tag in absent if any(tag in sample.prompt for sample in samples)]
+    if (
+        absent == asked != []
+        and absent != tags
+        and not is_cut
+        and any(r.function == "tag_format" for r in config.rewards)
+    ):
+        return f"tag_format demands {', '.join(asked)}, which only prompts have. List the others in its options.tags"
     if absent and (len(absent) == len(tags) or not is_cut):
         return (
             f"the model never writes {', '.join(absent)}. Teach the tags with `verbatim sft` and start from that run; "

@@ -93,6 +93,8 @@ def _fold(adapted: Model) -> Model:
 def _save(model: Model, source: Source, frozen: FrozenTokenizer, folder: Path) -> None:
     model.generation_config = GenerationConfig() if model.generation_config is None else model.generation_config
     model.generation_config.eos_token_id = frozen.fields()["stop_ids"] or None
+    if type(model).__module__.startswith("transformers."):  # the code that it points to is not needed, and not copied
+        vars(model.config).pop("auto_map", None)
     model.save_pretrained(folder, max_shard_size="5GB")
     frozen.write(folder)
     for path in filter(None, (fetch(source.base, name) for name in COMPANIONS)):

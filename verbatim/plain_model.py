@@ -8,13 +8,14 @@ from peft import PeftModel
 from common.adapters import Contents
 from common.errors import InputError
 from common.frozen import FrozenTokenizer
-from common.models import Model, digest, grow, load_model
+from common.models import Model, grow, load_model
 from common.source import Source
+from common.weight_files import digest
 
 
 def load_plain(source: Source, tokenizer: FrozenTokenizer, dtype: torch.dtype, device: str) -> Model:
     model = load_model(source.base, dtype, device, 0)
-    source.verify(digest(model) if dtype != torch.float16 else None)  # the digest needs bf16's range
+    source.verify(digest(source.base))
     if not source.adapter:
         return model
     # Whole matrices in the adapter have the size that its author resized the model to, which may be smaller.
@@ -24,7 +25,9 @@ def load_plain(source: Source, tokenizer: FrozenTokenizer, dtype: torch.dtype, d
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
-            warnings.filterwarnings("ignore", ".*(fan_in_fan_out|tie_word_embeddings)")
+            warnings.filterwarnings(
+                "ignore", ".*(fan_in_fan_out|tie_word_embeddings|unexpected adapter keys.*modules_to_save)"
+            )
             return PeftModel.from_pretrained(model, str(source.adapter), torch_device=device).eval()
     except (ValueError, RuntimeError, IndexError, KeyError, TypeError, UserWarning) as error:
         raise InputError(

@@ -52,7 +52,14 @@ def with_absolute_folder(config: Config) -> Config:
 
 def known_tags(models: Sequence[ModelConfig]) -> list[str]:
     """Those that the models inherit, and those that their settings add."""
-    inherited = [tag for model in models if (frozen := Source.of(model).frozen()) for tag in frozen.tags]
+    inherited: list[str] = []
+    for source in map(Source.of, models):
+        if frozen := source.frozen():
+            inherited += frozen.tags
+        elif source.adapter:
+            from common.freezing import from_files  # here, as it loads transformers
+
+            inherited += from_files(source).tags
     return list(dict.fromkeys([*inherited, *(tag for model in models for tag in model.tags)]))
 
 

@@ -36,7 +36,7 @@ def pieces(frozen: FrozenTokenizer, texts: Iterable[str]) -> dict[str, list[int]
     return {text: plain.encode(text, add_special_tokens=False).ids for text in texts}
 
 
-def differences(ours: FrozenTokenizer, theirs: FrozenTokenizer, with_template: bool = True) -> list[str]:
+def differences(ours: FrozenTokenizer, theirs: FrozenTokenizer) -> list[str]:
     here, there = added_tokens(ours), added_tokens(theirs)
 
     def describe(token: Added | None) -> str:
@@ -52,6 +52,4 @@ def differences(ours: FrozenTokenizer, theirs: FrozenTokenizer, with_template: b
     a, b = ours.fields(), theirs.fields()
     for name in ("stop_ids", "special_tokens"):
         found += [f"the {name} are {a[name]} here and {b[name]} there"] * (a[name] != b[name])
-    if with_template:
-        found += [f"the {name} differs" for name in ("chat_template", "template_options") if name in parts]
-    return found
+    return found + ["the chat template differs"] * (ours.portable_template() != theirs.portable_template())

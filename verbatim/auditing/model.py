@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,13 @@ import torch
 from common.config import ModelConfig
 from common.data import PromptRow
 from common.demonstrations import demonstration
-from common.freezing import freeze, from_files
+from common.freezing import as_it_is, freeze, from_files, is_structural
 from common.frozen import FrozenTokenizer
 from common.hub import read_model_config
 from common.messages import LOW_TAG_PROBABILITY, Likelihood
 from common.source import Source
 from common.tokenizer import Tokenizer
+from common.weight_files import digest
 from verbatim.auditing import code
 from verbatim.auditing.added_tokens import added_tokens, differences, paired, pieces
 from verbatim.auditing.report import AuditResult, Finding, Token
@@ -38,13 +40,15 @@ def audit(
 ) -> AuditResult:
     hits, unread = code.scan(folder) if folder else ([], [])
     source = Source.of(settings)
-    source.verify()
-    frozen = freeze(source.model)
-    tokenizer, added = Tokenizer(frozen), added_tokens(frozen)
-    # A new padding or end token is meant to be special.
-    structural = {*frozen.fields()["special_tokens"].values(), *map(tokenizer.piece, tokenizer.stop_ids)}
-    wanted = dict.fromkeys([*frozen.tags, *named, *([] if frozen.tags or named else paired(added))])
-    tags = {text: added[text].id for text in wanted if text in added and text not in structural}
+    source.verify(digest(source.base))
+    frozen = as_it_is(source)
+    tokenizer, added = Tokenizer(freeze(source.model)), added_tokens(frozen)  # the first has --template
+    structural = partial(is_structural, frozen.fields(), {text for text, token in added.items() if token.special})
+    # A model has pairs of its own, such as for tool calls, so data narrows the guess to those that it uses.
+    written = "".join(str((row.prompt, row.completion)) for row in rows)
+    guessed = [text for text in paired(added) if (text in written or not rows) and not structural(text)]
+    wanted = dict.fromkeys([*frozen.tags, *named] or guessed)
+    tags = {text: added[text].id for text in wanted if text in added}
 
     vocabulary, parts = Vocabulary(source, tags.values()), pieces(frozen, added)
     fits = all(token < vocabulary.rows for token in tags.values())
@@ -69,7 +73,9 @@ def audit(
     ]
     if vocabulary.tie_is_false:
         message = "the config ties the head to the embedding, but the files hold two different matrices"
-        findings.append(Finding("tying", True, message, "Set tie_word_embeddings to false, or vLLM drops the head"))
+        findings.append(
+            Finding("tying", True, message, "Set tie_word_embeddings to false: some programs drop the head")
+        )
     if not tokenizer.stop_ids:
         findings.append(Finding("stopping", True, "the model has no end token", "Set eos_token_id in its config"))
     measured = any(token.count for token in tokens)
@@ -160,10 +166,10 @@ def _drift_findings(
         yield finding(f"the adapter has trained rows for IDs from {min(lost)} on, which its tokenizer lacks")
     elif vocabulary.rows > vocabulary.base_rows and frozen.id_count <= vocabulary.base_rows:
         yield finding(f"the adapter grew the embedding to {vocabulary.rows} rows, but its tokenizer adds no token")
-    if (stored := source.frozen()) and (found := differences(from_files(source), stored, with_template=False)):
+    if (stored := source.frozen()) and (found := differences(from_files(source), stored)):
         yield finding("the tokenizer files (here) are no longer the tokenizer that was trained with (there):", found)
     if against:
-        other = freeze(ModelConfig(name=against, trust_remote_code=source.model.trust_remote_code))
+        other = as_it_is(Source.of(ModelConfig(name=against, trust_remote_code=source.model.trust_remote_code)))
         if found := differences(frozen, other):
             yield finding(f"this tokenizer (here) differs from that of {against} (there):", found)
         else:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from common.adapters import Contents
 from common.source import Source
-from common.vocabulary_files import Side, is_tied, read_matrices, side_of
+from common.vocabulary_files import Side, claims_tie, is_tied, read_matrices, side_of
 
 # Relative to a row's length. Storing it in bf16 moves it by 0.002, and training by 0.06 or more.
 UNMOVED = 0.01
@@ -29,9 +29,7 @@ class Vocabulary:
         self._saved_modules = source.adapter_config.get("modules_to_save") or []
         saved = self._adapter.matrices if self._adapter else {}
         self.is_tied = is_tied(source.base)
-        self.tie_is_false = (
-            self.is_tied and "output" in self._base and not torch.equal(self._base["input"], self._base["output"])
-        )
+        self.tie_is_false = claims_tie(source.base) and not self.is_tied
         # `modules_to_save` makes a copy of one side, and leaves the other as it was.
         trained = {side for side in ("input", "output") if self._trains_whole(side)}
         shares = self.is_tied and (not trained or source.adapter_config.get("ensure_weight_tying"))
@@ -62,7 +60,7 @@ class Vocabulary:
     def _start(self, side: Side, row: Tensor, pieces: Sequence[int]) -> str | None:
         row, matrix = row.float(), self._matrices[side]
         starts = [("zero", torch.zeros_like(row)), *(("the mean row", mean) for mean in self._means[side])]
-        if pieces := [piece for piece in pieces if piece < len(matrix)]:
+        if len(pieces := [piece for piece in pieces if piece < len(matrix)]) > 1:  # one piece is the token itself
             starts.append(("the mean of its pieces", matrix[pieces].float().mean(0)))
         length = max(float(row.norm()), float(self._means[side][0].norm()))
         return next((name for name, start in starts if (row - start).norm() <= UNMOVED * length), None)
