@@ -208,7 +208,7 @@ def test_top_k_and_top_p_narrow_an_evaluations_samples(make_pair, frozen, engine
     shares = np.exp([own_logprobs(pair.trainer.policy.model, row, frozen.id_count).item() for row in rows])
     ranked = np.argsort(-shares)
     request = Request((1, 2, 3), tuple(range(80)), 1, 1.0)
-    top_k, top_p = pair.generate(replace(request, top_k=3), replace(request, top_p=shares[ranked[0]] * 1.05))
+    top_k, top_p = pair.generate(replace(request, top_k=3), replace(request, top_p=float(shares.max()) * 1.05))
     assert {sample.token_ids[0] for sample in top_k} == set(ranked[:3])
     assert {sample.token_ids[0] for sample in top_p} == set(ranked[:2])
 

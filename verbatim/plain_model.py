@@ -26,7 +26,7 @@ def load_plain(source: Source, tokenizer: FrozenTokenizer, dtype: torch.dtype, d
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")
             warnings.filterwarnings(
-                "ignore", ".*(fan_in_fan_out|tie_word_embeddings|unexpected adapter keys.*modules_to_save)"
+                "ignore", ".*(fan_in_fan_out|tie_word_embeddings|unexpected.*(modules_to_save|lm_head))"
             )
             return PeftModel.from_pretrained(model, str(source.adapter), torch_device=device).eval()
     except (ValueError, RuntimeError, IndexError, KeyError, TypeError, UserWarning) as error:
