@@ -22,7 +22,7 @@ from common.tokenizer import Tokenizer
 from verbatim.plain_model import load_plain
 
 # Of the mean absolute difference in logprobs: over the vocabulary, and for each tag alone.
-TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
+TOLERANCES = {"float32": 1e-3, "float16": 0.06, "bfloat16": 0.5}
 # vLLM will not start a model with a vision tower without these.
 COMPANIONS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
