@@ -52,6 +52,11 @@ def load_config(
     if command in ("train", "eval") and not config.rewards:
         other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
         raise InputError(f"{_place(('rewards',), places)}: rewards: `verbatim {command}` needs at least one{other}")
+    if command == "sft" and config.rewards:
+        raise InputError(
+            f"{_place(('rewards',), places)}: rewards: `verbatim sft` uses none. For GRPO use `verbatim train`; "
+            "for SFT on this config's data, add rewards=[] and another run.dir"
+        )
 
     def locate(key: Key, path: str | Path) -> Path:
         # The shell completes a path from the current folder, so an override is looked for there first.

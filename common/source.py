@@ -28,6 +28,8 @@ class Source:
     def of(cls, model: ModelConfig) -> "Source":
         model = model.model_copy(update={"name": _last_checkpoint(model.name)})
         if not (path := fetch(model, ADAPTER_CONFIG)):
+            if not Path(model.name).is_dir():
+                fetch(model, "config.json", required=True)
             return cls(model, model)
         try:
             config = dict(json.loads(path.read_bytes()))
@@ -86,8 +88,8 @@ class Source:
         )
 
 
-def fetch(model: ModelConfig, name: str) -> Path | None:
-    """One of the model's files, if it has it. Why a hub cannot be reached is reported when the model is loaded."""
+def fetch(model: ModelConfig, name: str, required: bool = False) -> Path | None:
+    """One of the model's files, if it has it."""
     if (folder := Path(model.name)).is_dir():
         return folder / name if (folder / name).is_file() else None
     from huggingface_hub import hf_hub_download
@@ -95,15 +97,21 @@ def fetch(model: ModelConfig, name: str) -> Path | None:
 
     try:
         return Path(hf_hub_download(model.name, name, revision=model.revision))
-    except (EntryNotFoundError, OSError, ValueError):
-        return None
+    except (EntryNotFoundError, OSError, ValueError) as error:
+        if not required:
+            return None
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"there is no folder {model.name}, and no such model could be fetched from the hub. If it is an earlier "
+            f"stage's run.dir, run that stage first.\n{cause}"
+        ) from None
 
 
 def _last_checkpoint(name: str) -> str:
     if not (Path(name) / MARKER).exists():
         return name
     if not (steps := checkpoint_steps(Path(name))):
-        raise InputError(f"{name} is a run that has no checkpoint yet")
+        raise InputError(f"{name} is a run that has no checkpoint yet; run its command again until it has")
     return str(checkpoint_path(Path(name), steps[-1]))
 
 

@@ -59,7 +59,7 @@ def test_sft_teaches_the_tags_and_says_how_well(taught):
     assert "warning" not in taught.output
     rows = pq.read_table(taught.sft.dir / "trajectories").to_pylist()
     assert taught.sft.metrics[-1]["num_tokens"] == sum(len(row["token_ids"]) for row in rows)
-    assert verbatim.audit(taught.sft.dir, data=taught.folder / "eval.jsonl", chat=True).verdict == "pass"
+    assert verbatim.audit(taught.sft.dir, data=taught.folder / "eval.jsonl").verdict == "pass"
 
 
 def test_sft_resumes_to_the_same_weights_and_is_no_grpo_run(taught, tmp_path):
@@ -69,6 +69,15 @@ def test_sft_resumes_to_the_same_weights_and_is_no_grpo_run(taught, tmp_path):
     assert (resumed.checkpoint / name).read_bytes() == (taught.sft.checkpoint / name).read_bytes()
     with pytest.raises(InputError, match="command: was 'sft', is now 'train'"):
         verbatim.train(taught.config, [f"run.dir={run}"])
+
+
+def test_the_wrong_command_and_a_missing_stage_are_named(taught):
+    with pytest.raises(InputError, match="For GRPO use `verbatim train`"):
+        verbatim.sft(taught.config, taught.grpo)
+    with pytest.raises(InputError, match="there is no folder runs/sfft"):
+        verbatim.train(taught.config, [*taught.grpo, "model.name=runs/sfft"])
+    with pytest.raises(InputError, match="did you mean <hypothesis>"):
+        verbatim.train(taught.config, [*taught.grpo, "rewards=[{function: f1, options: {inside: <hypotesis>}}]"])
 
 
 def test_sft_warns_when_a_tag_is_still_unlikely(taught, tmp_path, capsys):

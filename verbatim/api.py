@@ -90,7 +90,11 @@ def audit(
     settings = _model(model, base, trust_remote_code).model_copy(update={"chat_template": template and Path(template)})
     other = _model(against).name if against else None
     from common.data import read_rows
+    from verbatim.run_folder import stored_settings
 
+    if not (chat or system):  # a run knows how its own rows were read
+        own = stored_settings(Path(settings.name)).get("data", {})
+        chat, system = bool(own.get("chat")), own.get("system")
     rows = read_rows(Path(data), DataConfig(train=Path(data), chat=chat, system=system or None), True) if data else []
     from verbatim.auditing.model import audit
 

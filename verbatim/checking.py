@@ -91,7 +91,8 @@ def _describe_data(printer: Printer, config: Config, prepared: Prepared, tokeniz
         places = {"prompts": sum(tag in str(row.prompt) for row in rows)}
         if rows[0].completion:
             places["answers"] = sum(tag in str(row.completion) for row in rows)
-        printer.say(f"tag        {tag} ({token}): in " + " and ".join(f"{n} {name}" for name, n in places.items()))
+        counts = [f", in {count} {name}" for name, count in places.items() if count]
+        printer.say(f"tag        {tag} ({token}){''.join(counts)}")
         if rows[0].completion and not any(places.values()):
             printer.warn(f"{tag} is in no row, so it will not be learned")
 

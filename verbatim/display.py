@@ -63,10 +63,9 @@ class Display(Printer):
         weakest = "  weakest tag {:.3f} {}".format(*min(found)) if found else ""
         self._step(metrics, f"loss {metrics['loss']:.3f}{weakest}")
 
-    def held_out(self, name: str, step: int, record: Metrics) -> None:
-        self.say(
-            f"held-out {name} after step {step}: {number(record[f'eval_{name}'])} on {record['rows']} rows", "bold"
-        )
+    def held_out(self, name: str, step: int, record: Metrics, best: float | None = None) -> None:
+        figure = number(record[f"eval_{name}"]) + ("" if best is None else f" of {best:g}")
+        self.say(f"held-out {name} after step {step}: {figure} on {record['rows']} rows", "bold")
         for example in record.get("examples", []):
             self.prompt(example["prompt"])
             self.answer(example["completion"], example["reward"])

@@ -77,7 +77,7 @@ class Grpo:
         ]
         record = {"rows": len(tasks), **{f"eval_{k}": value for k, value in summary.items()}, "examples": examples}
         self.display.reward_errors(reports)
-        self.display.held_out("reward", step, record)
+        self.display.held_out("reward", step, record, self.config.max_reward)
         return record
 
     def judge(self, metrics: Metrics) -> None:

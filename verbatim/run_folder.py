@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +138,15 @@ def inspect_folder(config: Config, command: Command) -> int:
     if step or archive_steps(path):
         require_same_run(config, command)
     return step
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """The config of the run that this is, or is a checkpoint of. It is empty for any other folder."""
+    for run in (folder, folder.parent.parent):
+        with suppress(OSError, yaml.YAMLError, TypeError, ValueError):
+            if (run / MARKER).exists():
+                return dict(yaml.safe_load((run / "config.yaml").read_bytes()))
+    return {}
 
 
 def _line(record: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -129,6 +130,9 @@ def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:
     try:
         if unknown := options.keys() - known:
             raise ValueError(f"it has no option {min(unknown)!r}; use {', '.join(sorted(known))}")
+        inside = options.get("inside")
+        if isinstance(inside, str) and inside not in tags and (close := get_close_matches(inside, tags, 1, 0.8)):
+            raise ValueError(f"options.inside: {inside} is not one of the model's tags; did you mean {close[0]}?")
         function(completions=[], answer=[], **options)  # on no completions, it only checks its options
     except ValidationError as error:
         fault = error.errors()[0]

@@ -148,9 +148,7 @@ def _tag_findings(tags: Sequence[Token], new: set[str], has_data: bool) -> Itera
     if low := [token for token in tags if token.probability is not None and not is_excused(token)]:
         figures = printable(", ".join(f"{token.text} {token.probability:.2g}" for token in low))
         message = f"the probability where the tag belongs is below {LOW_TAG_PROBABILITY} for {figures}"
-        remedy = (
-            "Train their rows, for longer or at a higher rate, and check that IDs and template are those of training"
-        )
+        remedy = "Check that the rows are read as in training (--chat, --system, --template). If so, train for longer"
         yield Finding("low_probability", True, message, remedy)
 
 

@@ -69,5 +69,6 @@ def show(result: AuditResult) -> None:
 
 def _cells(token: Token) -> list[str]:
     rows = [f"{row['origin']}" + (f", still {row['start']}" if row["start"] else "") for row in token.rows.values()]
+    rows = [row if token.is_tag else row.replace("left out", "model") for row in rows]
     flags = ["yes" if flag else "no" for flag in (token.is_tag, token.special)]
     return [str(token.id), token.text, *flags, *rows, number(token.probability)]
