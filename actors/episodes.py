@@ -4,17 +4,22 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-
+from actors.dialogue import Dialogue, Played
 from actors.engines import Engine, Request, Sample
 from actors.reward_pool import RewardPool
 from actors.reward_worker import Call, Score
-from actors.tasks import Answer, GroupReport, GroupTask
+from actors.tasks import Answer, GroupReport, GroupTask, ToolUse
 from common.chat import prompt_ids
-from common.config import Config, RewardConfig
+from common.config import ENVIRONMENT, Config
+from common.conversation import Turn, to_rows
+from common.drift import Drift
+from common.groups import derive_seed
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, Row
+
+EPISODES_FOR_DRIFT = 2  # of each group
 
 
 @dataclass(frozen=True)
@@ -23,51 +28,72 @@ class Player:
     tokenizer: Tokenizer
     engine: Engine
     rewards: RewardPool
+    dialogue: Dialogue | None = None
 
     async def sample(self, task: GroupTask) -> tuple[list[int], list[Sample]]:
         prompt = prompt_ids(self.tokenizer, task.row)
-        watch = self._has_stop_string if self.config.rollout.stop else None
-        request = Request(tuple(prompt), task.seeds, task.max_tokens, task.temperature, watch, task.top_p, task.top_k)
-        return prompt, await self.engine.generate(request)
+        return prompt, await self._generate(task, prompt, task.seeds, task.max_tokens)
 
     async def play(self, task: GroupTask) -> tuple[Group, GroupReport]:
         started = time.perf_counter()
-        prompt, samples = await self.sample(task)
-        sampled = time.perf_counter()
-        texts = [self.tokenizer.text(sample.token_ids) for sample in samples]
-        rewards = self.config.rewards
-        columns = _reward_columns(task, samples, texts)
-        outcomes = await asyncio.gather(*(self.rewards.score(Call(r.name, columns, task.state)) for r in rewards))
+        plays = await self._play_all(task)
+        seconds = time.perf_counter() - started
+        columns = _reward_columns(task, plays)
+        calls = [Call(reward.name, columns, task.state) for reward in self.config.rewards]
+        outcomes = await asyncio.gather(*map(self.rewards.score, calls))
         episodes, errors = [], []
-        for sample, *scores in zip(samples, *(outcome.scores for outcome in outcomes), strict=True):
-            named = {reward.name: score for reward, score in zip(rewards, scores, strict=True)}
-            errors += [(name, score.error) for name, score in named.items() if score.error]
+        for index, played in enumerate(plays):
+            scores = {call.reward: outcome.scores[index] for call, outcome in zip(calls, outcomes, strict=True)}
+            scores |= {ENVIRONMENT: played.score} if self.config.environment else {}
+            errors += [(name, score.error) for name, score in scores.items() if score.error]
             episodes.append(
                 Episode(
-                    rows=(to_row(prompt, sample),),
-                    reward=total_reward(rewards, scores),
-                    trainable=not (self.config.train.mask_truncated and sample.finish_reason == "length"),
-                    finish_reason=sample.finish_reason,
-                    reward_values={name: score.value for name, score in named.items()},
-                    extras={name: value for score in scores for name, value in score.extras.items()},
+                    rows=to_rows(played.turns),
+                    reward=total_reward(self.config.reward_weights, scores),
+                    trainable=not (self.config.train.mask_truncated and played.finish_reason == "length"),
+                    finish_reason=played.finish_reason,
+                    reward_values={name: score.value for name, score in scores.items()},
+                    extras={name: value for score in scores.values() for name, value in score.extras.items()},
                 )
             )
-        answers = [Answer(t, s.token_ids, e.extras) for t, s, e in zip(texts, samples, episodes, strict=True)]
-        tags = self.tokenizer.frozen.tags
+        sampled = columns["completion_ids"]
         report = GroupReport(
             rewards=[episode.reward for episode in episodes],
-            reward_values={r.name: [episode.reward_values[r.name] for episode in episodes] for r in rewards},
-            prompt_length=len(prompt),
-            lengths=[len(sample.token_ids) for sample in samples],
-            truncated=[sample.finish_reason == "length" for sample in samples],
+            reward_values={name: [e.reward_values[name] for e in episodes] for name in self.config.reward_weights},
+            tokens=sum(len(row.token_ids) for episode in episodes for row in episode.rows),
+            lengths=list(map(len, sampled)),
+            truncated=[played.finish_reason == "length" for played in plays],
             errors=errors,
             logged=[entry for outcome in outcomes for entry in outcome.logged],
-            tag_counts={tag: sum(token in sample.token_ids for sample in samples) for tag, token in tags.items()},
-            distinct=len(set(texts)),
-            answers=answers if task.wants_answers else [],
-            generation_s=sampled - started,
+            tag_counts={tag: sum(token in ids for ids in sampled) for tag, token in self.tokenizer.frozen.tags.items()},
+            distinct=len(set(map(tuple, sampled))),
+            drift=Drift.of(self.tokenizer, [t.ids for played in plays[:EPISODES_FOR_DRIFT] for t in played.turns]),
+            tool_use=_tool_use(plays, episodes) if self.dialogue else None,
+            answers=list(map(_answer, plays, episodes)) if task.wants_answers else [],
+            generation_s=seconds,
         )
         return Group(task.id, task.row.id, tuple(episodes)), report
+
+    async def _play_all(self, task: GroupTask) -> list[Played]:
+        if self.dialogue:
+            return await asyncio.gather(
+                *(self.dialogue.play(task.row, partial(self._turn, task, s)) for s in task.seeds)
+            )
+        prompt, samples = await self.sample(task)
+        plays = [Played() for _ in samples]
+        for played, sample in zip(plays, samples, strict=True):
+            played.add(prompt, sample, self.tokenizer.text(sample.token_ids))
+        return plays
+
+    async def _turn(self, task: GroupTask, seed: int, context: Sequence[int], number: int, room: int) -> Sample:
+        [sample] = await self._generate(task, context, (derive_seed(seed, number),), min(room, task.max_tokens))
+        return sample
+
+    async def _generate(self, task: GroupTask, ids: Sequence[int], seeds: tuple[int, ...], most: int) -> list[Sample]:
+        watch = self._has_stop_string if self.config.rollout.stop else None
+        return await self.engine.generate(
+            Request(tuple(ids), seeds, most, task.temperature, watch, task.top_p, task.top_k)
+        )
 
     def _has_stop_string(self, ids: Sequence[int]) -> bool:
         stops = self.config.rollout.stop
@@ -77,26 +103,40 @@ class Player:
 
 
 def to_row(prompt: Sequence[int], sample: Sample) -> Row:
-    counts = [len(prompt), len(sample.token_ids)]
-    return Row(
-        token_ids=np.array([*prompt, *sample.token_ids], np.int32),
-        loss_mask=np.repeat(np.array([0, 1], np.uint8), counts),
-        logprobs=np.pad(np.array(sample.logprobs, np.float32), (len(prompt), 0)),
-        policy_versions=np.repeat(np.array([-1, sample.version], np.int32), counts),
+    return to_rows([Turn(prompt, sample.token_ids, sample.logprobs, sample.version)])[0]
+
+
+def total_reward(weights: dict[str, float], scores: dict[str, Score]) -> float | None:
+    """A function that abstains drops out of the sum. One that fails leaves no sum, or failure would count as 0."""
+    terms = [weights[name] * score.value for name, score in scores.items() if score.value is not None]
+    return sum(terms) if terms and not any(score.error for score in scores.values()) else None
+
+
+def _reward_columns(task: GroupTask, plays: Sequence[Played]) -> dict[str, list]:
+    shared = task.row.columns | {"prompts": task.row.prompt}
+    is_chat = not isinstance(task.row.prompt, str)
+    columns: dict[str, list] = {name: [value] * len(plays) for name, value in shared.items()} | {
+        "completions": [played.messages if is_chat else played.messages[0]["content"] for played in plays],
+        "completion_ids": [played.sampled for played in plays],
+        "finish_reasons": [played.finish_reason for played in plays],
+    }
+    copies = [played.environment for played in plays]
+    return columns | {"environments": copies} if any(copies) else columns
+
+
+def _answer(played: Played, episode: Episode) -> Answer:
+    earlier = played.messages[:-1]
+    return Answer(
+        played.messages[-1]["content"], played.sampled, played.finish_reason, episode.extras, earlier, episode.rows
     )
 
 
-def total_reward(rewards: Sequence[RewardConfig], scores: Sequence[Score]) -> float | None:
-    """A function that abstains drops out of the sum. One that fails leaves no sum, or failure would count as 0."""
-    terms = [r.weight * score.value for r, score in zip(rewards, scores, strict=True) if score.value is not None]
-    return sum(terms) if terms and not any(score.error for score in scores) else None
-
-
-def _reward_columns(task: GroupTask, samples: Sequence[Sample], texts: Sequence[str]) -> dict[str, list]:
-    shared = task.row.columns | {"prompts": task.row.prompt}
-    is_chat = not isinstance(task.row.prompt, str)
-    return {name: [value] * len(samples) for name, value in shared.items()} | {
-        "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text in texts],
-        "completion_ids": [sample.token_ids for sample in samples],
-        "finish_reasons": [sample.finish_reason for sample in samples],
-    }
+def _tool_use(plays: Sequence[Played], episodes: Sequence[Episode]) -> ToolUse:
+    return ToolUse(
+        turns=sum(len(played.turns) for played in plays),
+        rows=sum(len(episode.rows) for episode in episodes),
+        at_turn_limit=sum(played.finish_reason == "max_turns" for played in plays),
+        calls=sum(played.calls for played in plays),
+        errors=[error for played in plays for error in played.tool_errors],
+        cut_replies=sum(played.cut_replies for played in plays),
+    )

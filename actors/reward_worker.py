@@ -5,6 +5,7 @@ import inspect
 import json
 import math
 import os
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,6 +82,8 @@ class RewardWorker:
     def _start(self, call: Call) -> tuple[Any, "_Log"]:
         log = _Log(call.size)
         given = call.columns | {"trainer_state": call.state, "log_extra": log.extra, "log_metric": log.metric}
+        if "environments" in given:  # made by the tool worker
+            given["environments"] = [copy and pickle.loads(copy) for copy in call.columns["environments"]]
         accepted = self._accepted[call.reward]
         given = {name: value for name, value in given.items() if accepted is None or name in accepted}
         try:

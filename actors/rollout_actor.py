@@ -14,6 +14,8 @@ import ray
 from actors.engines import EngineSettings, create_engine
 from actors.reward_pool import RewardPool
 from actors.tasks import GroupReport, GroupTask
+from actors.tool_pool import ToolPool
+from actors.tool_worker import Toolkit
 from actors.user_code import UserCode
 from common.config import Config
 from common.hardware import Hardware
@@ -41,14 +43,25 @@ class RolloutActor:
         if hardware.threads:
             os.environ["OMP_NUM_THREADS"] = str(hardware.threads)
 
-    async def load_rewards(self, rewards: Mapping[str, UserCode], columns: Sequence[str]) -> None:
+    async def load_code(self, rewards: Mapping[str, UserCode], toolkit: Toolkit, columns: Sequence[str]) -> None:
+        # Copying an environment takes time, so it is done only if a reward may read it.
+        may_read = any("environments" in code.text() for code in rewards.values() if code.files) or any(
+            not (code.files or code.source.startswith("actors.")) for code in rewards.values()
+        )
+        self._copies_environment = bool(toolkit.environments) and may_read
+        columns = [*columns, *["environments"] * self._copies_environment]
         self._rewards = RewardPool(rewards, columns, self._config.scoring, self._scratch / "code")
-        await self._rewards.start()
+        self._tools = ToolPool(toolkit, self._config.episode.timeout_s, self._scratch / "code")
+        await asyncio.gather(
+            *(pool.start() for pool, used in ((self._rewards, rewards), (self._tools, toolkit)) if used)
+        )
 
     async def start(self, tokenizer_actor: Any, learner: Any, max_length: int) -> str:
         """Returns the engine's name."""
-        from actors.episodes import Player  # here, so that the run loop loads no transformers
+        from actors.dialogue import Dialogue  # here, so that the run loop loads no transformers
+        from actors.episodes import Player
         from common.adapters import Adapter
+        from common.parsing import Parser
         from common.tokenizer import Tokenizer
         from common.weight_files import digest
 
@@ -73,7 +86,12 @@ class RolloutActor:
         if adapter:
             adapter.write_for_engine(self._scratch / "adapter")
             await self._engine.load(self._scratch / "adapter", 0)
-        self._player = Player(config, tokenizer, self._engine, self._rewards)
+        dialogue = None
+        if config.has_turns:
+            dialogue = Dialogue(
+                config.episode, tokenizer, Parser(tokenizer), self._tools, max_length, self._copies_environment
+            )
+        self._player = Player(config, tokenizer, self._engine, self._rewards, dialogue)
         return self._engine.name
 
     async def collect(self, tasks: Sequence[GroupTask]) -> list[GroupReport]:

@@ -5,7 +5,9 @@ from typing import Any
 
 from actors.reward_worker import TrainerState
 from common.data import PromptRow
+from common.drift import Drift
 from common.groups import GroupId
+from common.trajectory import Row
 
 
 @dataclass(frozen=True)
@@ -25,19 +27,36 @@ class GroupTask:
 class Answer:
     text: str
     token_ids: list[int]
+    finish_reason: str
     extras: dict[str, Any]
+    earlier: list[dict[str, Any]]  # the messages between the prompt and this, the last one
+    rows: tuple[Row, ...]
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """Sums over a group's episodes."""
+
+    turns: int
+    rows: int
+    at_turn_limit: int
+    calls: int
+    errors: list[str]
+    cut_replies: int
 
 
 @dataclass(frozen=True)
 class GroupReport:
     rewards: list[float | None]
     reward_values: dict[str, list[float | None]]
-    prompt_length: int
-    lengths: list[int]
+    tokens: int  # in all of its rows
+    lengths: list[int]  # sampled tokens
     truncated: list[bool]
     errors: list[tuple[str, str]]  # a reward's name and what went wrong, for each completion that it failed on
     logged: list[tuple[str, float]]  # from the rewards' calls to `log_metric`
     tag_counts: dict[str, int]  # the completions that have each tag
     distinct: int  # how many different completions there are
+    drift: Drift
+    tool_use: ToolUse | None
     answers: list[Answer]
     generation_s: float

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from common.config import ModelConfig
+from common.config import History, ModelConfig
 from common.data import PromptRow
 from common.errors import InputError
 from common.frozen import FrozenTokenizer
@@ -21,12 +21,13 @@ from common.trajectory import Group, to_table
 
 @ray.remote
 class TokenizerActor:
-    def start(self, model: ModelConfig, stored: FrozenTokenizer | None) -> int | None:
+    def start(self, model: ModelConfig, stored: FrozenTokenizer | None, history: History = "buffer") -> int | None:
         """Freezes the model's tokenizer, or serves a resumed run's bytes. Returns the model's context length."""
         from common.freezing import freeze  # here, so that the run loop loads no transformers
         from common.hub import read_model_config
         from common.tokenizer import Tokenizer
 
+        self._history = history
         self._tokenizer = Tokenizer(stored or freeze(model))
         config = read_model_config(Source.of(model).base).get_text_config()
         self._rows = max(config.vocab_size, self._tokenizer.frozen.rows_needed)
@@ -43,13 +44,20 @@ class TokenizerActor:
         lengths = []
         for row in rows:
             if row.completion:
-                sequences = [part.token_ids.tolist() for part in demonstration(self._tokenizer, row).rows]
+                sequences = [
+                    part.token_ids.tolist() for part in demonstration(self._tokenizer, row, self._history).rows
+                ]
             else:
                 sequences = [prompt_ids(self._tokenizer, row)]
             if (highest := max(map(max, sequences))) >= self._rows:
                 raise InputError(f"{row.place}: the row has token {highest}, for which the model has no embedding")
             lengths.append(max(map(len, sequences)))
         return lengths
+
+    def require_turns(self, tools: bool, user: bool) -> None:
+        from common.turn_support import require_turns
+
+        require_turns(self._tokenizer, tools, user)
 
     def demonstrate(self, rows: Mapping[GroupId, PromptRow], learner: Any) -> None:
         ray.get([learner.push.remote(self._table(group, row)) for group, row in rows.items()])
@@ -60,5 +68,5 @@ class TokenizerActor:
     def _table(self, group: GroupId, row: PromptRow) -> pa.Table:
         from common.demonstrations import demonstration
 
-        episodes = (demonstration(self._tokenizer, row),)
+        episodes = (demonstration(self._tokenizer, row, self._history),)
         return to_table(Group(group, row.id, episodes), self._tokenizer.frozen.fingerprint)

@@ -19,7 +19,9 @@ NonNegative = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
 LossName = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
 Command = Literal["train", "sft", "eval"]
+History = Literal["buffer", "template"]
 
+ENVIRONMENT = "environment"  # the name of its reward
 BUILT_IN_REWARDS = ("tag_format", "exact_match", "f1", "math_equivalence")
 
 
@@ -53,6 +55,7 @@ class ModelConfig(Section):
     lora: LoraConfig | None = LoraConfig.model_validate({})
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     chat_template: Path | None = None
+    response_template: Path | None = None
     template_options: dict[str, Any] = {}
     trust_remote_code: bool = False
 
@@ -135,6 +138,15 @@ class RolloutConfig(Section):
     vllm: dict[str, Any] = {}
 
 
+class EpisodeConfig(Section):
+    history: History = "buffer"
+    max_turns: PositiveInt = 8
+    max_tokens: PositiveInt | None = None
+    max_reply_tokens: PositiveInt = 1024
+    timeout_s: Positive = 60
+    max_reward: float | None = None
+
+
 class TrainConfig(Section):
     steps: PositiveInt
     lr: Positive
@@ -209,6 +221,9 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig
     rewards: list[RewardConfig] = []
+    tools: list[Text] = []
+    environment: Text | dict[Text, Text] | None = None
+    episode: EpisodeConfig = EpisodeConfig()
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig.model_validate({})
     train: TrainConfig
@@ -230,7 +245,21 @@ class Config(Section):
     def max_reward(self) -> float | None:
         """None unless each reward that adds has declared its own. A penalty is taken to be 0 at best."""
         terms = [None if r.maximum is None else r.weight * r.maximum for r in self.rewards if r.weight > 0]
+        terms += [self.episode.max_reward] if self.environment else []
         return None if not terms or None in terms else sum(filter(None, terms))
+
+    @property
+    def environments(self) -> dict[str, str]:
+        """By the name that rows choose them with. A run's only one has the empty name."""
+        return {"": self.environment} if isinstance(self.environment, str) else self.environment or {}
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        return {r.name: r.weight for r in self.rewards} | ({ENVIRONMENT: 1.0} if self.environment else {})
 
     def changed(self, **sections: dict[str, Any]) -> Self:
         """A copy with these keys of these sections replaced."""
@@ -245,6 +274,24 @@ class Config(Section):
         if rewards and not any(reward.weight for reward in rewards):
             raise ValueError("every weight is 0, so nothing could be learned")
         return rewards
+
+    @field_validator("tools", "environment")
+    @classmethod
+    def _name_their_source(cls, value: Any) -> Any:
+        listed = [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value or []
+        for reference in listed:
+            source, _, name = reference.rpartition(":")
+            if not (source and name.isidentifier()):
+                raise ValueError(f"{reference!r} names nothing; write file.py:name or package.module:name")
+            if isinstance(value, list) and sum(other.endswith(f":{name}") for other in value) > 1:
+                raise ValueError(f"two tools are called {name!r}")
+        return value
+
+    @model_validator(mode="after")
+    def _leaves_the_environment_its_name(self) -> Self:
+        if self.environment and any(reward.name == ENVIRONMENT for reward in self.rewards):
+            raise ValueError(f"rewards: {ENVIRONMENT!r} is the name of the environment's own reward; choose another")
+        return self
 
     @model_validator(mode="after")
     def _has_something_to_evaluate(self) -> Self:

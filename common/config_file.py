@@ -49,9 +49,11 @@ def load_config(
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError("\n".join(_explain(fault, places) for fault in error.errors())) from None
-    if command in ("train", "eval") and not config.rewards:
+    if command in ("train", "eval") and not config.reward_weights:
         other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
-        raise InputError(f"{_place(('rewards',), places)}: rewards: `verbatim {command}` needs at least one{other}")
+        raise InputError(
+            f"{_place(('rewards',), places)}: rewards: `verbatim {command}` needs one, or an environment{other}"
+        )
     if command == "sft" and config.rewards:
         raise InputError(
             f"{_place(('rewards',), places)}: rewards: `verbatim sft` uses none. For GRPO use `verbatim train`; "
@@ -69,6 +71,10 @@ def load_config(
             raise InputError(f"{_place(key, places)}: {_dotted(key)}: there is no file {found}")
         return str(found.parent.resolve() / found.name)  # a link keeps its name, which says what kind of file it is
 
+    def code(key: Key, reference: str) -> str:
+        module, _, name = reference.rpartition(":")
+        return f"{require(key, module)}:{name}" if module.endswith(".py") else reference
+
     def model(key: Key, name: str) -> str:
         # An earlier stage's `run.dir` was relative to the current folder, so it is looked for there as well.
         for path in (locate(key, name), Path(name)):
@@ -79,7 +85,12 @@ def load_config(
         return name
 
     values = config.model_dump(exclude_unset=True)
-    for section, name in [("data", "eval"), ("data", "train"), ("model", "chat_template")]:
+    for section, name in [
+        ("data", "eval"),
+        ("data", "train"),
+        ("model", "chat_template"),
+        ("model", "response_template"),
+    ]:
         if values[section].get(name) is not None:
             key = ("data", "eval") if (command, name) == ("eval", "train") else (section, name)
             values[section][name] = require(key, values[section][name])
@@ -89,9 +100,10 @@ def load_config(
     if config.eval.models:
         values["eval"]["models"] = [model(("eval", "models", i), name) for i, name in enumerate(config.eval.models)]
     for index, reward in enumerate(values.get("rewards", [])):
-        module, _, function = reward["function"].rpartition(":")
-        if module.endswith(".py"):
-            reward["function"] = f"{require(('rewards', index), module)}:{function}"
+        reward["function"] = code(("rewards", index), reward["function"])
+    values["tools"] = [code(("tools", index), tool) for index, tool in enumerate(config.tools)]
+    if environments := {name: code(("environment",), factory) for name, factory in config.environments.items()}:
+        values["environment"] = environments.get("", environments)
     values["run"]["dir"] = config.run.dir.expanduser()
     return Config.model_validate(values)
 

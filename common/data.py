@@ -1,7 +1,8 @@
 """Reads rows of prompts, with or without written answers, from JSONL and Parquet files."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,12 @@ class PromptRow:
     prompt: Prompt
     columns: dict[str, Any]  # all but the prompt; every row of a file has the same keys
     completion: Prompt | None = None  # for SFT: the text, or the messages, that follow the prompt
+    tools: Sequence[dict[str, Any]] = ()  # the schemas that the prompt offers
+    environment: str = ""  # which of several
 
 
-def read_rows(path: Path, config: DataConfig, with_answers: bool = False) -> list[PromptRow]:
+def read_rows(path: Path, config: DataConfig, with_answers: bool | None = False) -> list[PromptRow]:
+    """With `with_answers` None, answers are read if the file has them."""
     readers = {".jsonl": _jsonl, ".ndjson": _jsonl, ".parquet": _parquet}
     if path.suffix.lower() not in readers:
         raise InputError(f"{path}: data must be a .jsonl or a .parquet file")
@@ -37,6 +41,8 @@ def read_rows(path: Path, config: DataConfig, with_answers: bool = False) -> lis
 
     names = list(dict.fromkeys(name for _, record in records for name in record))
     needed = ["prompt"]
+    if with_answers is None:
+        with_answers = "messages" in names or "completion" in names
     if with_answers:
         known = {*names, *config.columns}
         is_paired = "completion" in config.columns or {"prompt", "completion"} <= known or "messages" not in known
@@ -57,8 +63,21 @@ def read_rows(path: Path, config: DataConfig, with_answers: bool = False) -> lis
             prompt, completion = _split(prompt, place)
         elif with_answers:
             completion = _completion(columns["completion"], prompt, place)
-        rows.append(PromptRow(index, place, prompt, columns, completion))
+        rows.append(
+            PromptRow(
+                index, place, prompt, columns, completion, _tools(columns.get("tools"), place) if with_answers else ()
+            )
+        )
     return rows
+
+
+def _tools(value: Any, place: str) -> list[dict[str, Any]]:
+    """An SFT row may bring its own schemas, which data sets often store as a string of JSON."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(value) if isinstance(value, str) and value else value or []
+    if not (isinstance(value, list) and all(isinstance(schema, dict) for schema in value)):
+        raise InputError(f'{place}: "tools" must be a list of JSON schemas, not {value!r:.80}')
+    return value
 
 
 def _split(messages: Prompt, place: str) -> tuple[Prompt, Prompt]:
@@ -78,7 +97,7 @@ def _completion(value: Any, prompt: Prompt, place: str) -> Prompt:
         raise InputError(f"{place}: a completion is a string or a list of messages, not {value!r:.80}")
     if isinstance(prompt, str):
         raise InputError(f"{place}: the completion is a list of messages but the prompt is not; set data.chat: true")
-    messages = _messages(value, place)
+    messages = check_messages(value, place)
     if not any(message["role"] == "assistant" for message in messages):
         raise InputError(f'{place}: the completion has no message with the role "assistant"')
     return messages
@@ -93,20 +112,31 @@ def _prompt(value: Any, place: str, config: DataConfig) -> Prompt:
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list):
         raise InputError(f"{place}: a prompt is a string or a list of messages, not {value!r:.80}")
-    messages = _messages(value, place)
+    messages = check_messages(value, place)
     if config.system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": config.system})
     return messages
 
 
-def _messages(value: list[Any], place: str) -> list[dict[str, Any]]:
+def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
     for number, message in enumerate(value, 1):
         if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
             raise InputError(f'{place}: message {number} must look like {{"role": "user", "content": "..."}}')
         if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
             raise InputError(f'{place}: message {number} needs a string as its "content"')
+        calls = message.get("tool_calls") or []
+        if not (isinstance(calls, list) and all(isinstance(call, dict) and _has_name(call) for call in calls)):
+            raise InputError(
+                f'{place}: the "tool_calls" of message {number} must look like '
+                '[{"type": "function", "function": {"name": "...", "arguments": {...}}}]'
+            )
     # Parquet gives every message every field, and a template would take a null `tool_calls` for a call.
-    return [{key: field for key, field in message.items() if field is not None} for message in value]
+    return [{"content": ""} | {key: field for key, field in message.items() if field is not None} for message in value]
+
+
+def _has_name(call: dict[str, Any]) -> bool:
+    function = call.get("function", call)
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
 def _jsonl(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,59 +1,55 @@
 """Turns a row with written answers into an episode whose loss is on the assistant's tokens and their end token."""
 
-from dataclasses import replace
-from typing import Any
-
-import numpy as np
-
 from common.chat import prompt_ids, render
+from common.config import History
+from common.conversation import MARK, Conversation, Turn, to_rows
 from common.data import PromptRow
 from common.errors import InputError
+from common.overlap import shared
+from common.shield import shield_of
+from common.template import Message, RenderError
 from common.tokenizer import Tokenizer
-from common.trajectory import Episode, Row
-
-MARK = "VERBATIM-ANSWER"
+from common.trajectory import Episode
 
 
-def demonstration(tokenizer: Tokenizer, row: PromptRow) -> Episode:
-    """Each answer follows the very IDs that sampling would be given, so prompt and answer are encoded apart.
-
-    Turns share a sequence for as long as the template leaves the earlier ones as they were.
-    """
+def demonstration(tokenizer: Tokenizer, row: PromptRow, history: History = "buffer") -> Episode:
+    """Each answer follows the very IDs that sampling would be given, so prompt and answer are encoded apart."""
     assert row.completion
     if isinstance(row.prompt, str) or isinstance(row.completion, str):
-        turns = [(prompt_ids(tokenizer, row), render(tokenizer, row.completion, row.place))]
-    else:
-        messages = row.prompt + row.completion
-        turns = [
-            (
-                prompt_ids(tokenizer, replace(row, prompt=messages[:end])),
-                _turn(tokenizer, messages[: end + 1], row.place),
-            )
-            for end in range(len(row.prompt), len(messages))
-            if messages[end]["role"] == "assistant"
-        ]
-    sequences: list[tuple[list[int], list[int]]] = []
-    for prompt, text in turns:
-        if not sequences or prompt[: len(sequences[-1][0])] != sequences[-1][0]:
-            sequences.append(([], []))
-        ids, mask = sequences[-1]
-        answer = _ended(tokenizer, text, not isinstance(row.prompt, str), row.place)
-        mask += [0] * (len(prompt) - len(ids)) + [1] * len(answer)
-        ids[:] = prompt + answer
-    return Episode(tuple(Row(np.array(ids, np.int32), np.array(mask, np.uint8)) for ids, mask in sequences))
+        answer = _ended(tokenizer, render(tokenizer, row, row.completion), False, row.place)
+        return Episode(to_rows([Turn(prompt_ids(tokenizer, row), answer)]))
+    messages = row.prompt + row.completion
+    places = [index for index in range(len(row.prompt), len(messages)) if messages[index]["role"] == "assistant"]
+    answers = [_ended(tokenizer, _turn(tokenizer, row, messages[: index + 1]), True, row.place) for index in places]
+    try:
+        conversation = Conversation(tokenizer, shield_of(tokenizer), messages[: places[0]], row.tools, history)
+        turns = [Turn(conversation.context, answers[0])]
+        for before, index, answer in zip(places, places[1:], answers[1:], strict=False):
+            conversation.extend(turns[-1].ids, messages[before], messages[before + 1 : index])
+            turns.append(Turn(conversation.context, answer))
+    except RenderError as error:
+        raise InputError(f"{row.place}: cannot render this row: {error}") from None
+    return Episode(to_rows(turns))
 
 
-def _turn(tokenizer: Tokenizer, messages: list[dict[str, Any]], place: str) -> str:
+def _turn(tokenizer: Tokenizer, row: PromptRow, messages: list[Message]) -> str:
     """What the template writes for the last message, after its prompt."""
-    before, whole = render(tokenizer, messages[:-1], place), render(tokenizer, messages, place, to_be_answered=False)
+    before, whole = render(tokenizer, row, messages[:-1]), render(tokenizer, row, messages, to_be_answered=False)
+    for call in messages[-1].get("tool_calls") or []:
+        if str(call.get("function", call).get("name")) not in whole[shared(before, whole) :]:
+            raise InputError(f"{row.place}: the chat template drops tool calls; set model.chat_template")
     if whole.startswith(before):
         return whole[len(before) :]
-    # Its prompt opens something that a finished turn lacks, such as reasoning. The answer follows that prompt as it is.
-    marked = render(tokenizer, [*messages[:-1], {"role": "assistant", "content": MARK}], place, to_be_answered=False)
+    # The template has rewritten something earlier, so the turn is found by what opens it.
+    marked = render(tokenizer, row, [*messages[:-1], {"role": "assistant", "content": MARK}], to_be_answered=False)
     if marked.count(MARK) == 1 and messages[-1].keys() == {"role", "content"}:
         return messages[-1]["content"] + marked.partition(MARK)[2]
+    unasked = render(tokenizer, row, messages[:-1], to_be_answered=False)
+    opening = before[shared(before, unasked) :]
+    if opening and whole.count(opening) >= before.count(opening):
+        return whole.rpartition(opening)[2]
     raise InputError(
-        f"{place}: the chat template does not write message {len(messages)} after its own prompt for an answer, so "
+        f"{row.place}: the chat template does not write message {len(messages)} after its own prompt for an answer, so "
         "the assistant's tokens cannot be found. Set model.chat_template, or give the prompt and completion as strings"
     )
 

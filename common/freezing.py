@@ -4,10 +4,12 @@ import json
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 from transformers import AutoTokenizer, GenerationConfig
+from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from common.config import ModelConfig
 from common.errors import InputError
@@ -38,6 +40,8 @@ def freeze(model: ModelConfig, today: date | None = None) -> FrozenTokenizer:
         "chat_template": _chat_template(model) or before["chat_template"],
         "template_options": before["template_options"] | model.template_options,
     }
+    if model.response_template:
+        fields["response_template"] = _response_template(model.response_template)
     fields, new_tags = _with_tags(fields, list(dict.fromkeys([*parent.tags, *model.tags])))
     if fields == before:
         return parent
@@ -70,7 +74,8 @@ def from_files(source: Source, today: date | None = None) -> FrozenTokenizer:
         "parent": None,
         "new_tags": {},
         "stop_ids": _stop_ids(source.base, loaded.eos_token_id),
-        "date": {code: (today or date.today()).strftime(code) for code in DATE_CODES},
+        "date": date_parts(today),
+        "response_template": getattr(loaded, "response_template", None),
         "special_tokens": loaded.special_tokens_map,
         "chat_template": loaded.chat_template,
         "template_options": {},
@@ -81,6 +86,10 @@ def from_files(source: Source, today: date | None = None) -> FrozenTokenizer:
     fields["tags"] = {text: token for text, token in named.items() if not is_structural(fields, special, text)}
     fields["other_rows"] = sorted(filter(backend.id_to_token, ids - set(fields["tags"].values())))
     return FrozenTokenizer.of(json.dumps(fields | _backend_fields(backend)).encode())
+
+
+def date_parts(today: date | None = None) -> dict[str, str]:
+    return {code: (today or date.today()).strftime(code) for code in DATE_CODES}
 
 
 def _load(model: ModelConfig) -> Any:
@@ -133,6 +142,14 @@ def _chat_template(model: ModelConfig) -> str | None:
         return model.chat_template.read_text(encoding="utf-8-sig") if model.chat_template else None
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"{model.chat_template}: cannot read the chat template: {error}") from None
+
+
+def _response_template(path: Path) -> dict[str, Any]:
+    try:
+        load_response_template(template := json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path}: not a response template that transformers takes: {error}") from None
+    return template
 
 
 def _stop_ids(model: ModelConfig, tokenizer_eos: int | None) -> list[int]:

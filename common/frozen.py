@@ -80,6 +80,7 @@ class FrozenTokenizer:
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
             "chat_template": template,
+            "response_template": fields.get("response_template"),
             **fields["special_tokens"],
         }
         (folder / FILE_NAME).write_bytes(self.data)

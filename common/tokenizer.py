@@ -1,6 +1,7 @@
 """A frozen tokenizer, thawed for use. `common.freezing` builds one."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tokenizers
@@ -8,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from common.errors import FingerprintError
 from common.frozen import FrozenTokenizer
+from common.template import Template
 
 
 class Tokenizer:
@@ -18,8 +20,7 @@ class Tokenizer:
         fields = frozen.fields()
         self.frozen = frozen
         self.stop_ids: tuple[int, ...] = tuple(fields["stop_ids"])
-        self.date_parts: dict[str, str] = fields["date"]
-        self.template_options: dict[str, Any] = fields["template_options"]
+        self.response_template: dict[str, Any] | None = fields.get("response_template")
         self._backend = tokenizers.Tokenizer.from_str(fields["backend"])
         self.transformers = PreTrainedTokenizerFast(
             tokenizer_object=self._backend,
@@ -27,6 +28,8 @@ class Tokenizer:
             clean_up_tokenization_spaces=False,
             **fields["special_tokens"],
         )
+        self.template = Template(self.transformers, fields["date"], fields["template_options"])
+        self.added = {token: added.content for token, added in self._backend.get_added_tokens_decoder().items()}
         for text, ids in fields["probes"]:
             if (here := self._backend.encode(text).ids) != ids:
                 raise FingerprintError(
@@ -41,19 +44,27 @@ class Tokenizer:
         """For text that a person wrote. Sampled IDs never come back through here."""
         return self._backend.encode(text, add_special_tokens=False).ids
 
-    def encode_continuation(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str, backend: tokenizers.Tokenizer | None = None) -> list[int]:
         """For written text that follows other tokens, and so must not get SentencePiece's leading space."""
-        lead = self.encode("\n")
-        joined = self.encode("\n" + text)
-        return joined[len(lead) :] if lead and joined[: len(lead)] == lead else self.encode(text)
+        encode = partial((backend or self._backend).encode, add_special_tokens=False)
+        lead, joined = encode("\n").ids, encode("\n" + text).ids
+        return joined[len(lead) :] if lead and joined[: len(lead)] == lead else encode(text).ids
+
+    def spans(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        """Each token's ID, with the characters that it covers."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return list(zip(encoding.ids, encoding.offsets, strict=True))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=False)
 
     def text(self, sampled: Sequence[int]) -> str:
         """The view of a completion that rewards and people get: every token but the one that ended it."""
         ended = len(sampled) > 0 and sampled[-1] in self.stop_ids
-        return self._backend.decode(list(sampled[:-1] if ended else sampled), skip_special_tokens=False)
+        return self.decode(sampled[:-1] if ended else sampled)
 
     def piece(self, token: int) -> str:
-        return self._backend.decode([token], skip_special_tokens=False)
+        return self.decode([token])
 
     def is_special(self, token: int) -> bool:
         return self._backend.decode([token], skip_special_tokens=True) != self.piece(token)

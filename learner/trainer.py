@@ -86,7 +86,8 @@ class Trainer:
             skipped = "every completion was truncated and masked; raise rollout.max_tokens"
         elif all(episode.reward is None for episode in episodes):
             skipped = "no completion got a reward"
-        totals = Totals(tokens, len(episodes), self.config.rollout.max_tokens)
+        turns = self.config.episode.max_turns if self.config.has_turns else 1
+        totals = Totals(tokens, len(episodes), turns * self.config.rollout.max_tokens)
         return StepResult(self.backward([] if skipped else groups, totals), skipped)
 
     def backward(self, groups: Sequence[Group], totals: Totals) -> dict[str, float | None]:

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import verbatim
 from tests.elsewhere import ANSWER, ROWS, TAGS, greedy, train_adapter
 from tests.test_config import command
-from tests.tiny import make_model, make_tokenizer, start_stage, write_rows, written_groups
+from tests.tiny import FORGETFUL, make_model, make_tokenizer, start_stage, write_rows, written_groups
 from verbatim.auditing.code import scan, scan_source
 from verbatim.auditing.report import show
 
@@ -134,6 +134,22 @@ def test_turn_markers_are_no_tags_and_an_edited_template_is_drift(healthy, tmp_p
     merged = verbatim.merge(healthy[0], tmp_path / "merged").dir
     (merged / "chat_template.jinja").write_text("{{ messages }}")
     assert "the chat template differs" in faults(verbatim.audit(merged))["tokenizer_drift"]
+
+
+def test_drift_and_the_templates_verdicts(base, tmp_path, capsys):
+    data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "hello"}] * 2)
+    (tmp_path / "template.jinja").write_text(FORGETFUL)
+    result = verbatim.audit(base, data=data, drift=True, max_tokens=20, template=tmp_path / "template.jinja")
+    assert (bool(result.template.user), result.template.reasoning.status) == (True, "rewritten")
+    drift, tokenizer = result.drift, AutoTokenizer.from_pretrained(base)
+    assert 0 < drift.changed_completions <= drift.completions == 8  # random bytes are seldom UTF-8
+    assert 0 < drift.changed_tokens < drift.tokens <= 160
+    assert all(
+        e.sampled != e.encoded and e.sampled_pieces == tokenizer.batch_decode([[t] for t in e.sampled])
+        for e in drift.examples
+    )
+    show(result)
+    assert f"would change {drift.changed_completions} of 8 completions" in capsys.readouterr().out
 
 
 def test_the_command_prints_json_and_fails_on_a_fault(healthy):

@@ -82,10 +82,11 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
         load_config(tmp_path / "c.yaml")
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda path: path.stem)
 def test_recipes_are_valid(recipe, project):
     data = [f"data.{name}={project.parent / name}.jsonl" for name in ("train", "eval")]
-    assert load_config(recipe, data).rewards
+    config = load_config(recipe, [*data, "model.name=any"], None)
+    assert bool(config.reward_weights) != recipe.stem.endswith("sft")
 
 
 def test_every_key_is_documented():

@@ -14,14 +14,16 @@ from safetensors.torch import load_file, save_file
 from actors.engines import EngineSettings, Request, create_engine
 from actors.episodes import to_row
 from common.config import ModelConfig
+from common.conversation import Conversation, Turn, to_rows
 from common.errors import GapError, RunError
 from common.freezing import freeze
 from common.groups import GroupId
 from common.hardware import Hardware
+from common.shield import shield_of
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
 from learner.trainer import Trainer
-from tests.tiny import ARCHITECTURES, TAGS, honest_group, make_config, make_row, own_logprobs
+from tests.tiny import ARCHITECTURES, TAGS, assistant, honest_group, make_config, make_row, own_logprobs, user
 
 PROMPT = tuple(range(10, 50))  # longer than a sliding window, and than a block of vLLM's prefix cache
 VLLM = pytest.mark.vllm
@@ -200,6 +202,19 @@ def test_the_torch_engine_on_each_architecture(make_pair, architecture):
     pair.learn()
     pair.update()
     assert pair.gap() < 1e-3
+
+
+@pytest.mark.parametrize("history", ["buffer", "template"])
+def test_logprobs_agree_with_the_learner_across_turns(make_pair, frozen, engine, history):
+    pair, tokenizer = make_pair(engine), Tokenizer(frozen)
+    conversation, turns = Conversation(tokenizer, shield_of(tokenizer), [user("hello")], [], history), []
+    for seed in range(4):
+        [[sample]] = pair.generate(Request(tuple(conversation.context), (seed,), 8, 0.5))
+        turns.append(Turn(conversation.context, sample.token_ids, sample.logprobs, sample.version))
+        conversation.extend(sample.token_ids, assistant(f" {tokenizer.text(sample.token_ids)}"), [user("again")])
+    episode = Episode(to_rows(turns))
+    assert len(episode.rows) == (1 if history == "buffer" else 4)
+    assert pair.trainer.probe(Group(GroupId(0, 0), 0, (episode,)), "it")["max"] < 1e-3
 
 
 def test_top_k_and_top_p_narrow_an_evaluations_samples(make_pair, frozen, engine):

@@ -12,7 +12,7 @@ from actors.episodes import total_reward
 from actors.reward_pool import RewardPool
 from actors.reward_worker import Call, Score, TrainerState
 from actors.user_code import gather
-from common.config import RewardConfig, ScoringConfig
+from common.config import ScoringConfig
 from common.errors import InputError
 
 FILES = Path(__file__).with_name("user_files")
@@ -82,11 +82,13 @@ def test_a_local_module_with_one_of_our_names_is_refused(tmp_path):
 
 
 def test_weights_abstentions_and_failures():
-    rewards = [RewardConfig(function="m:a", weight=2), RewardConfig(function="m:b", weight=-1)]
-    assert total_reward(rewards, [Score(3), Score(1)]) == 5
-    assert total_reward(rewards, [Score(3), Score()]) == 6
-    assert total_reward(rewards, [Score(), Score()]) is None
-    assert total_reward(rewards, [Score(3), Score(error="failed")]) is None
+    def total(a, b):
+        return total_reward({"a": 2, "b": -1}, {"a": a, "b": b})
+
+    assert total(Score(3), Score(1)) == 5
+    assert total(Score(3), Score()) == 6
+    assert total(Score(), Score()) is None
+    assert total(Score(3), Score(error="failed")) is None
 
 
 def test_the_gsm8k_reward():

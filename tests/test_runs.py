@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import verbatim
 from actors.rollout_actor import RolloutActor
 from actors.tokenizer_actor import TokenizerActor
+from actors.tool_worker import Toolkit
 from common.config import MetricsConfig
 from common.config_file import load_config
 from common.errors import FingerprintError, GapError, InputError, RunError
@@ -167,7 +168,7 @@ def test_a_lost_weight_update_stops_the_run(project, monkeypatch):
 def test_weights_with_another_fingerprint_are_refused(project):
     config = load_config(project)
     tokenizer, rollout = TokenizerActor.remote(), RolloutActor.remote(config, Hardware())
-    ray.get([tokenizer.start.remote(config.model, None), rollout.load_rewards.remote({}, [])])
+    ray.get([tokenizer.start.remote(config.model, None), rollout.load_code.remote({}, Toolkit(), [])])
     ray.get(rollout.start.remote(tokenizer, None, 64))
     with pytest.raises(FingerprintError, match="version 1 of the weights"):
         ray.get(rollout.update.remote(WeightUpdate(1, "0" * 64, {})))

@@ -15,10 +15,19 @@ from common.demonstrations import demonstration
 from common.errors import InputError, RunError
 from common.trajectory import from_table, to_table
 from tests.test_tokenizer import thaw
-from tests.tiny import CHATML, TAGS, assistant, own_logprobs, start_stage, user, write_rows, written_groups
+from tests.tiny import (
+    CHATML,
+    FORGETFUL,
+    TAGS,
+    WITH_TOOLS,
+    assistant,
+    own_logprobs,
+    start_stage,
+    user,
+    write_rows,
+    written_groups,
+)
 
-# As Qwen3's does, this drops the reasoning of every turn but the last.
-FORGETFUL = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
 NO_END = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
 OPENS_REASONING = CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif")
 
@@ -28,10 +37,10 @@ def read(tmp_path, record, **options):
     return read_rows(path, DataConfig(train=path, **options), with_answers=True)[0]
 
 
-def marked(tokenizer, row):
+def marked(tokenizer, row, history="template"):
     """Each sequence as text, with what trains in braces."""
     texts = []
-    for part in demonstration(tokenizer, row).rows:
+    for part in demonstration(tokenizer, row, history).rows:
         stretches = groupby(zip(part.token_ids.tolist(), part.loss_mask, strict=True), key=lambda pair: pair[1])
         pieces = [(flag, tokenizer.transformers.decode([token for token, _ in run])) for flag, run in stretches]
         texts.append("".join(f"{{{text}}}" if flag else text for flag, text in pieces))
@@ -70,6 +79,21 @@ def marked(tokenizer, row):
 )
 def test_the_loss_is_on_the_assistants_tokens_and_their_end_token(tmp_path, template, record, expected):
     assert marked(thaw(tmp_path, template=template), read(tmp_path, record)) == expected
+
+
+def test_by_default_the_buffer_keeps_earlier_reasoning(tmp_path):
+    row = read(tmp_path, {"messages": [user("a"), assistant("x</think>b"), user("c"), assistant("y</think>d")]})
+    expected = ["[user a] [assistant {x</think>b]} [user c] [assistant {y</think>d]}"]
+    assert marked(thaw(tmp_path, template=FORGETFUL), row, "buffer") == expected
+
+
+def test_tool_calls_train_and_their_results_do_not(tmp_path):
+    call = assistant("") | {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
+    row = read(tmp_path, {"messages": [user("a"), call, {"role": "tool", "content": "b"}, assistant("c")]})
+    [text] = marked(thaw(tmp_path, template=WITH_TOOLS), row, "buffer")
+    assert text.endswith('[assistant {<tool_call>{"name": "f", "arguments": {}}</tool_call>]} [tool b] [assistant {c]}')
+    with pytest.raises(InputError, match="drops tool calls"):
+        marked(thaw(tmp_path), row)
 
 
 def test_an_answer_follows_the_ids_that_sampling_would_be_given(tmp_path):

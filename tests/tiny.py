@@ -21,6 +21,12 @@ CHATML = (
     "{{ bos_token or '' }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+WITH_TOOLS = CHATML.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}",
+)
+# As Qwen3's does, this drops the reasoning of every turn but the last.
+FORGETFUL = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
 MERGES = [("a", "b"), ("ab", "c"), (".", "."), ("..", "."), ("h", "e"), ("l", "l"), ("he", "ll"), ("hell", "o")]
 # The tokenizer has the first two as special tokens, and lacks the others.
 TAGS = ["<hypothesis>", "</hypothesis>", "<mod>", "</mod>"]

@@ -5,13 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from actors.builtin_rewards import exact_match, f1, math_equivalence, tag_format
+    from actors.environment import Environment, Step
     from common.errors import InputError, RunError, VerbatimError
-    from verbatim.api import RunResult, audit, check, evaluate, load_tokenizer, merge, sft, train
+    from verbatim.api import (
+        RunResult,
+        audit,
+        check,
+        evaluate,
+        load_tokenizer,
+        merge,
+        sft,
+        train,
+        verify_prefix_preserving,
+    )
 
 __all__ = [
+    "Environment",
     "InputError",
     "RunError",
     "RunResult",
+    "Step",
     "VerbatimError",
     "audit",
     "check",
@@ -24,6 +37,7 @@ __all__ = [
     "sft",
     "tag_format",
     "train",
+    "verify_prefix_preserving",
 ]
 
 
@@ -35,5 +49,5 @@ def __getattr__(name: str) -> Any:
 
     if message := shadowed():
         raise ImportError(message)
-    modules = map(import_module, ("common.errors", "verbatim.api", "actors.builtin_rewards"))
+    modules = map(import_module, ("common.errors", "actors.environment", "verbatim.api", "actors.builtin_rewards"))
     return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -16,6 +16,7 @@ from common.frozen import FILE_NAME, FrozenTokenizer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+    from common.prefixes import PrefixReport
     from verbatim.auditing.report import AuditResult
     from verbatim.comparison import EvalResult
     from verbatim.merging import MergeResult
@@ -80,6 +81,9 @@ def audit(
     chat: bool = False,
     system: str | None = None,
     max_rows: int = 64,
+    drift: bool = False,
+    max_tokens: int = 64,
+    temperature: float = 1.0,
     against: str | Path | None = None,
     code: str | Path | None = None,
     template: str | Path | None = None,
@@ -95,10 +99,26 @@ def audit(
     if not (chat or system):  # a run knows how its own rows were read
         own = stored_settings(Path(settings.name)).get("data", {})
         chat, system = bool(own.get("chat")), own.get("system")
-    rows = read_rows(Path(data), DataConfig(train=Path(data), chat=chat, system=system or None), True) if data else []
+    if drift and not (data and max_tokens > 0 and temperature > 0):
+        raise InputError("drift is measured on your prompts: give --data FILE, and a temperature and limit above 0")
+    rows = []
+    if data:
+        options = DataConfig(train=Path(data), chat=chat, system=system or None)
+        rows = read_rows(Path(data), options, with_answers=None if drift else True)[:max_rows]
+    from verbatim.auditing.drift import Sampling
     from verbatim.auditing.model import audit
 
-    return audit(settings, tags, rows[:max_rows], other, Path(code) if code else None)
+    sampling = Sampling(max_tokens, temperature) if drift else None
+    return audit(settings, tags, rows, other, Path(code) if code else None, sampling)
+
+
+def verify_prefix_preserving(tokenizer: Any, **template_options: Any) -> "PrefixReport":
+    """Whether a transformers tokenizer's chat template leaves earlier IDs as they were when turns are added."""
+    from common.freezing import date_parts
+    from common.prefixes import verify
+    from common.template import Template
+
+    return verify(Template(getattr(tokenizer, "tokenizer", tokenizer), date_parts(), template_options))
 
 
 def load_tokenizer(source: str | Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerFast":

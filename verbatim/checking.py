@@ -12,9 +12,11 @@ import ray
 from actors.tasks import GroupReport
 from common.chat import prompt_ids
 from common.config import Command, Config, Request
+from common.conversation import Turn, to_rows
 from common.data import PromptRow
 from common.demonstrations import demonstration
 from common.errors import RunError
+from common.prefixes import verify
 from common.source import Source
 from common.tokenizer import Tokenizer
 from verbatim import cluster, startup
@@ -31,8 +33,8 @@ TOKENS_SHOWN = 60  # at each end of a stretch with one mask
 
 
 def check(config: Config, config_folder: Path, prompts: int) -> None:
-    """A config with rewards is checked for `train`, and one without for `sft`."""
-    command: Command = "train" if config.rewards else "sft"
+    """A config with rewards or an environment is checked for `train`, and one without for `sft`."""
+    command: Command = "train" if config.reward_weights else "sft"
     config, printer = startup.with_absolute_folder(config), Printer()
     source = Source.of(config.model)
     config = config.model_copy(update={"model": source.continued()})
@@ -58,7 +60,7 @@ def check(config: Config, config_folder: Path, prompts: int) -> None:
             if why_unshared:
                 printer.warn(f"this model cannot share a prompt between rows, so each repeats it: {why_unshared}")
         if command == "sft":
-            for part in demonstration(tokenizer, row).rows:
+            for part in demonstration(tokenizer, row, config.episode.history).rows:
                 _show_tokens(printer, tokenizer, row, part.token_ids.tolist(), part.loss_mask.tolist())
             if prompts:
                 loss = team.measure(prepared.train[:prompts]).metrics()["loss"]
@@ -83,6 +85,13 @@ def _describe_data(printer: Printer, config: Config, prepared: Prepared, tokeniz
         printer.say(f"template   not used for {plain} string prompts" + "; data.chat: true would use it" * has_template)
     else:
         printer.say(f"template   from {config.model.chat_template or 'the model'}; it renders every row")
+        for name, verdict in verify(tokenizer.template).items():
+            printer.say(f"  {name:<9} {verdict}")
+    if tools := {str(tool.get("function", tool).get("name")) for row in rows for tool in row.tools}:
+        printer.say(f"tools      {', '.join(sorted(tools))}")
+        row = next(row for row in rows if row.tools)
+        if prompt_ids(tokenizer, row) == prompt_ids(tokenizer, replace(row, tools=())):
+            printer.warn("the template does not show the tools to the model, so the prompt must describe them")
     stops = ", ".join(f"{tokenizer.piece(token)} ({token})" for token in tokenizer.stop_ids)
     printer.say(
         f"tokenizer  {tokenizer.frozen.fingerprint[:16]}, {tokenizer.frozen.id_count} IDs; stops at {stops or 'none'}"
@@ -120,19 +129,19 @@ def _try_rewards(
         printer.say(f"sampler    agrees with the learner: their logprobs differ by {gap['mean']:.0e}")
         tasks = [replace(task, wants_answers=True) for task in prompts.for_step(1)]
         reports, row = team.evaluate(tasks), tasks[0].row
-    prompt, sampled = prompt_ids(tokenizer, row), reports[0].answers[0].token_ids if reports else []
-    _show_tokens(printer, tokenizer, row, prompt + sampled, [0] * len(prompt) + [1] * len(sampled))
+    for part in reports[0].answers[0].rows if reports else to_rows([Turn(prompt_ids(tokenizer, row), [])]):
+        _show_tokens(printer, tokenizer, row, part.token_ids.tolist(), part.loss_mask.tolist())
     if not reports:
         printer.say("rewards    load, and get the arguments that they ask for; they were not tried")
         return
     summary = summarise(reports, config.max_reward)
-    means = ", ".join(f"{r.name} {number(summary[f'rewards/{r.name}/mean'])}" for r in config.rewards)
+    means = ", ".join(f"{name} {number(summary[f'rewards/{name}/mean'])}" for name in config.reward_weights)
     printer.say(f"rewards    {means}; {summary['completions/clipped_ratio']:.0%} of samples were cut off")
     for task, report in zip(tasks, reports, strict=True):
         printer.prompt(task.row.prompt)
         ranked = sorted(zip(report.answers, report.rewards, strict=True), key=lambda pair: pair[1] or 0)
         for answer, reward in (ranked[-1], ranked[0]):
-            printer.answer(answer.text, reward)
+            printer.answer(answer.text, reward, answer.earlier)
     printer.reward_errors(reports)
     if summary["reward"] is None:
         raise RunError("no sample got a reward: the rewards failed, or returned None")

@@ -155,7 +155,8 @@ def _samples(row: PromptRow, report: GroupReport, tags: Sequence[str]) -> list[d
                 "prompt": row.prompt,
                 "completion": answer.text,
                 "completion_ids": answer.token_ids,
-                "finish_reason": "length" if truncated else "stop",
+                "earlier": answer.earlier,
+                "finish_reason": answer.finish_reason,
                 "reward": report.rewards[index],
                 "rewards": {name: values[index] for name, values in report.reward_values.items()},
                 "extras": verdict | answer.extras,
@@ -167,7 +168,8 @@ def _samples(row: PromptRow, report: GroupReport, tags: Sequence[str]) -> list[d
 def _pass_reward(config: Config) -> float:
     if config.eval.pass_reward is not None:
         return config.eval.pass_reward
-    return sum(r.weight * (1 if r.maximum is None else r.maximum) for r in config.rewards if r.weight > 0)
+    own = (1 if config.episode.max_reward is None else config.episode.max_reward) if config.environment else 0
+    return own + sum(r.weight * (1 if r.maximum is None else r.maximum) for r in config.rewards if r.weight > 0)
 
 
 def _rewards(config: Config, reports: Sequence[GroupReport], first: Sequence[GroupReport] | None) -> Metrics:
@@ -212,14 +214,17 @@ def _show(
         printer.say(f"model {index}: {summary['model']}", "bold")
         for row in [row for row in rows if row.id in reports][: config.eval.show]:
             printer.prompt(row.prompt)
-            printer.answer(reports[row.id].answers[0].text, reports[row.id].rewards[0])
-    names, settings = list(summaries[0]), config.eval
+            answer = reports[row.id].answers[0]
+            printer.answer(answer.text, reports[row.id].rewards[0], answer.earlier)
+    names, settings, weights = list(summaries[0]), config.eval, config.reward_weights
     table = [["", *(f"model {index + 1}" for index in range(len(summaries)))], line("reward (95%)", "reward", ".3f")]
     table += [line("gain over model 1", "gain_over_first", "+.3f")] * (len(summaries) > 1)
-    table += [line(f"  {r.name}", f"rewards/{r.name}/mean", ".3f") for r in config.rewards if len(config.rewards) > 1]
+    table += [line(f"  {name}", f"rewards/{name}/mean", ".3f") for name in weights if len(weights) > 1]
     table += [line(f"{name} (reward >= {_pass_reward(config):g})", name) for name in names if name.startswith("pass@")]
     table += [line("unscored", "frac_unscored"), line("cut off", "completions/clipped_ratio")]
     table += [line("tokens", "completions/mean_length", ".1f")]
+    if config.has_turns:
+        table += [line("turns", "episodes/turns", ".1f"), line("failed tool calls", "tools/failure_frequency")]
     table += [line(f"has {name[5:-5]}", name) for name in names if name.startswith("tags/") and name.endswith("/rate")]
     table += [line("well formed", "well_formed")] * any("well_formed" in summary for summary in summaries)
     errors = [Counter[str](summary.get("format_errors")) for summary in summaries]

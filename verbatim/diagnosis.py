@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from operator import not_
 from statistics import fmean
 
 import pyarrow.parquet as pq
@@ -38,8 +40,8 @@ def diagnose(
     samples: list[_Sample] = []
     for path in (archive_path(config.run.dir, step) for step in reversed(steps)):
         for row in pq.read_table(path).to_pylist() if path.exists() and len(samples) < ROWS_READ else []:
-            start = row["loss_mask"].index(1)
-            prompt, ids = tokenizer.text(row["token_ids"][:start]), row["token_ids"][start:]
+            ids = list(compress(row["token_ids"], row["loss_mask"]))
+            prompt = tokenizer.decode(list(compress(row["token_ids"], map(not_, row["loss_mask"]))))
             truncated = row["finish_reason"] == "length"
             samples.append(_Sample(row["group_id"], prompt, tokenizer.text(ids), ids, row["reward"], truncated))
     if not samples:

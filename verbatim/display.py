@@ -53,7 +53,8 @@ class Display(Printer):
             f"  flat {metrics['frac_reward_zero_std']:4.0%}"
             f"  length {metrics['completions/mean_length']:5.1f}"
             f"  cut {metrics['completions/clipped_ratio']:4.0%}"
-            f"  gap {number(gap, '.0e')}",
+            f"  gap {number(gap, '.0e')}"
+            + (f"  turns {metrics['episodes/turns']:.1f}" if "episodes/turns" in metrics else ""),
         )
         if metrics["skipped"]:
             self.warn(f"step {metrics['step']} was skipped: {metrics['skipped']}")
@@ -68,7 +69,7 @@ class Display(Printer):
         self.say(f"held-out {name} after step {step}: {figure} on {record['rows']} rows", "bold")
         for example in record.get("examples", []):
             self.prompt(example["prompt"])
-            self.answer(example["completion"], example["reward"])
+            self.answer(example["completion"], example["reward"], example["earlier"])
         self._bar.update(self._task, description="training")
 
     def change(self, name: str, evaluations: Sequence[Metrics]) -> None:

@@ -47,7 +47,7 @@ class Grpo:
             **summarise(reports, self.config.max_reward),
             **result.metrics,
             "skipped": result.skipped,
-            "num_tokens": tokens_before + sampled + sum(r.prompt_length * len(r.lengths) for r in reports),
+            "num_tokens": tokens_before + sum(report.tokens for report in reports),
             "sampled_tokens": sampled,
             "sampled_tokens_per_second": sampled / (ended - started),
             "step_time": ended - started,
@@ -72,6 +72,7 @@ class Grpo:
         summary = logged_by_rewards(reports) | summarise(reports, self.config.max_reward)
         examples = [
             {"prompt": task.row.prompt, "completion": report.answers[0].text, "reward": report.rewards[0]}
+            | {"earlier": report.answers[0].earlier}
             for task, report in zip(tasks, reports, strict=True)
             if report.answers
         ]

@@ -7,6 +7,7 @@ from statistics import fmean, stdev, variance
 from typing import Any
 
 from actors.tasks import GroupReport
+from common.drift import Drift
 
 Metrics = dict[str, Any]
 FLAT_STD = 1e-8
@@ -30,6 +31,19 @@ def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metri
     }
     if max_reward is not None:
         metrics["frac_reward_max"] = fmean(r is not None and r >= max_reward - FLAT_STD for r in rewards)
+    drift = Drift.total(report.drift for report in reports)
+    metrics["drift/completions"] = drift.changed_completions / drift.completions
+    metrics["drift/tokens"] = drift.changed_tokens / drift.tokens
+    if uses := [report.tool_use for report in reports if report.tool_use]:
+        calls = sum(use.calls for use in uses)
+        metrics |= {
+            "episodes/turns": sum(use.turns for use in uses) / len(rewards),
+            "episodes/rows": sum(use.rows for use in uses) / len(rewards),
+            "episodes/frac_at_turn_limit": sum(use.at_turn_limit for use in uses) / len(rewards),
+            "episodes/cut_replies": sum(use.cut_replies for use in uses),
+            "tools/call_frequency": calls / len(rewards),
+            "tools/failure_frequency": sum(len(use.errors) for use in uses) / calls if calls else None,
+        }
     for tag in reports[0].tag_counts:
         metrics[f"tags/{tag}/rate"] = sum(report.tag_counts[tag] for report in reports) / len(rewards)
     functions: dict[str, Callable[..., Any]] = {"mean": fmean, "min": min, "max": max}

@@ -16,7 +16,7 @@ FORMAT = 1
 # These say where, how fast and how long a run trains, but not what it learns, so a resume may change them.
 FREE_SETTINGS = (
     *("scoring.", "eval.", "guard.", "resources.", "metrics.", "rollout.vllm"),
-    *("run.dir", "run.checkpoint_every", "run.timeout_s", "data.eval"),
+    *("run.dir", "run.checkpoint_every", "run.timeout_s", "episode.timeout_s", "episode.max_reward", "data.eval"),
     *("model.base", "model.dtype", "model.trust_remote_code"),
     *("rollout.engine", "rollout.actors", "rollout.max_sequences"),
     *("train.steps", "train.micro_batch_tokens", "train.gradient_checkpointing"),
@@ -59,8 +59,10 @@ def _identity(config: Config, command: Command) -> dict[str, Any]:
     values["data"]["train"] = f"content {sha256(config.data.train)[:16]}"
     if config.model.lora:
         model["lora"]["alpha"] = config.model.lora.effective_alpha
-    if template := config.model.chat_template:
-        model["chat_template"] = f"content {sha256(template)[:16]}"
+    for name in ("chat_template", "response_template"):
+        model[name] = model[name] and f"content {sha256(Path(model[name]))[:16]}"
+    values["tools"] = [Path(tool).name for tool in config.tools]
+    values["environment"] = [f"{name}={Path(factory).name}" for name, factory in config.environments.items()]
     if adapter := Source.of(config.model).adapter:
         model["name"] = f"adapter {sha256(adapter / ADAPTER_FILE)[:16]}"
     elif Path(config.model.name).is_absolute():  # the learner compares the weights themselves

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from actors import builtin_rewards, user_code
+from actors.tool_worker import Toolkit
 from actors.user_code import UserCode
 from common.config import Command, Config, ModelConfig, RewardConfig
 from common.data import PromptRow, read_rows
@@ -23,10 +24,13 @@ from verbatim.printer import Printer
 if TYPE_CHECKING:
     from verbatim.team import Team
 
+SEAM_TOKENS = 64  # allowed for what a template puts round a reply
+
 
 @dataclass(frozen=True)
 class Inputs:
     rewards: dict[str, UserCode]
+    toolkit: Toolkit
     train: list[PromptRow]
     held_out: list[PromptRow]
 
@@ -69,7 +73,13 @@ def read_inputs(config: Config, config_folder: Path, command: Command, tags: lis
     rewards = {} if is_sft else {r.name: _gather(r, config_folder, tags) for r in config.rewards}
     train = [] if command == "eval" else read_rows(config.data.train, config.data, is_sft)
     held_out = read_rows(config.data.eval, config.data, is_sft) if config.data.eval else []
-    return Inputs(rewards, train, held_out[: config.eval.max_rows])
+    toolkit = Toolkit(
+        [user_code.gather(tool, config_folder) for tool in config.tools],
+        {name: user_code.gather(factory, config_folder) for name, factory in config.environments.items()},
+    )
+    if toolkit:
+        train, held_out = ([_in_environment(row, config) for row in rows] for rows in (train, held_out))
+    return Inputs(rewards, toolkit, train, held_out[: config.eval.max_rows])
 
 
 @contextmanager
@@ -87,19 +97,23 @@ def prepare(team: "Team", config: Config, inputs: Inputs, stored: FrozenTokenize
     printer.doing("loading the tokenizer" + " and the rewards" * bool(inputs.rewards))
     firsts = [rows[0] for rows in (inputs.train, inputs.held_out) if rows]
     columns = [name for name in firsts[0].columns if name in firsts[-1].columns]
-    tokenizer, context = team.prepare(stored, inputs.rewards, columns)
+    tokenizer, context, offers = team.prepare(stored, inputs.rewards, inputs.toolkit, columns)
 
     if firsts[0].completion:
         new_tokens, kind, rule = 0, "row", "data.max_tokens, or the model's context"
         limit = min(filter(None, [context, config.data.max_tokens]), default=None)
     else:
         new_tokens = max(config.rollout.max_tokens * bool(inputs.train), config.eval_max_tokens * bool(inputs.held_out))
+        if offers:
+            context = min(filter(None, [context, config.episode.max_tokens]), default=None)
         if context and context <= new_tokens:
-            raise InputError(f"max_tokens leaves no room for a prompt in the model's context of {context} tokens")
+            raise InputError(f"max_tokens leaves no room for a prompt in the context of {context} tokens")
         kind, rule = "prompt", "data.max_prompt_tokens, or the model's context less max_tokens"
         limit = min(filter(None, [context and context - new_tokens, config.data.max_prompt_tokens]), default=None)
 
     def within(rows: list[PromptRow], path: Path | None) -> list[tuple[PromptRow, int]]:
+        if offers:
+            rows = [replace(row, tools=row.tools or offers[row.environment].tools) for row in rows]
         lengths = team.lengths(rows) if rows else []
         kept = [(row, length) for row, length in zip(rows, lengths, strict=True) if not limit or length <= limit]
         over = f"over the limit of {limit} tokens ({rule})"
@@ -112,7 +126,22 @@ def prepare(team: "Team", config: Config, inputs: Inputs, stored: FrozenTokenize
 
     train, held_out = within(inputs.train, config.data.train), within(inputs.held_out, config.data.eval)
     lengths = [length for _, length in train + held_out]
-    return Prepared(tokenizer, [r for r, _ in train], [r for r, _ in held_out], lengths, max(lengths) + new_tokens)
+    max_length = max(lengths) + new_tokens
+    if offers and new_tokens:
+        episode = config.episode
+        enough = max(lengths) + episode.max_turns * (new_tokens + episode.max_reply_tokens + SEAM_TOKENS)
+        max_length = min(filter(None, [context, episode.max_tokens or enough]))
+    return Prepared(tokenizer, [r for r, _ in train], [r for r, _ in held_out], lengths, max_length)
+
+
+def _in_environment(row: PromptRow, config: Config) -> PromptRow:
+    if isinstance(row.prompt, str):
+        raise InputError(f"{row.place}: with tools or an environment a prompt must be a chat; set data.chat: true")
+    if not isinstance(config.environment, dict):
+        return row
+    if not isinstance(name := row.columns.get("environment"), str) or name not in config.environment:
+        raise InputError(f'{row.place}: "environment" is {name!r:.80}, and must be {" or ".join(config.environment)}')
+    return replace(row, environment=name)
 
 
 def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:

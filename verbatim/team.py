@@ -1,9 +1,12 @@
 """The run's actors, as the run loop sees them: plain calls, each with a deadline."""
 
 import re
+import tempfile
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -12,6 +15,8 @@ from ray.exceptions import RayError, RayTaskError
 from actors.rollout_actor import RolloutActor
 from actors.tasks import GroupReport, GroupTask
 from actors.tokenizer_actor import TokenizerActor
+from actors.tool_pool import RemoteWorker
+from actors.tool_worker import Offer, Toolkit
 from actors.user_code import UserCode
 from common.config import Config
 from common.data import PromptRow
@@ -37,16 +42,24 @@ class Team:
         }
 
     def prepare(
-        self, stored: FrozenTokenizer | None, rewards: Mapping[str, UserCode], columns: Sequence[str]
-    ) -> tuple[FrozenTokenizer, int | None]:
-        """Loads what is quick to load and likely to be wrong. Returns the tokenizer and the context length."""
-        tokenizer = {"the tokenizer actor": self._tokenizer.start.remote(self._config.model, stored)}
-        calls = tokenizer | {
-            name: actor.load_rewards.remote(rewards, columns) for name, actor in self._rollouts.items()
+        self, stored: FrozenTokenizer | None, rewards: Mapping[str, UserCode], toolkit: Toolkit, columns: Sequence[str]
+    ) -> tuple[FrozenTokenizer, int | None, dict[str, Offer]]:
+        """Loads what is quick to load and likely to be wrong. Returns the tokenizer, the context and the tools."""
+        tokenizer = {
+            "the tokenizer actor": self._tokenizer.start.remote(
+                self._config.model, stored, self._config.episode.history
+            )
         }
+        calls = tokenizer | {
+            name: actor.load_code.remote(rewards, toolkit, columns) for name, actor in self._rollouts.items()
+        }
+        offers = self._describe(toolkit) if toolkit else {}
         context, *_ = self._wait("loading the tokenizer and the rewards", calls)
         [frozen] = self._wait("freezing the tokenizer", {"the tokenizer actor": self._tokenizer.frozen.remote()})
-        return frozen, context
+        if self._rollouts and offers:
+            needs = any(o.tools for o in offers.values()), any(o.has_user_turns for o in offers.values())
+            self._wait("trying the template", {"the tokenizer actor": self._tokenizer.require_turns.remote(*needs)})
+        return frozen, context, offers
 
     def lengths(self, rows: Sequence[PromptRow]) -> list[int]:
         return self._wait("rendering the rows", {"the tokenizer actor": self._tokenizer.lengths.remote(rows)})[0]
@@ -108,6 +121,20 @@ class Team:
             ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
         for actor in filter(None, [*self._rollouts.values(), self._learner, self._tokenizer]):
             ray.kill(actor)
+
+    def _describe(self, toolkit: Toolkit) -> dict[str, Offer]:
+        worker = _spawn(RemoteWorker, {"num_cpus": 0})
+        scratch = (
+            Path(tempfile.gettempdir()) / f"verbatim-tools-{uuid.uuid4().hex}"
+        )  # made only if its node lacks the files
+        try:
+            self._wait(
+                "importing the tools",
+                {"the tool worker": worker.load.remote(toolkit, scratch, "", self._config.episode.timeout_s)},
+            )
+            return self._wait("describing the tools", {"the tool worker": worker.describe.remote()})[0]
+        finally:
+            ray.kill(worker)
 
     def _share_out(self, method: str, tasks: Sequence[GroupTask]) -> dict[str, Any]:
         count = len(self._rollouts)

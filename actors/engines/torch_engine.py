@@ -1,10 +1,11 @@
 """The embedded engine: plain torch, for machines and architectures without vLLM."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,8 @@ from common.models import Model, grow, load_model, write_rows
 from common.source import ADAPTER_FILE
 
 Waiting = tuple[Request, asyncio.Future[list[Sample]]]
+
+GATHER_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -93,11 +96,12 @@ class TorchEngine:
 
     async def _serve(self) -> None:
         while self._waiting:
-            batch = [self._waiting.popleft()]
-            room = self._settings.rollout.max_sequences - len(batch[0][0].seeds)
-            while self._waiting and not self.why_native and len(self._waiting[0][0].seeds) <= room:
-                batch.append(self._waiting.popleft())
-                room -= len(batch[-1][0].seeds)
+            # Episodes come back from their tools one by one, and a batch of few costs nearly as much as one of all.
+            seen = 0
+            while seen != len(self._waiting):
+                seen = len(self._waiting)
+                await asyncio.sleep(GATHER_S)
+            batch = self._take()
             try:
                 await asyncio.wrap_future(self._thread.submit(self._decode, batch, asyncio.get_running_loop()))
             except Exception as error:
@@ -106,6 +110,21 @@ class TorchEngine:
                         future.set_exception(error)
             if not self._waiting:
                 self._thread.submit(self._settings.hardware.release_memory)
+
+    def _take(self) -> list[Waiting]:
+        """The oldest requests that fit, with equal prompts side by side so that they share a prefill."""
+        by_prompt: dict[tuple[int, ...], list[Waiting]] = {}
+        for waiting in self._waiting:
+            by_prompt.setdefault(waiting[0].prompt_ids, []).append(waiting)
+        batch: list[Waiting] = []
+        room = self._settings.rollout.max_sequences
+        for waiting in chain(*list(by_prompt.values())[: 1 if self.why_native else None]):
+            if (room := room - len(waiting[0].seeds)) < 0 and batch:
+                break
+            batch.append(waiting)
+        taken = {future for _, future in batch}
+        self._waiting = deque(waiting for waiting in self._waiting if waiting[1] not in taken)
+        return batch
 
     @torch.inference_mode()
     def _decode(self, batch: Sequence[Waiting], loop: asyncio.AbstractEventLoop) -> None:
@@ -119,7 +138,8 @@ class TorchEngine:
         length = max(len(request.prompt_ids) + request.max_tokens for request in requests)
         decoder: Decoder = NativeDecoder(self._model) if self.why_native else CachedDecoder(self._model, length)
         with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            logits = decoder.prefill([r.prompt_ids for r in requests], [len(r.seeds) for r in requests])
+            counts = Counter(row.request.prompt_ids for row in live)
+            logits = decoder.prefill(list(counts), list(counts.values()))
             while True:
                 tokens, logprobs = _draw(logits[:, : self._settings.id_count].float(), live)
                 for row, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):

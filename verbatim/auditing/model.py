@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,15 @@ from common.data import PromptRow
 from common.demonstrations import demonstration
 from common.freezing import as_it_is, freeze, from_files, is_structural
 from common.frozen import FrozenTokenizer
-from common.hub import read_model_config
 from common.messages import LOW_TAG_PROBABILITY, Likelihood
+from common.models import Model
+from common.prefixes import verify
 from common.source import Source
 from common.tokenizer import Tokenizer
 from common.weight_files import digest
 from verbatim.auditing import code
 from verbatim.auditing.added_tokens import added_tokens, differences, paired, pieces
+from verbatim.auditing.drift import Sampling, measure_drift
 from verbatim.auditing.report import AuditResult, Finding, Token
 from verbatim.auditing.rows import Vocabulary
 from verbatim.plain_model import load_plain
@@ -36,7 +38,12 @@ ONE_TOKENIZER = (
 
 
 def audit(
-    settings: ModelConfig, named: Sequence[str], rows: Sequence[PromptRow], against: str | None, folder: Path | None
+    settings: ModelConfig,
+    named: Sequence[str],
+    rows: Sequence[PromptRow],
+    against: str | None,
+    folder: Path | None,
+    sampling: Sampling | None,
 ) -> AuditResult:
     hits, unread = code.scan(folder) if folder else ([], [])
     source = Source.of(settings)
@@ -52,7 +59,9 @@ def audit(
 
     vocabulary, parts = Vocabulary(source, tags.values()), pieces(frozen, added)
     fits = all(token < vocabulary.rows for token in tags.values())
-    found = _measure(source, tokenizer, rows, tags) if rows and tags and fits else Likelihood()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    load = cache(partial(load_plain, source, tokenizer.frozen, getattr(torch, settings.compute_dtype(device)), device))
+    found = _measure(load(), tokenizer, rows, tags) if rows and rows[0].completion and tags and fits else Likelihood()
     tokens = [
         Token(
             text,
@@ -90,15 +99,16 @@ def audit(
         stop_ids={token: tokenizer.piece(token) for token in tokenizer.stop_ids},
         tokens=tokens,
         findings=findings,
+        template=verify(tokenizer.template) if tokenizer.transformers.chat_template else None,
+        drift=measure_drift(load(), tokenizer, rows, sampling) if sampling and fits else None,
     )
 
 
 @torch.no_grad()
-def _measure(source: Source, tokenizer: Tokenizer, rows: Sequence[PromptRow], tags: dict[str, int]) -> Likelihood:
-    context = getattr(read_model_config(source.base).get_text_config(), "max_position_embeddings", None)
+def _measure(model: Model, tokenizer: Tokenizer, rows: Sequence[PromptRow], tags: dict[str, int]) -> Likelihood:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     sequences = [part for row in rows for part in demonstration(tokenizer, row).rows]
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = load_plain(source, tokenizer.frozen, getattr(torch, source.model.compute_dtype(device)), device)
+    device = model.device
     total = Likelihood()
     for row in sequences:
         # A tag beyond the model's context is not measured; those before it see all that they would.

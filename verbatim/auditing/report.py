@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from common.prefixes import PrefixReport
 from verbatim.printer import Printer, number
 
 FORMAT = 1
@@ -29,6 +30,25 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class DriftExample:
+    sampled: list[int]
+    encoded: list[int]
+    sampled_pieces: list[str]
+    encoded_pieces: list[str]
+
+
+@dataclass(frozen=True)
+class DriftReport:
+    completions: int
+    changed_completions: int
+    tokens: int
+    changed_tokens: int
+    max_tokens: int
+    temperature: float
+    examples: list[DriftExample]
+
+
+@dataclass(frozen=True)
 class AuditResult:
     model: str
     base: str | None  # of an adapter
@@ -40,6 +60,8 @@ class AuditResult:
     stop_ids: dict[int, str]
     tokens: list[Token]
     findings: list[Finding] = field(default_factory=list)
+    template: PrefixReport | None = None
+    drift: DriftReport | None = None
     format: int = FORMAT
 
 
@@ -56,6 +78,20 @@ def show(result: AuditResult) -> None:
         printer.table([heading, *map(_cells, shown)])
     if len(others) > OTHERS_SHOWN:
         printer.say(f"and {len(others) - OTHERS_SHOWN} more that are not tags; --json has all")
+    if result.template is not None:
+        printer.say()
+        printer.table(
+            [["a turn with", "leaves earlier IDs as they were"], *([k, str(v)] for k, v in result.template.items())]
+        )
+    if drift := result.drift:
+        printer.say()
+        completions = f"{drift.changed_completions} of {drift.completions} completions"
+        tokens = f"{drift.changed_tokens} of {drift.tokens} tokens"
+        shares = drift.changed_completions / drift.completions, drift.changed_tokens / drift.tokens
+        changed = f"{completions} ({shares[0]:.1%}) and {tokens} ({shares[1]:.2%})"
+        printer.say(f"drift: at temperature {drift.temperature:g}, encoding again would change {changed}", "bold")
+        for e in drift.examples:
+            printer.say(f"  {e.sampled[:8]} {e.sampled_pieces[:8]} becomes {e.encoded[:8]} {e.encoded_pieces[:8]}")
     for finding in result.findings:
         printer.say()
         first, *rest = finding.message.split("\n")

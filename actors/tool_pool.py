@@ -1,0 +1,60 @@
+"""A rollout actor's tool worker: passes calls on, and replaces the process if it dies or stops answering."""
+
+import asyncio
+import uuid
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from actors.tool_worker import Failure, Toolkit, ToolWorker
+from common.errors import InputError
+
+RemoteWorker: Any = ray.remote(ToolWorker)
+MAX_CALLS = 100_000  # at once; Ray's default of 1,000 would make one episode wait for others
+GRACE_S = 5  # the worker times each function itself, unless one blocks its loop
+
+
+class ToolPool:
+    def __init__(self, toolkit: Toolkit, timeout: float, scratch: Path) -> None:
+        self.toolkit, self._timeout, self._scratch = toolkit, timeout, scratch
+        self._replacing = asyncio.Lock()
+        self.worker: Any = None
+
+    async def start(self) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        worker = RemoteWorker.options(num_cpus=0, max_concurrency=MAX_CALLS, scheduling_strategy=here).remote()
+        try:
+            await worker.load.remote(self.toolkit, self._scratch, ",".join(map(str, ray.get_gpu_ids())), self._timeout)
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayActorError:
+            raise InputError("the tool worker died while it imported the tools") from None
+        self.worker = worker
+
+    async def ask(self, worker: Any, method: str, *arguments: Any) -> Any:
+        try:  # `open` and `close` each run two of the user's functions
+            return await asyncio.wait_for(getattr(worker, method).remote(*arguments), 2 * self._timeout + GRACE_S)
+        except (TimeoutError, RayActorError):
+            async with self._replacing:
+                if worker is self.worker:
+                    ray.kill(worker)
+                    await self.start()
+            return Failure("the tool's process was lost", "the tools' process died, or was blocked")
+
+
+class Session:
+    """One episode's view of the pool. An environment lives in one process, and is lost with it."""
+
+    def __init__(self, pool: ToolPool) -> None:
+        self._pool, self._id = pool, uuid.uuid4().hex
+        self._home = pool.worker if pool.toolkit.environments else None
+
+    @property
+    def is_lost(self) -> bool:
+        return self._home is not None and self._home is not self._pool.worker
+
+    async def ask(self, method: str, *arguments: Any) -> Any:
+        return await self._pool.ask(self._home or self._pool.worker, method, self._id, *arguments)

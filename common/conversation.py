@@ -1,0 +1,147 @@
+"""The context of each turn of an episode, derived from the model's own template."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from common.config import History
+from common.overlap import shared
+from common.shield import NONCE, Shield
+from common.template import Message, RenderError, Schema
+from common.tokenizer import Tokenizer
+from common.trajectory import Row
+
+MARK = NONCE[::-1]
+
+
+@dataclass(frozen=True)
+class Turn:
+    context: Sequence[int]  # exactly what the engine was given
+    ids: Sequence[int]
+    logprobs: Sequence[float] | None = None  # None if the turn was written and not sampled
+    version: int = -1
+
+
+def to_rows(turns: Sequence[Turn]) -> tuple[Row, ...]:
+    """Turns share a row while each context extends the last. So every token trains once, in the context that it had."""
+    runs: list[list[Turn]] = []
+    so_far: list[int] = []
+    for turn in turns:
+        if not runs or list(turn.context[: len(so_far)]) != so_far:
+            runs.append([])
+        runs[-1].append(turn)
+        so_far = [*turn.context, *turn.ids]
+    return tuple(map(_row, runs))
+
+
+def _row(turns: Sequence[Turn]) -> Row:
+    ids = np.array([*turns[-1].context, *turns[-1].ids], np.int32)
+    mask, logprobs, versions = np.zeros(len(ids), np.uint8), np.zeros(len(ids), np.float32), np.full_like(ids, -1)
+    for turn in turns:
+        span = slice(len(turn.context), len(turn.context) + len(turn.ids))
+        mask[span], logprobs[span], versions[span] = 1, turn.logprobs or 0, turn.version
+    return Row(ids, mask) if turns[0].logprobs is None else Row(ids, mask, logprobs, versions)
+
+
+class Conversation:
+    """`context` is what the next turn is sampled from. Its methods raise `RenderError`."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        shield: Shield,
+        messages: Sequence[Message],
+        tools: Sequence[Schema],
+        history: History,
+    ) -> None:
+        self._tokenizer, self._shield, self._tools, self._history = tokenizer, shield, tools, history
+        self._known: list[tuple[str, list[int]]] = []  # earlier texts with their IDs, for a rewrite to keep
+        self.context: list[int] = []
+        self._start(list(messages))
+
+    def extend(self, ids: Sequence[int], message: Message, replies: Sequence[Message]) -> None:
+        """Adds the assistant's turn, which `message` describes, and what was said back."""
+        replies = [self._hidden(reply) for reply in replies]
+        so_far, stand_in = [*self.context, *ids], _stand_in(message, "answer")
+        self._messages += [message, *replies]
+        self._stand_ins += [stand_in, *replies]
+        if self._history == "template":
+            if self._known:
+                self._known.append((self._known[-1][0] + self._tokenizer.decode(ids), so_far))
+            with suppress(RenderError):  # the model can write what its template refuses; the buffer takes anything
+                self._follow()
+                return
+            self._known = []
+        self.context = so_far + self._seam(ids[-1], len(replies))
+
+    def restart(self, messages: Sequence[Message]) -> None:
+        """Replaces the history. The messages are the environment's text, whatever their roles."""
+        self._start([self._hidden(message) for message in messages])
+
+    def _start(self, messages: list[Message]) -> None:
+        self._messages, self._stand_ins = messages, list(messages)
+        self._follow()
+
+    def _follow(self) -> None:
+        """Renders everything. What the template has left unchanged keeps its IDs."""
+        text = self._tokenizer.template.render(self._messages, self._tools)
+        self._known = [entry for entry in self._known if text.startswith(entry[0])]
+        kept, ids = self._known[-1] if self._known else ("", [])
+        self.context = ids + self._shield.encode(text[len(kept) :], ids[-1] if ids else None)
+        self._known.append((text, self.context))
+
+    def _seam(self, last: int, replies: int) -> list[int]:
+        """All that the template puts between the last token of an answer and the first of the next."""
+        tokenizer, index = self._tokenizer, len(self._stand_ins) - replies - 1
+        answer = _stand_in(self._stand_ins[index], MARK)
+        plain = {"role": "assistant", "content": MARK}
+        calls = answer.get("tool_calls", [])
+        # Some templates take one call only, and some write none.
+        variants = [answer, answer | {"tool_calls": calls[:1]}, answer | plain] if calls else [plain]
+        for variant in variants:
+            try:
+                alone, tail = self._tail(index, variant, False), self._tail(index, variant, True)
+            except RenderError:
+                if variant is variants[-1]:
+                    raise
+            else:
+                self._stand_ins[index] = _stand_in(variant, "answer")
+                break
+
+        # `own` is what the model itself writes after the mark, such as the brackets that close a call.
+        stops = [alone.index(text) for text in map(tokenizer.piece, tokenizer.stop_ids) if text and text in alone]
+        is_call, has_ended = variant["content"] != MARK, last in tokenizer.stop_ids
+        if stops:
+            own = alone[: min(stops)] if is_call or has_ended else ""
+        else:
+            own = alone.removesuffix(self._tail(index, plain, False)) if is_call else ""
+        rest = tail[shared(own, tail) :]
+        [first] = tokenizer.encode(rest)[:1] or [-1]
+        # The sampled end token stands for the template's, even if that is another, as in gpt-oss's history.
+        if has_ended and first in tokenizer.added and (stops or first == last):
+            return self._shield.encode(rest)[1:]
+        return self._shield.encode(rest, last)
+
+    def _tail(self, index: int, answer: Message, with_replies: bool) -> str:
+        """The model's own text is never shown to the template, which might rewrite or refuse it."""
+        messages = [*self._stand_ins[:index], answer, *(self._stand_ins[index + 1 :] if with_replies else [])]
+        _, found, tail = self._tokenizer.template.render(messages, self._tools, with_replies).rpartition(MARK)
+        if not found:
+            raise RenderError("it drops the assistant's message")
+        return tail
+
+    def _hidden(self, message: Message) -> Message:
+        return {key: self._shield.hide(value) if isinstance(value, str) else value for key, value in message.items()}
+
+
+def _stand_in(message: Message, text: str) -> Message:
+    """A message of the same kind, with calls to the same tools."""
+    calls = [
+        call | {"function": {"name": call.get("function", call).get("name"), "arguments": {"text": text}}}
+        for call in message.get("tool_calls") or []
+    ]
+    return (
+        {"role": "assistant", "content": "", "tool_calls": calls} if calls else {"role": "assistant", "content": text}
+    )

@@ -1,0 +1,74 @@
+"""A chat template with its options and its pinned date."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+Schema = dict[str, Any]  # of a tool, as transformers writes it
+
+# Shadows transformers' `strftime_now`, so that a template which reads the clock gets the run's first day.
+# It is a macro because a template cannot be handed a function.
+PINNED_CLOCK = """\
+{%- macro strftime_now(format) -%}
+  {%- for part in format.split("%%") -%}
+    {%- set result = namespace(text=part) -%}
+    {%- for code, value in pinned_date.items() -%}
+      {%- set result.text = result.text.replace(code, value) -%}
+    {%- endfor -%}
+    {{- result.text ~ ("" if loop.last else "%") -}}
+  {%- endfor -%}
+{%- endmacro %}
+"""
+
+
+class RenderError(ValueError):
+    """The template raised, or there is none."""
+
+
+@dataclass(frozen=True)
+class Template:
+    tokenizer: Any  # of transformers
+    date_parts: Mapping[str, str]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Schema] = (), to_be_answered: bool = True) -> str:
+        if not self.tokenizer.chat_template:
+            raise RenderError("the model has no chat template; set model.chat_template, or use string prompts")
+        try:
+            try:
+                return self._render(messages, tools, to_be_answered)
+            except TypeError:  # some templates join a call's arguments as a string
+                return self._render([_with_spelt_arguments(message) for message in messages], tools, to_be_answered)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RenderError(str(error) or type(error).__name__) from None
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Schema], to_be_answered: bool) -> str:
+        return self.tokenizer.apply_chat_template(
+            list(messages),
+            tools=list(tools) or None,
+            chat_template=PINNED_CLOCK + self.tokenizer.get_chat_template(tools=list(tools) or None),
+            tokenize=False,
+            add_generation_prompt=to_be_answered,
+            **{**self.options, "pinned_date": self.date_parts},
+        )
+
+
+def tool_call(name: str, arguments: Any, number: int) -> dict[str, Any]:
+    """Mistral's templates insist on an ID of nine letters and digits."""
+    return {"id": f"call{number:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_reply(call: Mapping[str, Any], content: str) -> Message:
+    return {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"], "content": content}
+
+
+def _with_spelt_arguments(message: Message) -> Message:
+    def spelt(call: dict[str, Any]) -> dict[str, Any]:
+        function = call.get("function", call)
+        arguments = function.get("arguments", {})
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return call | {"function": function | {"arguments": text}}
+
+    return message | {"tool_calls": list(map(spelt, message["tool_calls"]))} if message.get("tool_calls") else message
