@@ -78,7 +78,7 @@ class Dialogue:
                 if step.history:
                     conversation.restart([*step.history, *replies])
                 else:
-                    conversation.extend(answer.token_ids, self._routed(parsed), replies)
+                    conversation.extend(answer.token_ids, parsed.message, replies)
             except RenderError as error:
                 played.earn(Failure("", f"the chat template refuses the reply: {error}"))
                 break
@@ -98,7 +98,11 @@ class Dialogue:
         tokenizer, shield, prompt = self.tokenizer, shield_of(self.tokenizer), row.prompt
         text = None
         if self.tools.toolkit.environments:
-            text = await session.ask("open", row.environment, row.columns | {"prompt": prompt})
+            # As in TRL, the column that chose the environment is not passed to it.
+            columns = {
+                name: value for name, value in row.columns.items() if name != "environment" or not row.environment
+            }
+            text = await session.ask("open", row.environment, columns | {"prompt": prompt})
         if isinstance(text, Failure):
             played.earn(text)
         elif text:
@@ -110,7 +114,7 @@ class Dialogue:
         return Conversation(tokenizer, shield, prompt, row.tools, self.config.history)
 
     async def _respond(self, parsed: Parsed, session: Session, played: Played) -> Step:
-        if calls := self._routed(parsed).get("tool_calls"):
+        if calls := [tool_call("unknown", {}, 0)] if parsed.error else parsed.message.get("tool_calls"):
             if not parsed.error:
                 played.messages[-1]["tool_calls"] = calls
             replies = []
@@ -131,10 +135,6 @@ class Dialogue:
         step = await session.ask("step", played.messages[-1]["content"])
         played.earn(step if isinstance(step, Failure) else step.reward)
         return Step() if isinstance(step, Failure) else step
-
-    def _routed(self, parsed: Parsed) -> Message:
-        """A template writes a tool's reply only after a call, so a malformed one is given a name."""
-        return parsed.message | {"tool_calls": [tool_call("unknown", {}, 0)]} if parsed.error else parsed.message
 
     def _bounded(self, reply: Message, played: Played) -> Message:
         limit, content = self.config.max_reply_tokens, reply.get("content", "")

@@ -9,7 +9,7 @@ from functools import partial
 from actors.dialogue import Dialogue, Played
 from actors.engines import Engine, Request, Sample
 from actors.reward_pool import RewardPool
-from actors.reward_worker import Call, Score
+from actors.reward_worker import COPIES, Call, Score
 from actors.tasks import Answer, GroupReport, GroupTask, ToolUse
 from common.chat import prompt_ids
 from common.config import ENVIRONMENT, Config
@@ -121,7 +121,7 @@ def _reward_columns(task: GroupTask, plays: Sequence[Played]) -> dict[str, list]
         "finish_reasons": [played.finish_reason for played in plays],
     }
     copies = [played.environment for played in plays]
-    return columns | {"environments": copies} if any(copies) else columns
+    return columns | {COPIES: copies} if any(copies) else columns
 
 
 def _answer(played: Played, episode: Episode) -> Answer:

@@ -15,6 +15,7 @@ from actors import user_code
 from actors.user_code import UserCode
 from common.errors import InputError
 
+COPIES = "\0environments"  # a name that no column of the data has
 PROVIDED = ("prompts", "completions", "completion_ids", "finish_reasons", "trainer_state", "log_extra", "log_metric")
 
 
@@ -82,11 +83,11 @@ class RewardWorker:
     def _start(self, call: Call) -> tuple[Any, "_Log"]:
         log = _Log(call.size)
         given = call.columns | {"trainer_state": call.state, "log_extra": log.extra, "log_metric": log.metric}
-        if "environments" in given:  # made by the tool worker
-            given["environments"] = [copy and pickle.loads(copy) for copy in call.columns["environments"]]
         accepted = self._accepted[call.reward]
-        given = {name: value for name, value in given.items() if accepted is None or name in accepted}
         try:
+            if given.pop(COPIES, None):  # made by the tool worker
+                given["environments"] = [copy and pickle.loads(copy) for copy in call.columns[COPIES]]
+            given = {name: value for name, value in given.items() if accepted is None or name in accepted}
             return self._functions[call.reward](**given | self._options[call.reward]), log
         except (Exception, SystemExit) as error:
             return error, log

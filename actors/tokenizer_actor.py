@@ -54,10 +54,10 @@ class TokenizerActor:
             lengths.append(max(map(len, sequences)))
         return lengths
 
-    def require_turns(self, tools: bool, user: bool) -> None:
+    def require_turns(self, tools: bool, user: bool) -> str | None:
         from common.turn_support import require_turns
 
-        require_turns(self._tokenizer, tools, user)
+        return require_turns(self._tokenizer, tools, user)
 
     def demonstrate(self, rows: Mapping[GroupId, PromptRow], learner: Any) -> None:
         ray.get([learner.push.remote(self._table(group, row)) for group, row in rows.items()])

@@ -37,6 +37,8 @@ class ToolPool:
     async def ask(self, worker: Any, method: str, *arguments: Any) -> Any:
         try:  # `open` and `close` each run two of the user's functions
             return await asyncio.wait_for(getattr(worker, method).remote(*arguments), 2 * self._timeout + GRACE_S)
+        except RayTaskError as error:
+            return Failure("the tool failed", f"the tool worker failed: {error.cause!r:.300}")
         except (TimeoutError, RayActorError):
             async with self._replacing:
                 if worker is self.worker:

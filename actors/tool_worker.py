@@ -111,7 +111,7 @@ class ToolWorker:
         if name not in tools:
             return Failure(f"there is no tool called {name!r}; use {', '.join(tools)}", "a call to an unknown tool")
         result = await self._run(session, partial(tools[name], **arguments))
-        return result if isinstance(result, Failure) else str(result)
+        return result if isinstance(result, Failure) else await self._run(session, partial(str, result))
 
     async def step(self, episode: str, text: str) -> Step | Failure:
         session = self._sessions[episode]
@@ -161,7 +161,7 @@ class ToolWorker:
             async with asyncio.timeout(self._timeout) as deadline:
                 result = await asyncio.wrap_future(session.thread.submit(guarded))
                 return await result if inspect.isawaitable(result) else result
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:  # nothing of ours cancels a call
             if not deadline.expired():
                 return Failure(str(error), user_code.describe(error))
             session.thread.shutdown(wait=False)  # a thread cannot be stopped, so the episode goes on with another
@@ -190,12 +190,16 @@ def _copy(instance: Any) -> bytes:
     """If it holds what cannot leave this process, such as a connection, its other attributes."""
     from ray import cloudpickle
 
+    def checked(value: Any) -> bytes:
+        cloudpickle.loads(data := cloudpickle.dumps(value))
+        return data
+
     with suppress(Exception):
         cloudpickle.register_pickle_by_value(sys.modules[type(instance).__module__])
-        return cloudpickle.dumps(instance)
+        return checked(instance)
     kept = {}
     for name, value in getattr(instance, "__dict__", {}).items():
         with suppress(Exception):
-            cloudpickle.dumps(value)
+            checked(value)
             kept[name] = value
     return cloudpickle.dumps(SimpleNamespace(**kept))

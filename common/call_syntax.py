@@ -22,6 +22,14 @@ class CallSyntax:
     response_template: dict[str, Any]
     wrappers: tuple[str, str]  # what goes before the first call and after the last, and is no part of either
     sign: str | None  # a marker that shows a call was meant, even if it does not parse
+    start: str  # a pattern for a call up to the end of its name
+
+    def is_whole(self, text: str, calls: int) -> bool:
+        """transformers' parser takes a call that was never closed, and skips what it cannot read among arguments."""
+        field = self.response_template["fields"]["tool_calls"]
+        found = list(re.finditer(f"{field['open_pattern']}(?P<body>.*?){field['close_pattern']}", text, re.DOTALL))
+        argument = field.get("content_args", {}).get("tag_pattern", ".+")
+        return len(found) == calls and not any(re.sub(argument, "", m["body"], flags=re.DOTALL).strip() for m in found)
 
 
 def derive(one: str, two: str | None) -> CallSyntax | None:
@@ -35,8 +43,11 @@ def derive(one: str, two: str | None) -> CallSyntax | None:
         opening = opening[len(opening) - shared(opening[::-1], between[::-1]) :]
         closing = closing[: shared(closing, between[: len(between) - len(opening)])]
     wrappers = head.removesuffix("".join(opening)).strip(), tail.removeprefix("".join(closing)).strip()
+    start, link = _pattern(opening) + r"(?P<name>[\w.-]++)", _pattern(_units(middle))
+    if content["content"] == "json" and re.search(MARKER, middle):  # gpt-oss varies what it puts here
+        link = r"[^{}]{0,80}(?=\{)"
     field = {
-        "open_pattern": _pattern(opening) + r"(?P<name>[\w.-]+)" + _pattern(_units(middle)),
+        "open_pattern": start + link,
         "repeats": True,
         "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
         **content,
@@ -47,7 +58,7 @@ def derive(one: str, two: str | None) -> CallSyntax | None:
     field["close_pattern"] = _pattern(closing) + follows
     fields = {"tool_calls": field, "content": {"content": "text", "content_args": {"strip": False}}}
     sign = re.search(MARKER, head)
-    return CallSyntax({"start_anchor": "\0", "fields": fields}, wrappers, sign and sign[0])
+    return CallSyntax({"start_anchor": "\0", "fields": fields}, wrappers, sign and sign[0], start)
 
 
 def shared_start(first: str, second: str) -> str:

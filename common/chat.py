@@ -20,7 +20,7 @@ def render(tokenizer: Tokenizer, row: PromptRow, part: Prompt, to_be_answered: b
     """Some text or messages of this row, with its tools. A failure names the row."""
     try:
         text = part if isinstance(part, str) else tokenizer.template.render(part, row.tools, to_be_answered)
-        text.encode()  # JSON can spell half of a surrogate pair, which is no text
+        text.encode()
     except ValueError as error:
         raise InputError(f"{row.place}: cannot render this row: {error}") from None
     return text

@@ -1,15 +1,17 @@
 """The context of each turn of an episode, derived from the model's own template."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from common.config import History
 from common.overlap import shared
 from common.shield import NONCE, Shield
-from common.template import Message, RenderError, Schema
+from common.template import Message, RenderError, Schema, tool_call
 from common.tokenizer import Tokenizer
 from common.trajectory import Row
 
@@ -64,14 +66,16 @@ class Conversation:
     def extend(self, ids: Sequence[int], message: Message, replies: Sequence[Message]) -> None:
         """Adds the assistant's turn, which `message` describes, and what was said back."""
         replies = [self._hidden(reply) for reply in replies]
-        so_far, stand_in = [*self.context, *ids], _stand_in(message, "answer")
+        # A template may write a tool's reply only after a call, and a malformed call is not in the message.
+        implied = [tool_call(r.get("name", "unknown"), {}, n) for n, r in enumerate(replies) if r["role"] == "tool"]
+        so_far, stand_in = [*self.context, *ids], _stand_in({"tool_calls": implied} | message, "answer")
         self._messages += [message, *replies]
         self._stand_ins += [stand_in, *replies]
         if self._history == "template":
             if self._known:
-                self._known.append((self._known[-1][0] + self._tokenizer.decode(ids), so_far))
+                self._known.append((self._known[-1][0] + self._tokenizer.decode_continuation(ids), so_far))
             with suppress(RenderError):  # the model can write what its template refuses; the buffer takes anything
-                self._follow()
+                _require(replies, self._follow())
                 return
             self._known = []
         self.context = so_far + self._seam(ids[-1], len(replies))
@@ -84,13 +88,14 @@ class Conversation:
         self._messages, self._stand_ins = messages, list(messages)
         self._follow()
 
-    def _follow(self) -> None:
+    def _follow(self) -> str:
         """Renders everything. What the template has left unchanged keeps its IDs."""
         text = self._tokenizer.template.render(self._messages, self._tools)
         self._known = [entry for entry in self._known if text.startswith(entry[0])]
         kept, ids = self._known[-1] if self._known else ("", [])
         self.context = ids + self._shield.encode(text[len(kept) :], ids[-1] if ids else None)
         self._known.append((text, self.context))
+        return text
 
     def _seam(self, last: int, replies: int) -> list[int]:
         """All that the template puts between the last token of an answer and the first of the next."""
@@ -110,6 +115,7 @@ class Conversation:
                 self._stand_ins[index] = _stand_in(variant, "answer")
                 break
 
+        _require(self._stand_ins[index + 1 :], tail)
         # `own` is what the model itself writes after the mark, such as the brackets that close a call.
         stops = [alone.index(text) for text in map(tokenizer.piece, tokenizer.stop_ids) if text and text in alone]
         is_call, has_ended = variant["content"] != MARK, last in tokenizer.stop_ids
@@ -120,7 +126,7 @@ class Conversation:
         rest = tail[shared(own, tail) :]
         [first] = tokenizer.encode(rest)[:1] or [-1]
         # The sampled end token stands for the template's, even if that is another, as in gpt-oss's history.
-        if has_ended and first in tokenizer.added and (stops or first == last):
+        if first in tokenizer.added and ((has_ended and stops) or first == last):
             return self._shield.encode(rest)[1:]
         return self._shield.encode(rest, last)
 
@@ -132,8 +138,19 @@ class Conversation:
             raise RenderError("it drops the assistant's message")
         return tail
 
-    def _hidden(self, message: Message) -> Message:
-        return {key: self._shield.hide(value) if isinstance(value, str) else value for key, value in message.items()}
+    def _hidden(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._hidden(key): self._hidden(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._hidden, value))
+        return self._shield.hide(value) if isinstance(value, str) else value
+
+
+def _require(replies: Sequence[Message], text: str) -> None:
+    """By a word of each, as a template may trim or quote the rest."""
+    for reply in replies:
+        if (word := re.search("[0-9a-zA-Z]+", reply.get("content", ""))) and word[0].lower() not in text.lower():
+            raise RenderError(f"it drops the message with the role {reply['role']}")
 
 
 def _stand_in(message: Message, text: str) -> Message:

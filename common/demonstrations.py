@@ -1,5 +1,7 @@
 """Turns a row with written answers into an episode whose loss is on the assistant's tokens and their end token."""
 
+from contextlib import suppress
+
 from common.chat import prompt_ids, render
 from common.config import History
 from common.conversation import MARK, Conversation, Turn, to_rows
@@ -16,11 +18,11 @@ def demonstration(tokenizer: Tokenizer, row: PromptRow, history: History = "buff
     """Each answer follows the very IDs that sampling would be given, so prompt and answer are encoded apart."""
     assert row.completion
     if isinstance(row.prompt, str) or isinstance(row.completion, str):
-        answer = _ended(tokenizer, render(tokenizer, row, row.completion), False, row.place)
+        answer = _ended(tokenizer, render(tokenizer, row, row.completion), row.place)
         return Episode(to_rows([Turn(prompt_ids(tokenizer, row), answer)]))
     messages = row.prompt + row.completion
     places = [index for index in range(len(row.prompt), len(messages)) if messages[index]["role"] == "assistant"]
-    answers = [_ended(tokenizer, _turn(tokenizer, row, messages[: index + 1]), True, row.place) for index in places]
+    answers = [_answer(tokenizer, row, messages[: index + 1]) for index in places]
     try:
         conversation = Conversation(tokenizer, shield_of(tokenizer), messages[: places[0]], row.tools, history)
         turns = [Turn(conversation.context, answers[0])]
@@ -54,17 +56,30 @@ def _turn(tokenizer: Tokenizer, row: PromptRow, messages: list[Message]) -> str:
     )
 
 
-def _ended(tokenizer: Tokenizer, text: str, is_turn: bool, place: str) -> list[int]:
+def _answer(tokenizer: Tokenizer, row: PromptRow, messages: list[Message]) -> list[int]:
+    text = _turn(tokenizer, row, messages)
+    if not set(tokenizer.encode_continuation(text)) & set(tokenizer.stop_ids):
+        plain = [*messages[:-1], {"role": "assistant", "content": MARK}]
+        ending = render(tokenizer, row, plain, to_be_answered=False).partition(MARK)[2]
+        # A base model's template may end a turn with a marker that does not stop it, and that rewards would see.
+        if any(map(tokenizer.is_special, tokenizer.encode(ending))):
+            text = text.removesuffix(ending)
+        # GLM has no end of turn, and stops on the marker that opens the reply.
+        calls = messages[-1].get("tool_calls")
+        with suppress(RenderError):
+            following = tokenizer.template.render([*plain, {"role": "tool" if calls else "user", "content": "."}])
+            first = tokenizer.encode_continuation(following.partition(MARK)[2].lstrip())[:1]
+            text += tokenizer.decode(first) if set(first) <= set(tokenizer.stop_ids) else ""
+    return _ended(tokenizer, text, row.place)
+
+
+def _ended(tokenizer: Tokenizer, text: str, place: str) -> list[int]:
     """The IDs up to the one that would end sampling. If the text has none, the tokenizer's end token is added."""
     ids = tokenizer.encode_continuation(text)
     end = next((index for index, token in enumerate(ids) if token in tokenizer.stop_ids), None)
     if end is None:
         if not tokenizer.stop_ids:
             raise InputError("the model has no end token, so it cannot be taught to stop")
-        # A base model's template may end a turn with a marker that does not stop it, and that rewards would see.
-        trimmed = tokenizer.encode_continuation(text.rstrip())
-        if is_turn and trimmed and tokenizer.is_special(trimmed[-1]):
-            ids = trimmed[:-1]
         end_token = tokenizer.transformers.eos_token_id
         return [*ids, tokenizer.stop_ids[0] if end_token is None else end_token]
     if str(tokenizer.transformers.decode(ids[end:], skip_special_tokens=True)).strip():

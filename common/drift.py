@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from typing import TYPE_CHECKING
-
-from common.overlap import shared
 
 if TYPE_CHECKING:  # the run loop adds these up, and loads no transformers
     from common.tokenizer import Tokenizer
+
+WINDOW = 32  # tokens searched for the place where two encodings meet again
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,23 @@ class Drift:
 
 def changes(tokenizer: "Tokenizer", sampled: Sequence[int]) -> list[tuple[list[int], list[int]]]:
     """Each stretch of sampled IDs that would not come back, with what would take its place."""
-    ids, again = list(sampled), tokenizer.encode_continuation(tokenizer.decode(sampled))
-    start = shared(ids, again)
-    ids, again = ids[start:], again[start:]
-    operations = SequenceMatcher(None, ids, again).get_opcodes()
-    return [(ids[a:b], again[c:d]) for kind, a, b, c, d in operations if kind != "equal"]
+    ids, again = list(sampled), tokenizer.encode_continuation(tokenizer.decode_continuation(sampled))
+    found, ours, theirs = [], 0, 0
+    while ours < len(ids):
+        if ids[ours : ours + 1] == again[theirs : theirs + 1]:
+            ours, theirs = ours + 1, theirs + 1
+            continue
+        found.append(_stretch(tokenizer, ids[ours : ours + WINDOW], again[theirs : theirs + WINDOW]))
+        ours, theirs = ours + len(found[-1][0]), theirs + len(found[-1][1])
+    return found
+
+
+def _stretch(tokenizer: "Tokenizer", ids: list[int], again: list[int]) -> tuple[list[int], list[int]]:
+    """The shortest starts after which the two agree: with the same text, unless a normaliser changed it."""
+    meetings = [
+        (a, b) for a in range(1, len(ids) + 1) for b in range(len(again) + 1) if ids[a : a + 1] == again[b : b + 1]
+    ]
+    meetings.sort(key=sum)  # the two ends are always among them
+    decode = tokenizer.decode_continuation
+    a, b = next(((a, b) for a, b in meetings if decode(ids[:a]) == decode(again[:b])), meetings[0])
+    return ids[:a], again[:b]

@@ -73,13 +73,23 @@ class Parser:
         content = message.get("content", "")
         for wrapper in syntax.wrappers if message.get("tool_calls") else ():
             content = content.replace(wrapper, "", 1)
-        if syntax.sign and syntax.sign in content:
+        names = {tool.get("function", tool).get("name") for tool in tools}
+        is_meant = any(match["name"] in names for match in re.finditer(syntax.start, content))
+        if (
+            is_meant
+            or (syntax.sign and syntax.sign in content)
+            or not syntax.is_whole(text, len(message.get("tool_calls", [])))
+        ):
             raise ValueError("it does not have the form of a call")
         return _checked(reasoning | message | {"content": content.strip() if message.get("tool_calls") else content})
 
     def _without_reasoning(self, text: str) -> tuple[dict[str, str], str]:
         """A call that the model only thinks about is not made."""
         opener, closer, rest = self._thinking
+        # Where the prompt itself opens the reasoning, even a plain answer begins with the closer.
+        is_open = text.lstrip().startswith(opener.strip()) if opener.strip() else closer in self._lead
+        if self._key and closer and closer not in text and is_open:
+            return {self._key: text.strip().removeprefix(opener.strip())}, ""
         if not (self._key and closer and closer in text):
             return {}, text.removeprefix(self._lead) if self._lead.strip() else text
         thought, _, text = text.partition(closer)

@@ -38,9 +38,10 @@ class Template:
             raise RenderError("the model has no chat template; set model.chat_template, or use string prompts")
         try:
             try:
-                return self._render(messages, tools, to_be_answered)
+                text = self._render(messages, tools, to_be_answered)
             except TypeError:  # some templates join a call's arguments as a string
-                return self._render([_with_spelt_arguments(message) for message in messages], tools, to_be_answered)
+                text = self._render([_with_spelt_arguments(message) for message in messages], tools, to_be_answered)
+            return text.encode().decode()  # JSON can spell half of a surrogate pair, which is no text
         except Exception as error:  # a template is a program, and may raise anything
             raise RenderError(str(error) or type(error).__name__) from None
 

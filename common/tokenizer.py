@@ -58,6 +58,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
 
+    def decode_continuation(self, ids: Sequence[int]) -> str:
+        """For IDs that follow others, and so keep the leading space that SentencePiece would take off."""
+        lead = self.encode("a")
+        return self.decode([*lead, *ids]).removeprefix(self.decode(lead))
+
     def text(self, sampled: Sequence[int]) -> str:
         """The view of a completion that rewards and people get: every token but the one that ended it."""
         ended = len(sampled) > 0 and sampled[-1] in self.stop_ids

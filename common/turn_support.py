@@ -3,21 +3,20 @@
 from common.conversation import Conversation
 from common.errors import InputError
 from common.parsing import Parser
-from common.prefixes import probes
+from common.prefixes import TOOL, probes
 from common.shield import shield_of
 from common.template import RenderError
 from common.tokenizer import Tokenizer
 
 
-def require_turns(tokenizer: Tokenizer, tools: bool, user: bool) -> None:
+def require_turns(tokenizer: Tokenizer, tools: bool, user: bool) -> str | None:
+    """Returns a warning, if there is one."""
     for role in ["tool"] * tools + ["user"] * user:
         probe = probes(tokenizer.template)[role]
         answer, reply = probe.turns[0]
         try:
             conversation = Conversation(tokenizer, shield_of(tokenizer), probe.opening, probe.tools, "buffer")
             conversation.extend(tokenizer.encode("a"), answer, [reply])
-            if reply["content"] not in tokenizer.decode(conversation.context):
-                raise RenderError("it drops the message")
         except RenderError as error:
             raise InputError(
                 f"the chat template cannot take a {role}'s reply: {error}. Set model.chat_template"
@@ -27,3 +26,6 @@ def require_turns(tokenizer: Tokenizer, tools: bool, user: bool) -> None:
             "tools: the chat template writes no tool calls, or writes them in a form that cannot be read back. "
             "Set model.chat_template to one that does, or describe the form in model.response_template"
         )
+    if tools and TOOL["function"]["name"] not in tokenizer.template.render([{"role": "user", "content": "."}], [TOOL]):
+        return "the chat template does not show the tools to the model, so the prompts must describe them"
+    return None

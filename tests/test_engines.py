@@ -217,6 +217,11 @@ def test_logprobs_agree_with_the_learner_across_turns(make_pair, frozen, engine,
     assert pair.trainer.probe(Group(GroupId(0, 0), 0, (episode,)), "it")["max"] < 1e-3
 
 
+def test_more_prompts_than_one_prefill_takes(make_pair, engine):
+    requests = [Request((index, *range(230)), (index,), 2, 1.0) for index in range(40)]
+    assert all(len(samples) == 1 and samples[0].finish_reason for samples in make_pair(engine).generate(*requests))
+
+
 def test_top_k_and_top_p_narrow_an_evaluations_samples(make_pair, frozen, engine):
     pair = make_pair(engine)
     rows = [make_row((1, 2, 3), [token]) for token in range(frozen.id_count)]

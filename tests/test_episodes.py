@@ -141,8 +141,9 @@ def test_a_slow_tool_holds_up_only_its_own_episode(play, tmp_path):
 
 
 def test_a_tool_that_kills_its_process_is_an_error_and_the_next_call_works(play):
-    [[lost, result]] = replies(play([[call("obey", order="die"), call("add", a=1, b=1), "2"]], TOOLS))
-    assert ("was lost" in lost, result) == (True, "2")
+    script = [call("obey", order="die"), call("obey", order="overflow"), call("add", a=1, b=1), "2"]
+    [[lost, unprintable, result]] = replies(play([script], TOOLS, length=2000))
+    assert ("was lost" in lost, "4300 digits" in unprintable, result) == (True, True, "2")
 
 
 def test_limits_on_turns_and_tokens(play):

@@ -18,7 +18,7 @@ from common.freezing import freeze
 from common.parsing import Parser
 from common.prefixes import TOOL, probes, verify
 from common.shield import shield_of
-from common.template import tool_call, tool_reply
+from common.template import RenderError, tool_call, tool_reply
 from common.tokenizer import Tokenizer
 from common.turn_support import require_turns
 from tests.test_tokenizer import thaw
@@ -189,12 +189,57 @@ def test_calls_are_read_in_the_templates_own_syntax(name):
         ('<tool_call>{"name": "f", "arguments": {"a": }}</tool_call>', 0, True),
         ('<tool_call>{"name": "f", "arguments": [1]}</tool_call>', 0, True),
         ('<tool_call>{"name": "f", "argu', 0, True),
+        ('<think>Or <tool_call>{"name": "f", "arguments": {}}</tool_call>, bu', 0, False),
         ("<tool_call>f()</tool_call>", 0, True),
     ],
 )
 def test_what_is_a_call_and_what_is_malformed(text, calls, is_malformed):
     parsed = Parser(of("qwen3")).parse(of("qwen3").encode(text), [], [TOOL])
     assert (len(parsed.message.get("tool_calls", [])), bool(parsed.error)) == (calls, is_malformed)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        ("qwen3_coder", "<tool_call>\n<function=look_up>\n<parameter=word>\nhal", None),
+        ("qwen3_coder", '<tool_call>\n<function=look_up>\n{"word": "x"}</function>\n</tool_call>', None),
+        ("llama3_1", '{"name": "look_up", "input": {"word": "x"}}', None),
+        (
+            "gptoss",
+            '<|channel|>commentary to=functions.look_up <|constrain|>json<|message|>{"word": "x"}',
+            {"word": "x"},
+        ),
+    ],
+)
+def test_a_call_that_strays_from_the_template_is_read_or_malformed_but_never_lost(name, text, arguments):
+    parsed = Parser(of(name)).parse(of(name).encode(text), [], [TOOL])
+    assert (parsed.message["tool_calls"][0]["function"]["arguments"] if arguments else bool(parsed.error)) == (
+        arguments or True
+    )
+
+
+def test_following_the_template_survives_what_a_model_can_write():
+    tokenizer = of("qwen2_5")
+    for said in ['<tool_call>{"name": "f", "arguments": {"a": "\\ud83d"}}</tool_call>', "<tool_call>{oops"]:
+        conversation, ids = converse(tokenizer, "template"), tokenizer.encode(said + "<|im_end|>")
+        before = conversation.context
+        conversation.extend(
+            ids, Parser(tokenizer).parse(ids, [], [TOOL]).message, [tool_reply(CALL["tool_calls"][0], "r")]
+        )
+        assert conversation.context[: len(before + ids)] == before + ids
+
+
+def test_a_reply_that_the_template_drops_is_an_error():
+    with pytest.raises(RenderError, match="drops the message with the role system"):
+        converse(of("qwen3_vl")).extend([1], assistant("a"), [{"role": "system", "content": "Hurry"}])
+
+
+def test_sft_on_glm_ends_a_turn_with_the_marker_of_its_reply():
+    tokenizer = stand_in(TEMPLATES["glm4moe"])
+    tokenizer.stop_ids = tuple(tokenizer.encode("</s><|user|><|observation|>"))
+    turns = [CALL, tool_reply(CALL["tool_calls"][0], "r"), assistant("a"), user("b"), assistant("c")]
+    [row] = demonstration(tokenizer, PromptRow(0, "row", [user("q")], {}, turns, [TOOL])).rows
+    assert tokenizer.decode(row.token_ids) == tokenizer.template.render([user("q"), *turns], [TOOL], False) + "<|user|>"
 
 
 def test_a_template_that_cannot_carry_calls_is_refused_until_it_gets_a_response_template(tmp_path):
@@ -216,3 +261,13 @@ def test_drift_counts_the_tokens_that_would_not_come_back(frozen):
     tokenizer = Tokenizer(frozen)
     a, b, x, half = (tokenizer.encode(text)[0] for text in ("a", "b", "x", "好"))
     assert Drift.of(tokenizer, [[x, a, b, x], tokenizer.encode("xab<|im_end|>"), [half, x]]) == Drift(3, 2, 9, 3)
+    assert Drift.of(tokenizer, [[a, b, *tokenizer.encode(" x y z" * 100)]]).changed_tokens == 2
+
+
+def test_sentencepieces_leading_space_is_no_drift(tmp_path):
+    tokenizer = thaw(tmp_path)
+    tokenizer._backend = backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({p: i for i, p in enumerate("▁\nab")}, [])
+    )
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    assert Drift.of(tokenizer, [[0, 2, 0, 3], [2, 3]]).changed_tokens == 0

@@ -89,9 +89,6 @@ def _describe_data(printer: Printer, config: Config, prepared: Prepared, tokeniz
             printer.say(f"  {name:<9} {verdict}")
     if tools := {str(tool.get("function", tool).get("name")) for row in rows for tool in row.tools}:
         printer.say(f"tools      {', '.join(sorted(tools))}")
-        row = next(row for row in rows if row.tools)
-        if prompt_ids(tokenizer, row) == prompt_ids(tokenizer, replace(row, tools=())):
-            printer.warn("the template does not show the tools to the model, so the prompt must describe them")
     stops = ", ".join(f"{tokenizer.piece(token)} ({token})" for token in tokenizer.stop_ids)
     printer.say(
         f"tokenizer  {tokenizer.frozen.fingerprint[:16]}, {tokenizer.frozen.id_count} IDs; stops at {stops or 'none'}"

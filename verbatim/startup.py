@@ -98,6 +98,8 @@ def prepare(team: "Team", config: Config, inputs: Inputs, stored: FrozenTokenize
     firsts = [rows[0] for rows in (inputs.train, inputs.held_out) if rows]
     columns = [name for name in firsts[0].columns if name in firsts[-1].columns]
     tokenizer, context, offers = team.prepare(stored, inputs.rewards, inputs.toolkit, columns)
+    if offers and not firsts[0].completion and (warning := team.require_turns(offers.values())):
+        printer.warn(warning)
 
     if firsts[0].completion:
         new_tokens, kind, rule = 0, "row", "data.max_tokens, or the model's context"

@@ -4,7 +4,7 @@ import re
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,10 +56,13 @@ class Team:
         offers = self._describe(toolkit) if toolkit else {}
         context, *_ = self._wait("loading the tokenizer and the rewards", calls)
         [frozen] = self._wait("freezing the tokenizer", {"the tokenizer actor": self._tokenizer.frozen.remote()})
-        if self._rollouts and offers:
-            needs = any(o.tools for o in offers.values()), any(o.has_user_turns for o in offers.values())
-            self._wait("trying the template", {"the tokenizer actor": self._tokenizer.require_turns.remote(*needs)})
         return frozen, context, offers
+
+    def require_turns(self, offers: Collection[Offer]) -> str | None:
+        needs = any(offer.tools for offer in offers), any(offer.has_user_turns for offer in offers)
+        return self._wait("trying the template", {"the tokenizer actor": self._tokenizer.require_turns.remote(*needs)})[
+            0
+        ]
 
     def lengths(self, rows: Sequence[PromptRow]) -> list[int]:
         return self._wait("rendering the rows", {"the tokenizer actor": self._tokenizer.lengths.remote(rows)})[0]

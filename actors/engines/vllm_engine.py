@@ -135,6 +135,9 @@ def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngin
         worker_extension_cls="actors.engines.vllm_worker.WorkerExtension",
         disable_log_stats=True,
     )
+    if hardware.device == "cpu":  # its sampler fails on a seeded request whose prompt is split between steps
+        arguments.enable_chunked_prefill = False
+        arguments.max_num_batched_tokens = max(2048, settings.max_length, settings.rollout.max_sequences)
     if masked:
         arguments.masked_token_ids = masked
     if model.lora:

@@ -36,6 +36,7 @@ def obey(order: str) -> str:
         "raise": lambda: 1 / 0,
         "touch": Path(what).touch,
     }
+    actions["overflow"] = lambda: 10**5000
     return actions[verb]() if verb in actions else what
 
 
