@@ -18,7 +18,7 @@ from common.run_layout import archive_steps, checkpoint_path
 from tests.conftest import make_project
 from tests.elsewhere import greedy
 from tests.tiny import ANSWER, CHATML, TAGS, make_model, make_tokenizer, write_rows
-from verbatim.comparison import interval, pass_at
+from verbatim.eval_figures import interval, pass_at
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 

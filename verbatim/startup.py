@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from actors import builtin_rewards, user_code
+from actors.reward_worker import PROVIDED
 from actors.tool_worker import Toolkit
 from actors.user_code import UserCode
 from common.config import Command, Config, ModelConfig, RewardConfig
@@ -151,13 +152,7 @@ def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:
         return replace(user_code.gather(reward.function, folder), options=reward.options)
     function = getattr(builtin_rewards, reward.function)
     options = {"tags": tags} | reward.options if reward.function == "tag_format" else reward.options
-    known = inspect.signature(function).parameters.keys() - {
-        "completions",
-        "answer",
-        "finish_reasons",
-        "log_extra",
-        "_",
-    }
+    known = inspect.signature(function).parameters.keys() - {*PROVIDED, "answer", "_"}
     try:
         if unknown := options.keys() - known:
             raise ValueError(f"it has no option {min(unknown)!r}; use {', '.join(sorted(known))}")
