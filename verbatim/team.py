@@ -127,9 +127,8 @@ class Team:
 
     def _describe(self, toolkit: Toolkit) -> dict[str, Offer]:
         worker = _spawn(RemoteWorker, {"num_cpus": 0})
-        scratch = (
-            Path(tempfile.gettempdir()) / f"verbatim-tools-{uuid.uuid4().hex}"
-        )  # made only if its node lacks the files
+        # This is made only if the worker's node lacks the user's files.
+        scratch = Path(tempfile.gettempdir()) / f"verbatim-tools-{uuid.uuid4().hex}"
         try:
             self._wait(
                 "importing the tools",
