@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -64,7 +64,7 @@ class ToolWorker:
         self._sessions: dict[str, _Session] = {}
         self._idle: dict[str, list[Any]] = defaultdict(list)
 
-    async def describe(self) -> dict[str, Offer]:
+    async def describe(self, columns: Sequence[str]) -> dict[str, Offer]:
         from transformers.utils.chat_template_utils import get_json_schema
 
         offers = {}
@@ -74,8 +74,7 @@ class ToolWorker:
                 session.instance = await self._run(session, self._factories[kind])
                 if isinstance(session.instance, Failure):
                     raise InputError(f"environment: making one failed: {session.instance.detail}")
-                if not callable(getattr(session.instance, "reset", None)):
-                    raise InputError(f"environment: {type(session.instance).__name__} has no method called reset")
+                _require_signatures(session.instance, [name for name in columns if name != "environment" or not kind])
             if twice := self._tools.keys() & _methods(session.instance).keys():
                 raise InputError(f"tools: {min(twice)} is also a method of the environment; rename one")
             schemas = []
@@ -84,10 +83,12 @@ class ToolWorker:
                     schemas.append(get_json_schema(function))
                     schemas[-1]["function"]["name"] = name
                 except Exception as error:
-                    raise InputError(
-                        f"tool {name}: {error}. A tool needs type hints, and a docstring that describes each argument "
-                        "under `Args:`. An environment's method that is no tool must start with _"
-                    ) from None
+                    remedy = "A tool needs type hints, and a docstring that describes each argument under `Args:`"
+                    if name not in self._tools:
+                        remedy += ". A method that is no tool must start with _"
+                    if name == "step":
+                        remedy += ", and for `step` to answer turns, the class must subclass verbatim.Environment"
+                    raise InputError(f"tool {name}: {str(error).rstrip('.!')}. {remedy}") from None
             is_ours = isinstance(session.instance, Environment)
             offers[kind] = Offer(schemas, is_ours and type(session.instance).step is not Environment.step)
             if is_ours:
@@ -123,7 +124,9 @@ class ToolWorker:
         step = Step(step) if step is None or isinstance(step, str) else step
         try:
             if not isinstance(step, Step):
-                raise InputError(f"step returned {step!r:.80}, and not a Step, text or None")
+                raise InputError(
+                    f"{type(session.instance).__name__}.step returned {step!r:.80}, and not a Step, text or None"
+                )
             replies = [{"role": "user", "content": step.reply}] if isinstance(step.reply, str) else step.reply or []
             history = None if step.history is None else check_messages(step.history, "the history of a Step")
             return Step(check_messages(replies, "the reply of a Step") or None, _number(step.reward), history or None)
@@ -167,6 +170,24 @@ class ToolWorker:
             session.thread.shutdown(wait=False)  # a thread cannot be stopped, so the episode goes on with another
             session.thread, session.is_sound = ThreadPoolExecutor(1), False
             return _wrong(f"no answer within {self._timeout:g} s")
+
+
+def _require_signatures(instance: Any, columns: Sequence[str]) -> None:
+    name = type(instance).__name__
+    if not callable(getattr(instance, "reset", None)):
+        raise InputError(f"environment: {name} has no method called reset")
+    try:
+        inspect.signature(instance.reset).bind(**dict.fromkeys(["prompt", *columns]))
+    except TypeError as error:
+        raise InputError(
+            f"environment: {name}.reset is given {', '.join(['prompt', *columns])}, but {error}. "
+            "Name the columns that it needs, and take the rest with **row"
+        ) from None
+    try:
+        if isinstance(instance, Environment):
+            inspect.signature(instance.step).bind("")
+    except TypeError:
+        raise InputError(f"environment: write {name}.step as step(self, text)") from None
 
 
 def _methods(instance: Any) -> dict[str, Callable[..., Any]]:

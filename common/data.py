@@ -130,6 +130,13 @@ def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
                 f'{place}: the "tool_calls" of message {number} must look like '
                 '[{"type": "function", "function": {"name": "...", "arguments": {...}}}]'
             )
+        for function in (call.get("function", call) for call in calls):
+            # OpenAI's format spells them, and a template that expects an object would quote that again.
+            with suppress(ValueError, RecursionError):
+                if isinstance(arguments := function.get("arguments"), str):
+                    function["arguments"] = json.loads(arguments or "{}")
+            if not isinstance(function.get("arguments") or {}, dict):
+                raise InputError(f'{place}: the "arguments" of a call in message {number} must be a JSON object')
     # Parquet gives every message every field, and a template would take a null `tool_calls` for a call.
     return [{"content": ""} | {key: field for key, field in message.items() if field is not None} for message in value]
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
 Message = dict[str, Any]
 Schema = dict[str, Any]  # of a tool, as transformers writes it
 
@@ -42,6 +44,9 @@ class Template:
             except TypeError:  # some templates join a call's arguments as a string
                 text = self._render([_with_spelt_arguments(message) for message in messages], tools, to_be_answered)
             return text.encode().decode()  # JSON can spell half of a surrogate pair, which is no text
+        except TemplateSyntaxError as error:
+            line = error.lineno - PINNED_CLOCK.count("\n")
+            raise RenderError(f"line {line} of the template is not valid Jinja: {error.message}") from None
         except Exception as error:  # a template is a program, and may raise anything
             raise RenderError(str(error) or type(error).__name__) from None
 

@@ -24,7 +24,8 @@ def require_turns(tokenizer: Tokenizer, tools: bool, user: bool) -> str | None:
     if tools and not Parser(tokenizer).reads_calls:
         raise InputError(
             "tools: the chat template writes no tool calls, or writes them in a form that cannot be read back. "
-            "Set model.chat_template to one that does, or describe the form in model.response_template"
+            "Set model.chat_template to one that does, such as configs/lookup/template.jinja for ChatML models, "
+            "or describe the form in model.response_template"
         )
     if tools and TOOL["function"]["name"] not in tokenizer.template.render([{"role": "user", "content": "."}], [TOOL]):
         return "the chat template does not show the tools to the model, so the prompts must describe them"

@@ -221,6 +221,7 @@ def test_a_whole_run_with_an_environment_learns_and_resumes(project):
         (["tools=[world.py:undocumented]"], "tool undocumented: .*type hints"),
         ([TOOLS, "data.chat=false"], r"train\.jsonl:1: .*data\.chat"),
         (["environment={quiz: world.py:Quiz}"], '"environment" is None, and must be quiz'),
+        (["environment=world.py:Counter"], "Counter.reset is given prompt, limit, but missing .*'start'"),
         (["tools=[add]"], "names nothing"),
     ],
 )

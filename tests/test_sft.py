@@ -88,7 +88,7 @@ def test_by_default_the_buffer_keeps_earlier_reasoning(tmp_path):
 
 
 def test_tool_calls_train_and_their_results_do_not(tmp_path):
-    call = assistant("") | {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
+    call = assistant("") | {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": "{}"}}]}
     row = read(tmp_path, {"messages": [user("a"), call, {"role": "tool", "content": "b"}, assistant("c")]})
     [text] = marked(thaw(tmp_path, template=WITH_TOOLS), row, "buffer")
     assert text.endswith('[assistant {<tool_call>{"name": "f", "arguments": {}}</tool_call>]} [tool b] [assistant {c]}')

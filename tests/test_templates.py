@@ -85,6 +85,8 @@ def test_known_families(name, tool, user):
 
 def test_a_report_is_true_only_if_all_holds_and_shows_the_first_differing_token():
     assert verbatim.verify_prefix_preserving(make_tokenizer(template=WITH_TOOLS))
+    broken = verbatim.verify_prefix_preserving(make_tokenizer(), chat_template="a\n{{ b }")
+    assert "line 2 of the template" in broken.user.detail
     report = verbatim.verify_prefix_preserving(tokenizer := make_tokenizer(template=FORGETFUL))
     assert (bool(report), bool(report.user), report.tool.status) == (False, True, "dropped")
     prompt = tokenizer.apply_chat_template([user("Question 0")], add_generation_prompt=True)["input_ids"]

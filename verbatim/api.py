@@ -4,6 +4,7 @@ What a function needs is imported once its arguments have been checked, so that 
 """
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -118,7 +119,11 @@ def verify_prefix_preserving(tokenizer: Any, **template_options: Any) -> "Prefix
     from common.prefixes import verify
     from common.template import Template
 
-    return verify(Template(getattr(tokenizer, "tokenizer", tokenizer), date_parts(), template_options))
+    tokenizer = copy(getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
+    if not hasattr(tokenizer, "apply_chat_template"):
+        raise InputError(f"expected a tokenizer, not {tokenizer!r:.80}; verbatim.load_tokenizer(name) gives one")
+    tokenizer.chat_template = template_options.pop("chat_template", tokenizer.chat_template)
+    return verify(Template(tokenizer, date_parts(), template_options))
 
 
 def load_tokenizer(source: str | Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerFast":

@@ -1,5 +1,6 @@
 """`verbatim check`: everything that can be known about a run before it starts. It writes nothing."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -38,6 +39,8 @@ def check(config: Config, config_folder: Path, prompts: int) -> None:
     config, printer = startup.with_absolute_folder(config), Printer()
     source = Source.of(config.model)
     config = config.model_copy(update={"model": source.continued()})
+    if command == "sft":
+        printer.say("config     has no rewards and no environment, so it is checked for SFT")
     inputs = startup.read_inputs(config, config_folder, command, startup.known_tags([config.model]))
     done = inspect_folder(config, command)
     printer.say(
@@ -93,13 +96,26 @@ def _describe_data(printer: Printer, config: Config, prepared: Prepared, tokeniz
     printer.say(
         f"tokenizer  {tokenizer.frozen.fingerprint[:16]}, {tokenizer.frozen.id_count} IDs; stops at {stops or 'none'}"
     )
-    for tag, token in tokenizer.frozen.tags.items():
-        places = {"prompts": sum(tag in str(row.prompt) for row in rows)}
-        if rows[0].completion:
-            places["answers"] = sum(tag in str(row.completion) for row in rows)
-        counts = [f", in {count} {name}" for name, count in places.items() if count]
-        printer.say(f"tag        {tag} ({token}){''.join(counts)}")
-        if rows[0].completion and not any(places.values()):
+    if tags := tokenizer.frozen.tags:
+        _describe_tags(printer, config, rows, tokenizer, tags)
+
+
+def _describe_tags(
+    printer: Printer, config: Config, rows: Sequence[PromptRow], tokenizer: Tokenizer, tags: dict[str, int]
+) -> None:
+    """By ID, since the template may write a tag that the data does not."""
+    places: dict[str, Counter[int]] = {"prompts": Counter(), "answers": Counter()}
+    for row in rows:
+        if not row.completion:
+            places["prompts"].update(set(prompt_ids(tokenizer, row)))
+            continue
+        parts = demonstration(tokenizer, row, config.episode.history).rows
+        for flag, counts in enumerate(places.values()):
+            counts.update({token for part in parts for token in part.token_ids[part.loss_mask == flag].tolist()})
+    for tag, token in tags.items():
+        found = "".join(f", in {counts[token]} {name}" for name, counts in places.items() if counts[token])
+        printer.say(f"tag        {tag} ({token}){found}")
+        if rows[0].completion and not found:
             printer.warn(f"{tag} is in no row, so it will not be learned")
 
 

@@ -30,7 +30,8 @@ class _Sample:
     text: str
     ids: list[int]
     reward: float | None
-    truncated: bool
+    finish_reason: str
+    shown: list[int]  # all that follows the prompt, with any replies
 
 
 def diagnose(
@@ -42,8 +43,10 @@ def diagnose(
         for row in pq.read_table(path).to_pylist() if path.exists() and len(samples) < ROWS_READ else []:
             ids = list(compress(row["token_ids"], row["loss_mask"]))
             prompt = tokenizer.decode(list(compress(row["token_ids"], map(not_, row["loss_mask"]))))
-            truncated = row["finish_reason"] == "length"
-            samples.append(_Sample(row["group_id"], prompt, tokenizer.text(ids), ids, row["reward"], truncated))
+            shown = row["token_ids"][row["loss_mask"].index(1) :]
+            samples.append(
+                _Sample(row["group_id"], prompt, tokenizer.text(ids), ids, row["reward"], row["finish_reason"], shown)
+            )
     if not samples:
         return []
 
@@ -54,8 +57,10 @@ def diagnose(
         if reward.function == "tag_format":  # it says which tags an answer needs, whatever the prompts hold
             expected = rewards[reward.name].options["tags"]
     lines = [f"Likeliest cause: {_cause(config, samples, expected, rewards, errors)}", f"Of {len(samples)} samples:"]
-    lines.append(f"  {fmean(s.truncated for s in samples):.0%} were cut off at rollout.max_tokens")
+    lines.append(f"  {fmean(s.finish_reason == 'length' for s in samples):.0%} were cut off at rollout.max_tokens")
     lines.append(f"  {fmean(s.reward is None for s in samples):.0%} were unscored")
+    if config.has_turns:
+        lines.append(f"  {fmean(s.finish_reason == 'max_turns' for s in samples):.0%} reached episode.max_turns")
     lines += [f"  reward {name} failed on {count}: {cause}" for (name, cause), count in errors.most_common(3)]
     if not errors and all(s.reward is not None for s in samples):
         lines.append("  no reward failed")
@@ -66,11 +71,11 @@ def diagnose(
         remark += " (answers need not have it)" * (tag not in expected and not count)
         lines.append(f"  {count} have {tag} (ID {token}){remark}")
     for sample in list({sample.group: sample for sample in samples}.values())[:SAMPLES_SHOWN]:
-        more = " ..." * (len(sample.ids) > TOKENS_SHOWN)
+        more = " ..." * (len(sample.shown) > TOKENS_SHOWN)
         lines.append(
-            f"Sample with reward {number(sample.reward, 'g')}: {tokenizer.text(sample.ids[:TOKENS_SHOWN])}{more}"
+            f"Sample with reward {number(sample.reward, 'g')}: {tokenizer.text(sample.shown[:TOKENS_SHOWN])}{more}"
         )
-        lines.append(f"  IDs {' '.join(map(str, sample.ids[:TOKENS_SHOWN]))}{more}")
+        lines.append(f"  IDs {' '.join(map(str, sample.shown[:TOKENS_SHOWN]))}{more}")
     return [*map(printable, lines), f"All samples are in {config.run.dir / 'trajectories'}"]
 
 
@@ -90,7 +95,7 @@ def _cause(
             f"rewards: [{{function: ..., max: {only:g}}}]. If not, the reward ignores what differs between samples"
         )
     absent = [tag for tag in tags if not any(tag in sample.text for sample in samples)]
-    is_cut = fmean(sample.truncated for sample in samples) > 0.8
+    is_cut = fmean(sample.finish_reason == "length" for sample in samples) > 0.8
     asked = [tag for tag in absent if any(tag in sample.prompt for sample in samples)]
     if (
         absent == asked != []
@@ -113,6 +118,6 @@ def _cause(
     if len({(sample.group, sample.text) for sample in samples}) == len({sample.group for sample in samples}):
         return "a group's samples are all the same; raise rollout.temperature"
     return (
-        "the samples differ, but the reward gives them all the same. Check by hand that it scores a right answer "
+        "the samples differ, but within a group they score the same. Check that the reward scores a right answer "
         "higher. If it does, the task is too hard: give partial credit, or warm up with `verbatim sft`"
     )

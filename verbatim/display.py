@@ -50,6 +50,7 @@ class Display(Printer):
         self._step(
             metrics,
             f"reward {number(metrics['reward'])}"
+            f"{_unscored(metrics['frac_unscored'])}"
             f"  flat {metrics['frac_reward_zero_std']:4.0%}"
             f"  length {metrics['completions/mean_length']:5.1f}"
             f"  cut {metrics['completions/clipped_ratio']:4.0%}"
@@ -66,7 +67,8 @@ class Display(Printer):
 
     def held_out(self, name: str, step: int, record: Metrics, best: float | None = None) -> None:
         figure = number(record[f"eval_{name}"]) + ("" if best is None else f" of {best:g}")
-        self.say(f"held-out {name} after step {step}: {figure} on {record['rows']} rows", "bold")
+        unscored = _unscored(record.get("eval_frac_unscored", 0))
+        self.say(f"held-out {name} after step {step}: {figure} on {record['rows']} rows{unscored}", "bold")
         for example in record.get("examples", []):
             self.prompt(example["prompt"])
             self.answer(example["completion"], example["reward"], example["earlier"])
@@ -83,3 +85,7 @@ class Display(Printer):
         step = metrics["step"]
         self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {figures}  {metrics['step_time']:.1f} s")
         self._bar.update(self._task, completed=step, description="training")
+
+
+def _unscored(share: float) -> str:
+    return f" ({share:.0%} unscored)" if share else ""

@@ -53,7 +53,7 @@ class Team:
         calls = tokenizer | {
             name: actor.load_code.remote(rewards, toolkit, columns) for name, actor in self._rollouts.items()
         }
-        offers = self._describe(toolkit) if toolkit else {}
+        offers = self._describe(toolkit, columns) if toolkit else {}
         context, *_ = self._wait("loading the tokenizer and the rewards", calls)
         [frozen] = self._wait("freezing the tokenizer", {"the tokenizer actor": self._tokenizer.frozen.remote()})
         return frozen, context, offers
@@ -125,7 +125,7 @@ class Team:
         for actor in filter(None, [*self._rollouts.values(), self._learner, self._tokenizer]):
             ray.kill(actor)
 
-    def _describe(self, toolkit: Toolkit) -> dict[str, Offer]:
+    def _describe(self, toolkit: Toolkit, columns: Sequence[str]) -> dict[str, Offer]:
         worker = _spawn(RemoteWorker, {"num_cpus": 0})
         # This is made only if the worker's node lacks the user's files.
         scratch = Path(tempfile.gettempdir()) / f"verbatim-tools-{uuid.uuid4().hex}"
@@ -134,7 +134,7 @@ class Team:
                 "importing the tools",
                 {"the tool worker": worker.load.remote(toolkit, scratch, "", self._config.episode.timeout_s)},
             )
-            return self._wait("describing the tools", {"the tool worker": worker.describe.remote()})[0]
+            return self._wait("describing the tools", {"the tool worker": worker.describe.remote(columns)})[0]
         finally:
             ray.kill(worker)
 

@@ -81,7 +81,7 @@ def show(result: AuditResult) -> None:
     if result.template is not None:
         printer.say()
         printer.table(
-            [["a turn with", "leaves earlier IDs as they were"], *([k, str(v)] for k, v in result.template.items())]
+            [["kind of turn", "the template keeps the earlier IDs"], *([k, str(v)] for k, v in result.template.items())]
         )
     if drift := result.drift:
         printer.say()
@@ -99,6 +99,8 @@ def show(result: AuditResult) -> None:
         for line in [*rest, *[f"Remedy: {finding.remedy}"] * bool(finding.remedy)]:
             printer.say(f"  {line}")
     reason = ". Weights cannot prove that a tag was learned: give --data FILE, with tags in its answers"
+    if not any(token.is_tag for token in result.tokens):
+        reason = ". No fault was found, and there is no tag to measure; --tag names one"
     printer.say()
     printer.say(f"verdict: {result.verdict}{reason * (result.verdict == 'unknown')}", "bold")
 
