@@ -30,5 +30,4 @@ class Attempts(Environment):
         return Step(history=[*self._before, {"role": "user", "content": content}])
 
     def get_reward(self):
-        """The mean, so that every attempt counts and a repeat costs."""
-        return sum(self._scores) / ATTEMPTS
+        return max(self._scores, default=0.0)
