@@ -33,7 +33,7 @@ class Played:
     environment: bytes | None = None  # a copy, for rewards that ask for it
 
     def add(self, context: Sequence[int], sample: Sample, text: str) -> None:
-        self.turns.append(Turn(context, sample.token_ids, sample.logprobs, sample.version))
+        self.turns.append(Turn(context, sample.token_ids, sample.logprobs, sample.versions))
         self.messages.append({"role": "assistant", "content": text})
         self.finish_reason = sample.finish_reason or "stop"
 

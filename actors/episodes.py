@@ -37,10 +37,11 @@ class Player:
     async def play(self, task: GroupTask) -> tuple[Group, GroupReport]:
         started = time.perf_counter()
         plays = await self._play_all(task)
-        seconds = time.perf_counter() - started
+        played_at = time.perf_counter()
         columns = _reward_columns(task, plays)
         calls = [Call(reward.name, columns, task.state) for reward in self.config.rewards]
         outcomes = await asyncio.gather(*map(self.rewards.score, calls))
+        scored_at = time.perf_counter()
         episodes, errors = [], []
         for index, played in enumerate(plays):
             scores = {call.reward: outcome.scores[index] for call, outcome in zip(calls, outcomes, strict=True)}
@@ -70,7 +71,8 @@ class Player:
             drift=Drift.of(self.tokenizer, [t.ids for played in plays[:EPISODES_FOR_DRIFT] for t in played.turns]),
             tool_use=_tool_use(plays, episodes) if self.dialogue else None,
             answers=list(map(_answer, plays, episodes)) if task.wants_answers else [],
-            generation_s=seconds,
+            generation_s=played_at - started,
+            rewards_s=scored_at - played_at,
         )
         return Group(task.id, task.row.id, tuple(episodes)), report
 
@@ -103,7 +105,7 @@ class Player:
 
 
 def to_row(prompt: Sequence[int], sample: Sample) -> Row:
-    return to_rows([Turn(prompt, sample.token_ids, sample.logprobs, sample.version)])[0]
+    return to_rows([Turn(prompt, sample.token_ids, sample.logprobs, sample.versions)])[0]
 
 
 def total_reward(weights: dict[str, float], scores: dict[str, Score]) -> float | None:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from actors.tasks import GroupReport, GroupTask
 from actors.tool_pool import ToolPool
 from actors.tool_worker import Toolkit
 from actors.user_code import UserCode
-from common.config import Config
+from common.config import Config, RolloutConfig
+from common.groups import GroupId
 from common.hardware import Hardware
-from common.messages import WeightUpdate
+from common.messages import Bucket
 from common.source import Source
 from common.trajectory import Episode, Group, to_table
 
@@ -30,6 +31,7 @@ class RolloutActor:
         self._config, self._hardware = config, hardware
         self._scratch = Path(tempfile.mkdtemp(prefix="verbatim-rollout-"))
         self._weights: Path | None = None
+        self._arriving: Path | None = None
         self._engine: Any = None
         # vLLM reads these when it is imported. Its defaults suit a server that has the machine to itself.
         for name, value in {
@@ -37,11 +39,15 @@ class RolloutActor:
             "VLLM_LOGGING_LEVEL": "WARNING",
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "VLLM_CPU_KVCACHE_SPACE": "2",
         }.items():
             os.environ.setdefault(name, value)
+        if not config.rollout.cache_gb:
+            os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
         if hardware.threads:
-            os.environ["OMP_NUM_THREADS"] = str(hardware.threads)
+            os.environ["OMP_NUM_THREADS"] = str(max(1, hardware.threads // config.rollout.tensor_parallel))
+
+    async def gpu_bytes(self) -> int:
+        return self._hardware.gpu_bytes()
 
     async def load_code(self, rewards: Mapping[str, UserCode], toolkit: Toolkit, columns: Sequence[str]) -> None:
         # Copying an environment takes time, so it is done only if a reward may read it.
@@ -56,8 +62,8 @@ class RolloutActor:
             *(pool.start() for pool, used in ((self._rewards, rewards), (self._tools, toolkit)) if used)
         )
 
-    async def start(self, tokenizer_actor: Any, learner: Any, max_length: int) -> str:
-        """Returns the engine's name."""
+    async def start(self, tokenizer_actor: Any, learner: Any, max_length: int, rollout: RolloutConfig) -> str:
+        """`rollout` has the cache's size, if that had to be planned. Returns the engine's name."""
         from actors.dialogue import Dialogue  # here, so that the run loop loads no transformers
         from actors.episodes import Player
         from common.adapters import Adapter
@@ -75,7 +81,7 @@ class RolloutActor:
         self._engine = create_engine(
             EngineSettings(
                 source.base,
-                config.rollout,
+                rollout,
                 self._hardware,
                 frozen.id_count,
                 tokenizer.stop_ids,
@@ -94,39 +100,58 @@ class RolloutActor:
         self._player = Player(config, tokenizer, self._engine, self._rewards, dialogue)
         return self._engine.name
 
-    async def collect(self, tasks: Sequence[GroupTask]) -> list[GroupReport]:
-        async def deliver(task: GroupTask) -> GroupReport:
-            group, report = await self._player.play(task)
-            table = self._put(group)  # held until the learner answers, as the object dies with its last reference
-            await self._learner.push.remote(table)
-            return report
+    async def collect(self, tasks: Sequence[GroupTask]) -> AsyncIterator[tuple[GroupId, GroupReport]]:
+        """Each group's report, once the learner has the group. One that will be refilled is not sent."""
 
-        return await asyncio.gather(*map(deliver, tasks))
+        async def deliver(task: GroupTask) -> tuple[GroupId, GroupReport]:
+            group, report = await self._player.play(task)
+            if not (task.may_refill and report.is_flat):
+                table = ray.put(self._table(group))  # held until the learner answers, or the object would be freed
+                await self._learner.push.remote(table)
+            return task.id, report
+
+        for delivered in asyncio.as_completed([asyncio.create_task(deliver(task)) for task in tasks]):
+            yield await delivered
 
     async def evaluate(self, tasks: Sequence[GroupTask]) -> list[GroupReport]:
         return [report for _, report in await asyncio.gather(*map(self._player.play, tasks))]
 
-    async def probe(self, task: GroupTask, name: str) -> dict[str, float | None]:
+    async def probe(self, task: GroupTask) -> pa.Table:
         from actors.episodes import to_row
 
         prompt, samples = await self._player.sample(task)
-        group = Group(task.id, task.row.id, tuple(Episode((to_row(prompt, sample),)) for sample in samples))
-        return await self._learner.probe.remote(self._put(group), name)
+        return self._table(Group(task.id, task.row.id, tuple(Episode((to_row(prompt, sample),)) for sample in samples)))
 
-    async def update(self, weights: WeightUpdate) -> None:
-        self._tokenizer.frozen.require(weights.fingerprint, f"version {weights.version} of the weights")
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        for name, reference in weights.files.items():
-            (folder / name).write_bytes(await reference)
-        await self._engine.load(folder, weights.version)
-        if self._weights:
-            shutil.rmtree(self._weights)
-        self._weights = folder
+    async def receive(self, bucket: Bucket) -> None:
+        """Sampling goes on while the weights gather in a folder on this node, until the engine loads it."""
+        self._tokenizer.frozen.require(bucket.fingerprint, f"version {bucket.version} of the weights")
+        folder = self._arriving = self._arriving or Path(tempfile.mkdtemp(dir=self._scratch))
+        await asyncio.to_thread(_append, folder, bucket)
+        if bucket.is_last:
+            await self._engine.load(folder, bucket.version)
+            if self._weights:
+                await asyncio.to_thread(shutil.rmtree, self._weights)
+            self._weights, self._arriving = folder, None
+
+    async def pause(self) -> None:
+        await self._engine.pause()
+
+    async def transfer(self, method: str, *arguments: Any) -> None:
+        await self._engine.transfer(method, *arguments)
+
+    async def resume(self, version: int) -> None:
+        await self._engine.resume(version)
 
     async def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
         if self._engine:
             self._engine.close()
 
-    def _put(self, group: Group) -> "ray.ObjectRef[pa.Table]":
-        return ray.put(to_table(group, self._tokenizer.frozen.fingerprint))
+    def _table(self, group: Group) -> pa.Table:
+        return to_table(group, self._tokenizer.frozen.fingerprint)
+
+
+def _append(folder: Path, bucket: Bucket) -> None:
+    for name, piece in bucket.pieces:
+        with (folder / name).open("ab") as file:
+            file.write(piece.data)

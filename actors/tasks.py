@@ -21,6 +21,7 @@ class GroupTask:
     top_p: float = 1
     top_k: int | None = None
     wants_answers: bool = False  # never in training, where tokens do not pass through the run loop
+    may_refill: bool = False  # if the group is flat, another prompt takes its place
 
 
 @dataclass(frozen=True)
@@ -59,4 +60,10 @@ class GroupReport:
     drift: Drift
     tool_use: ToolUse | None
     answers: list[Answer]
-    generation_s: float
+    generation_s: float  # with the waits for tools
+    rewards_s: float
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether no two of its episodes have different rewards."""
+        return len(set(self.rewards) - {None}) < 2

@@ -14,7 +14,6 @@ from common.data import PromptRow
 from common.errors import InputError
 from common.frozen import FrozenTokenizer
 from common.groups import GroupId
-from common.messages import Likelihood
 from common.source import Source
 from common.trajectory import Group, to_table
 
@@ -62,8 +61,8 @@ class TokenizerActor:
     def demonstrate(self, rows: Mapping[GroupId, PromptRow], learner: Any) -> None:
         ray.get([learner.push.remote(self._table(group, row)) for group, row in rows.items()])
 
-    def measure(self, rows: Sequence[PromptRow], learner: Any) -> Likelihood:
-        return ray.get(learner.measure.remote([self._table(GroupId(0, slot), row) for slot, row in enumerate(rows)]))
+    def tables(self, rows: Sequence[PromptRow]) -> list[pa.Table]:
+        return [self._table(GroupId(0, slot), row) for slot, row in enumerate(rows)]
 
     def _table(self, group: GroupId, row: PromptRow) -> pa.Table:
         from common.demonstrations import demonstration

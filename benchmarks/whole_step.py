@@ -1,46 +1,36 @@
-"""Times a whole GRPO step beside TRL's GRPOTrainer. docs/benchmarks.md has the method and the figures.
-
-Run it from the checkout: python -m benchmarks.whole_step
-"""
+"""Times a whole GRPO step beside TRL's GRPOTrainer. docs/benchmarks.md has the method and the figures."""
 
 import argparse
 import json
-import multiprocessing
 import os
-import platform
 import random
+import resource
 import shutil
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
-from importlib.metadata import version
 from pathlib import Path
 from statistics import median
+from subprocess import CalledProcessError
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 4, 180, 8, 32
+from benchmarks.measuring import MODEL, THREADS, alone, describe_machine, ratio, spread
+
+WORKLOADS = {"long-prompts": (180, 32), "long-answers": (40, 128)}  # the prompt's tokens, and the new ones
+PROMPTS, SAMPLES = 4, 8
 RANK, ALPHA, LR = 16, 32, 1e-5
 ROWS = PROMPTS * SAMPLES
-THREADS = len(os.sched_getaffinity(0))
 
 # What could make TRL faster on a CPU. Each is tried, and the fastest is the one that is compared.
 TRL_SETTINGS = {
-    **{f"micro-batches of {rows} rows": {"per_device_train_batch_size": rows} for rows in (2, 4, 8)},
-    "micro-batches of 4 rows, continuous batching": {
+    **{f"{rows}-rows": {"per_device_train_batch_size": rows} for rows in (2, 4, 8)},
+    "continuous-batching": {
         "per_device_train_batch_size": 4,
         "use_transformers_continuous_batching": True,
         # Its defaults size the cache for a GPU. Small pages let rows share more of their prompt.
         "transformers_continuous_batching_config": {"num_blocks": 512, "page_size": 16, "max_batch_tokens": 256},
     },
 }
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: list[float]  # of each step after the first
-    tokens_per_step: float
-    flat_groups: float
+TRL_ON_VLLM = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 256}
 
 
 def distinct(completions, **kwargs):
@@ -48,35 +38,33 @@ def distinct(completions, **kwargs):
     return [float((index % SAMPLES) ** 2) for index in range(len(completions))]
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder, prompt_tokens):
     """A copy of the model whose end token is one that it never writes, so that every sample has the same length."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(MODEL),
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
-    )
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     tokenizer.eos_token = "<empty_output>"
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
     for part in (tokenizer, model):
-        part.save_pretrained(folder / "model")
+        part.save_pretrained(f"{folder}/model")
     words = [" the", " cat", " sat", " on", " a", " red", " mat", " and", " dog", " ran", " to", " town"]
     rng = random.Random(0)
-    prompts = ["".join(rng.choices(words, k=PROMPT_TOKENS)) for _ in range(PROMPTS * 16)]
-    assert {len(tokenizer.encode(prompt)) for prompt in prompts} == {PROMPT_TOKENS}
-    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    prompts = ["".join(rng.choices(words, k=prompt_tokens)) for _ in range(PROMPTS * 16)]
+    assert {len(tokenizer.encode(prompt)) for prompt in prompts} == {prompt_tokens}
+    Path(folder, "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
 
 
-def time_verbatim(folder: Path, steps: int) -> Timing:
+def time_verbatim(folder, steps, new_tokens, engine):
     import verbatim
 
-    shutil.rmtree(folder / "run", ignore_errors=True)
+    shutil.rmtree(f"{folder}/run", ignore_errors=True)
     metrics = verbatim.train(
         {
-            "model": {"name": str(folder / "model"), "dtype": "float32", "lora": {"rank": RANK, "alpha": ALPHA}},
-            "data": {"train": folder / "train.jsonl"},
+            "model": {"name": f"{folder}/model", "dtype": "float32", "lora": {"rank": RANK, "alpha": ALPHA}},
+            "data": {"train": f"{folder}/train.jsonl"},
             "rewards": [f"{__file__}:distinct"],
-            "rollout": {"engine": "torch", "group_size": SAMPLES, "max_tokens": NEW_TOKENS},
+            "rollout": {"engine": engine, "group_size": SAMPLES, "max_tokens": new_tokens},
             "train": {
                 "steps": steps + 1,
                 "groups_per_step": PROMPTS,
@@ -85,15 +73,22 @@ def time_verbatim(folder: Path, steps: int) -> Timing:
                 "micro_batch_tokens": 512,
             },
             "resources": {"learner": {"gpus": 0}, "rollout": {"gpus": 0}},
-            "run": {"dir": folder / "run"},
+            "run": {"dir": f"{folder}/run"},
         }
     ).metrics
-    assert all(step["trained_tokens"] == ROWS * NEW_TOKENS for step in metrics)
-    flat = max(step["frac_reward_zero_std"] for step in metrics)
-    return Timing([step["step_time"] for step in metrics[1:]], metrics[-1]["num_tokens"] / len(metrics), flat)
+    assert all(step["trained_tokens"] == ROWS * new_tokens for step in metrics)
+    return {
+        "seconds": [step["step_time"] for step in metrics[1:]],
+        "tokens": metrics[-1]["num_tokens"] / len(metrics),
+        "flat": max(step["frac_reward_zero_std"] for step in metrics),
+        "peak_gb": metrics[-1]["memory/learner_peak_gb"],
+        "split": {name: [step[name] for step in metrics[1:]] for name in metrics[-1] if name.startswith("time/")},
+    }
 
 
-def time_trl(folder: Path, steps: int, settings: dict) -> Timing:
+def time_trl(folder, steps, new_tokens, settings):
+    os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_CPU_KVCACHE_SPACE="1", VLLM_NO_USAGE_STATS="1")
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", OMP_NUM_THREADS=str(THREADS))
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -111,11 +106,11 @@ def time_trl(folder: Path, steps: int, settings: dict) -> Timing:
             seconds.append(time.perf_counter() - self.started)
 
     config = GRPOConfig(
-        str(folder / "trl"),
+        f"{folder}/trl",
         max_steps=steps + 1,
         learning_rate=LR,
         num_generations=SAMPLES,
-        max_completion_length=NEW_TOKENS,
+        max_completion_length=new_tokens,
         gradient_accumulation_steps=ROWS // settings["per_device_train_batch_size"],
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
@@ -127,51 +122,66 @@ def time_trl(folder: Path, steps: int, settings: dict) -> Timing:
         disable_tqdm=True,
         **settings,
     )
-    rows = Dataset.from_list([json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()])
+    rows = Dataset.from_list([json.loads(line) for line in Path(folder, "train.jsonl").read_text().splitlines()])
     lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
-    trainer = GRPOTrainer(str(folder / "model"), distinct, config, rows, peft_config=lora, callbacks=[Clock()])
+    trainer = GRPOTrainer(f"{folder}/model", distinct, config, rows, peft_config=lora, callbacks=[Clock()])
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "frac_reward_zero_std" in entry]
-    return Timing(seconds[1:], logs[-1]["num_tokens"] / len(logs), max(log["frac_reward_zero_std"] for log in logs))
+    return {
+        "seconds": seconds[1:],
+        "tokens": logs[-1]["num_tokens"] / len(logs),
+        "flat": max(log["frac_reward_zero_std"] for log in logs),
+        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+    }
 
 
-def alone(function, *arguments):
-    """In a fresh process, so that neither side inherits the other's threads or memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def compare(folder, options):
+    prompt_tokens, new_tokens = WORKLOADS[options.workload]
+    alone(prepare, folder, prompt_tokens)
+
+    def side(name, function, steps, settings, python=sys.executable):
+        found = alone(function, folder, steps, new_tokens, settings, python=python)
+        if found["tokens"] != ROWS * (prompt_tokens + new_tokens) or found["flat"]:
+            raise SystemExit(f"{name} did not run the stated workload: {found}")
+        print(f"{name}: {spread(found['seconds'])} s a step, peak {found['peak_gb']:.2f} GB", flush=True)
+        for part, seconds in found.get("split", {}).items():
+            print(f"  {part}: {median(seconds):.3f} s", flush=True)
+        return found
+
+    best = options.trl or min(
+        TRL_SETTINGS, key=lambda name: side(f"TRL trial, {name}", time_trl, 1, TRL_SETTINGS[name])["seconds"]
+    )
+    theirs = {"TRL": side(f"TRL, {best}", time_trl, options.steps, TRL_SETTINGS[best])}
+    ours = {"torch engine": side("Verbatim, torch engine", time_verbatim, options.steps, "torch")}
+    if options.vllm:
+        ours["vLLM"] = side("Verbatim, vLLM", time_verbatim, options.steps, "vllm", options.vllm)
+        settings = {"per_device_train_batch_size": TRL_SETTINGS[best]["per_device_train_batch_size"]} | TRL_ON_VLLM
+        try:
+            theirs["TRL on vLLM"] = side("TRL, vLLM", time_trl, options.steps, settings, options.vllm)
+        except CalledProcessError:
+            print("TRL's own vLLM mode does not run here; its error is above")
+    for name, own in ours.items():
+        for peer, other in theirs.items():
+            memory = own["peak_gb"] / other["peak_gb"]
+            print(f"{name} beside {peer}: {ratio(other['seconds'], own['seconds'])} times, {memory:.0%} of its memory")
+        work = zip(
+            *(own["split"][f"time/{part}"] for part in ("generation", "forward_backward", "optimizer")), strict=True
+        )
+        rest = [100 * (1 - sum(parts) / whole) for parts, whole in zip(work, own["seconds"], strict=True)]
+        print(f"{name}: {spread(rest)}% of a step is neither generation nor training")
 
 
-def checked(name: str, timing: Timing) -> Timing:
-    if timing.tokens_per_step != ROWS * (PROMPT_TOKENS + NEW_TOKENS) or timing.flat_groups:
-        raise SystemExit(f"{name} did not run the stated workload: {timing}")
-    low, high = min(timing.seconds), max(timing.seconds)
-    print(f"{name}: {median(timing.seconds):.1f} s a step ({low:.1f} to {high:.1f})", flush=True)
-    return timing
-
-
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=3, help="timed steps on each side, after one to warm up")
     parser.add_argument("--trl", choices=TRL_SETTINGS, help="use these settings for TRL, with no search")
+    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter with vLLM and TRL, to time both on it too")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        alone(prepare, folder)
-        best = options.trl
-        if not best:
-            trials = {n: checked(f"TRL trial, {n}", alone(time_trl, folder, 1, s)) for n, s in TRL_SETTINGS.items()}
-            best = min(trials, key=lambda name: trials[name].seconds)
-        theirs = checked(f"TRL, {best}", alone(time_trl, folder, options.steps, TRL_SETTINGS[best]))
-        ours = checked("Verbatim", alone(time_verbatim, folder, options.steps))
-    result = {
-        "times_faster": round(median(theirs.seconds) / median(ours.seconds), 2),
-        "verbatim": asdict(ours),
-        "trl": asdict(theirs) | {"settings": best},
-        "machine": f"{platform.machine()}, {THREADS} threads",
-        "versions": {name: version(name) for name in ("torch", "transformers", "peft", "trl", "ray")},
-    }
-    print(json.dumps(result, indent=2))
+    describe_machine("torch", "transformers", "peft", "trl", "ray")
+    with tempfile.TemporaryDirectory() as folder:
+        compare(folder, options)
 
 
 if __name__ == "__main__":

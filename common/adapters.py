@@ -102,13 +102,15 @@ class Adapter:
         )
         return cls(config, contents.lora, rows)
 
-    def write_for_engine(self, folder: Path) -> None:
+    def files_for_engine(self) -> dict[str, dict[str, Tensor]]:
         """The rows get a file of their own, as vLLM refuses an adapter that holds them."""
-        self.config.save_pretrained(str(folder))
-        save_file(self.lora, folder / ADAPTER_FILE)
         rows = {f"{side}/{token}": row.clone() for side, part in self.rows.items() for token, row in part.items()}
-        if rows:
-            save_file(rows, folder / ROWS_FILE)
+        return {ADAPTER_FILE: self.lora} | ({ROWS_FILE: rows} if rows else {})
+
+    def write_for_engine(self, folder: Path) -> None:
+        self.config.save_pretrained(str(folder))
+        for name, tensors in self.files_for_engine().items():
+            save_file(tensors, folder / name)
 
 
 def rows_for_engine(folder: Path) -> Rows:
@@ -118,8 +120,8 @@ def rows_for_engine(folder: Path) -> Rows:
 
 
 def lora_tensors(model: Model) -> dict[str, Tensor]:
-    """The adapter's own storage, under its names in PEFT's files. PEFT's own function is too slow for every step."""
-    return {name.replace(".default.", "."): p.detach() for name, p in model.named_parameters() if ".lora_" in name}
+    """The adapter's own parameters, under its names in PEFT's files. PEFT's own function is too slow for every step."""
+    return {name.replace(".default.", "."): p for name, p in model.named_parameters() if ".lora_" in name}
 
 
 def load_lora(model: Model, tensors: dict[str, Tensor]) -> None:
@@ -128,7 +130,7 @@ def load_lora(model: Model, tensors: dict[str, Tensor]) -> None:
     if odd:
         raise InputError(f"the adapter does not fit its base model, for example at {min(odd)}")
     for name, tensor in own.items():
-        tensor.copy_(tensors[name])
+        tensor.detach().copy_(tensors[name])
 
 
 def _obstacle(source: Source, contents: Contents, tag_ids: Collection[int]) -> str | None:

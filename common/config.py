@@ -135,6 +135,9 @@ class RolloutConfig(Section):
     temperature: float = Field(1.0, ge=0.01, le=2)  # vLLM refuses a higher one, and silently raises a lower one
     stop: list[Text] = []
     max_sequences: PositiveInt = 128
+    cache_gb: Positive | None = None
+    tensor_parallel: PositiveInt = 1
+    weight_transfer: Literal["object_store", "nccl"] = "object_store"
     vllm: dict[str, Any] = {}
 
 
@@ -164,14 +167,10 @@ class TrainConfig(Section):
     mask_truncated: bool = False
     micro_batch_tokens: PositiveInt = 4096
     gradient_checkpointing: bool = True
+    fused_kernels: bool = True
     max_staleness: NonNegativeInt = 0
-
-    @field_validator("max_staleness")
-    @classmethod
-    def _is_synchronous(cls, value: int) -> int:
-        if value:
-            raise ValueError("training is synchronous, so the only value is 0")
-        return value
+    max_refills: NonNegativeInt = 0
+    ranks: PositiveInt = 1
 
 
 class EvalConfig(Section):
@@ -202,6 +201,7 @@ class Request(Section):
 class ResourcesConfig(Section):
     learner: Request = Request()
     rollout: Request = Request()
+    gpu_memory_gb: Positive | None = None
     timeout_s: Positive = 300
 
 
@@ -291,6 +291,23 @@ class Config(Section):
     def _leaves_the_environment_its_name(self) -> Self:
         if self.environment and any(reward.name == ENVIRONMENT for reward in self.rewards):
             raise ValueError(f"rewards: {ENVIRONMENT!r} is the name of the environment's own reward; choose another")
+        return self
+
+    @model_validator(mode="after")
+    def _spreads_over_whole_gpus(self) -> Self:
+        resources, rollout = self.resources, self.rollout
+        for key, count, side, gpus in (
+            ("train.ranks", self.train.ranks, "learner", resources.learner.gpus),
+            ("rollout.tensor_parallel", rollout.tensor_parallel, "rollout", resources.rollout.gpus),
+        ):
+            if count > 1 and gpus not in (None, 0, 1):
+                raise ValueError(f"{key} is {count}, and each of those needs a whole GPU: set resources.{side}.gpus: 1")
+        if rollout.engine == "torch" and (rollout.tensor_parallel > 1 or rollout.weight_transfer == "nccl"):
+            raise ValueError(
+                "rollout.tensor_parallel and rollout.weight_transfer need vLLM, but rollout.engine is torch"
+            )
+        if rollout.weight_transfer == "nccl" and self.model.lora:
+            raise ValueError("rollout.weight_transfer: nccl sends all weights, so it needs model.lora: null")
         return self
 
     @model_validator(mode="after")

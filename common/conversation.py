@@ -23,7 +23,7 @@ class Turn:
     context: Sequence[int]  # exactly what the engine was given
     ids: Sequence[int]
     logprobs: Sequence[float] | None = None  # None if the turn was written and not sampled
-    version: int = -1
+    versions: Sequence[int] | None = None
 
 
 def to_rows(turns: Sequence[Turn]) -> tuple[Row, ...]:
@@ -43,7 +43,7 @@ def _row(turns: Sequence[Turn]) -> Row:
     mask, logprobs, versions = np.zeros(len(ids), np.uint8), np.zeros(len(ids), np.float32), np.full_like(ids, -1)
     for turn in turns:
         span = slice(len(turn.context), len(turn.context) + len(turn.ids))
-        mask[span], logprobs[span], versions[span] = 1, turn.logprobs or 0, turn.version
+        mask[span], logprobs[span], versions[span] = 1, turn.logprobs or 0, turn.versions or -1
     return Row(ids, mask) if turns[0].logprobs is None else Row(ids, mask, logprobs, versions)
 
 

@@ -1,11 +1,14 @@
 """fp32 linear layers through oneDNN. torch sends them to MKL, which is much slower on AMD processors."""
 
 import platform
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+PACKED_FOR_ROWS = 32
 
 
 def use_onednn(model: torch.nn.Module) -> None:
@@ -15,6 +18,14 @@ def use_onednn(model: torch.nn.Module) -> None:
                 module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
 
 
+def pack_weights(model: torch.nn.Module) -> None:
+    """Gives layers that never change a copy in oneDNN's own order, which it would otherwise make for each product."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and getattr(module.forward, "__func__", None) is _forward:
+            packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), PACKED_FOR_ROWS)
+            module.forward = partial(_product, weight=packed, bias=module.bias)  # type: ignore[method-assign]
+
+
 def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
     if torch.is_autocast_enabled("cpu") or not inputs.numel():
         return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
@@ -22,8 +33,8 @@ def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
     return outputs if layer.bias is None else outputs + layer.bias
 
 
-def _product(inputs: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, None, "none", [], "")
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
 
 
 class _Product(torch.autograd.Function):

@@ -11,7 +11,7 @@ from pathlib import Path
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """Yields a place to make a file or a flat folder, which becomes `path` once it is on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(partial)
     try:
@@ -24,9 +24,18 @@ def atomically(path: Path) -> Iterator[Path]:
         _remove(partial)
 
 
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     with atomically(path) as partial:
         partial.write_bytes(data)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    path.write_bytes(data)
+    _sync(path)
 
 
 def sha256(path: Path) -> str:

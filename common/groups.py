@@ -27,7 +27,11 @@ def derive_seed(*parts: object) -> int:
 
 def prompt_index(group: GroupId, groups_per_step: int, rows: int, seed: int, shuffle: bool) -> int:
     epoch, offset = divmod((group.step - 1) * groups_per_step + group.slot, rows)
-    return int(_order(rows, seed, epoch)[offset]) if shuffle else offset
+    first = int(_order(rows, seed, epoch)[offset]) if shuffle else offset
+    if not group.refill or rows == 1:
+        return first
+    # Any other row. To take the next one in order would make later steps' prompts depend on this step's rewards.
+    return (first + 1 + derive_seed(seed, "refill", group) % (rows - 1)) % rows
 
 
 @lru_cache(maxsize=2)

@@ -2,8 +2,10 @@
 
 import ctypes
 import platform
+import resource
 from dataclasses import dataclass
 
+GB = 1e9
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 
 
@@ -11,7 +13,7 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's mallo
 class Hardware:
     device: str = "cpu"
     threads: int | None = None  # set on a CPU
-    gpu_share: float = 0  # the part of its GPU that this actor has reserved
+    gpu_share: float = 0  # the GPUs that this actor has reserved, or its part of one
 
     @property
     def shares_gpu(self) -> bool:
@@ -28,6 +30,19 @@ class Hardware:
         if platform.libc_ver()[0] == "glibc":
             for option, size in {M_MMAP_THRESHOLD: 2**25, M_TOP_PAD: 2**26, M_TRIM_THRESHOLD: 2**31 - 1}.items():
                 ctypes.CDLL(None).mallopt(option, size)
+
+    def gpu_bytes(self) -> int:
+        import torch
+
+        return torch.cuda.get_device_properties().total_memory
+
+    def peak_bytes(self) -> int:
+        """Since the process began: its tensors on a GPU, or all of its resident memory on a CPU."""
+        if self.device == "cpu":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        import torch
+
+        return torch.cuda.max_memory_allocated()
 
     def release_memory(self) -> None:
         """Hands torch's idle GPU memory back, if another process is about to need it."""

@@ -1,6 +1,7 @@
 """A checkpoint's list of its files and their hashes."""
 
 import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,13 +18,14 @@ class Manifest:
     fingerprint: str
     base_model: str  # a digest of the weights that the run started from
 
-    def write(self, folder: Path) -> None:
-        files = {path.name: sha256(path) for path in sorted(folder.iterdir())}
+    def write(self, folder: Path, known: Mapping[str, str]) -> None:
+        """`known` has the hashes of the files that need not be read again."""
+        files = {path.name: known.get(path.name) or sha256(path) for path in sorted(folder.iterdir())}
         (folder / FILE_NAME).write_text(json.dumps({"format": FORMAT, **vars(self), "files": files}, indent=2))
 
     @classmethod
-    def verified(cls, folder: Path, optional: tuple[str, ...] = ()) -> "Manifest":
-        """Checks the hash of every file but the optional ones."""
+    def verified(cls, folder: Path, is_checked: Callable[[str], bool]) -> "Manifest":
+        """Checks the hashes of the files with these names."""
         remedy = "Restore it from a copy"
         if folder.parent.name == "checkpoints":
             remedy = "Move this checkpoint out of the run's folder to use the one before it"
@@ -32,7 +34,7 @@ class Manifest:
             if fields["format"] != FORMAT:
                 raise InputError(f"{folder}: format {fields['format']} is newer than this release reads")
             for name, expected in fields["files"].items():
-                if name not in optional and sha256(folder / name) != expected:
+                if is_checked(name) and sha256(folder / name) != expected:
                     raise InputError(f"{folder / name} is damaged: its hash is not the one that was saved. {remedy}")
             return cls(fields["step"], fields["fingerprint"], fields["base_model"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -11,12 +10,13 @@ LOW_TAG_PROBABILITY = 0.5
 
 
 @dataclass(frozen=True)
-class WeightUpdate:
-    """One version of what trains: a PEFT adapter's folder, or a whole model's."""
+class Bucket:
+    """The next bytes of one version of what trains: a PEFT adapter's folder, or a whole model's."""
 
     version: int  # the number of steps trained
     fingerprint: str
-    files: dict[str, Any]  # file name to the object reference of its bytes
+    pieces: list[tuple[str, np.ndarray]]  # a file's name, and what to append to it
+    is_last: bool = True
 
 
 @dataclass(frozen=True)

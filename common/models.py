@@ -59,6 +59,19 @@ def vocabulary_layers(model: Model) -> dict[Side, torch.nn.Module]:
     return {"input": embedding} if head.weight is embedding.weight else {"input": embedding, "output": head}
 
 
+def attention_shape(config: Any) -> tuple[int, int, int]:
+    """The heads of queries, those of keys, and their width."""
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, width
+
+
+def cached_values_per_token(config: Any) -> int:
+    """Keys and values, as if every layer had full attention."""
+    _, groups, width = attention_shape(text := config.get_text_config())
+    return 2 * text.num_hidden_layers * groups * width
+
+
 def grow(model: Model, rows: int) -> None:
     """Never shrinks a padded matrix, and gives new rows the same values in every process. transformers does neither."""
     config = model.config.get_text_config()

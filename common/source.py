@@ -14,7 +14,7 @@ from common.run_layout import MARKER, checkpoint_path, checkpoint_steps
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 # Not `.safetensors`, or vLLM would read it as part of the model.
-OPTIMIZER_FILE = "optimizer.state"
+OPTIMIZER_SUFFIX = ".state"
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,13 @@ class Source:
         path = fetch(self.model, frozen.FILE_NAME)
         return FrozenTokenizer.read(path.parent) if path else None
 
-    def verify(self, base_digest: str | None = None) -> None:
+    def verify(self, base_digest: str) -> None:
         """If this is one of our checkpoints: that it is whole, and that its adapter was trained on this base."""
         folder = Path(self.model.name)
         if not ((folder / manifest.FILE_NAME).exists() and (folder / frozen.FILE_NAME).exists()):
             return
-        saved = Manifest.verified(folder, optional=(OPTIMIZER_FILE,))
-        if self.adapter and base_digest not in (None, saved.base_model):
+        saved = Manifest.verified(folder, lambda name: not name.endswith(OPTIMIZER_SUFFIX))
+        if self.adapter and base_digest != saved.base_model:
             raise InputError(f"{folder} was trained on other weights than {self.base.name} has now")
 
     def continued(self) -> ModelConfig:

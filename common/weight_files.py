@@ -24,6 +24,11 @@ def weight_files(model: ModelConfig) -> list[Path]:
     return list(filter(None, paths.values()))
 
 
+def is_stored_in_bf16(model: ModelConfig) -> bool:
+    with reading(model), safe_open(weight_files(model)[0], "pt") as file:
+        return any(file.get_slice(name).get_dtype() == "BF16" for name in file.keys())  # noqa: SIM118  # not a dict
+
+
 def digest(model: ModelConfig) -> str:
     """Tells one base model from another by a sample of every tensor, however they are named, sharded or rounded."""
     hashes = set()

@@ -1,12 +1,13 @@
-"""The learner as a Ray actor: a shell round the inbox and the trainer."""
+"""One rank of the learner as a Ray actor: a shell round the inbox and the trainer.
 
-import tempfile
+Every rank gets every call. Groups come to the first alone, and its answer is the learner's.
+"""
+
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow.parquet as pq
 import ray
 
@@ -14,8 +15,8 @@ from common.config import Config
 from common.errors import InputError
 from common.files import atomically
 from common.frozen import FILE_NAME, FrozenTokenizer
-from common.hardware import Hardware
-from common.messages import Likelihood, StepResult, WeightUpdate
+from common.hardware import GB, Hardware
+from common.messages import Bucket, Likelihood, StepResult
 from common.run_layout import archive_path, checkpoint_path
 from common.trajectory import from_table
 from learner.inbox import Inbox
@@ -23,21 +24,43 @@ from learner.inbox import Inbox
 
 @ray.remote(concurrency_groups={"inbox": 1})  # type: ignore[call-overload]  # Ray's annotations lack this option
 class LearnerActor:
-    def start(
-        self, config: Config, tokenizer_actor: Any, hardware: Hardware, max_length: int, step: int, supervised: bool
-    ) -> str | None:
-        """Loads the weights of `step`. Returns why prefixes cannot be shared, if they cannot."""
-        from learner.trainer import Trainer  # here, so that the run loop can name this class without loading torch
+    """It imports what needs torch in its methods, so that the run loop can name this class without loading that."""
 
-        hardware.prepare()
-        self._run, self._hardware = config.run, hardware
+    def __init__(self, config: Config, hardware: Hardware, rank: int) -> None:
+        self._config, self._hardware, self._rank = config, hardware, rank
+        self._buckets: Iterator[tuple[list, bool]] | None = None
+        self._meeting: Any = None
+        self._nccl: Any = None
+
+    def gpu_bytes(self) -> int:
+        return self._hardware.gpu_bytes()
+
+    def open_meeting(self) -> tuple[str, int]:
+        from learner.ranks import Meeting
+
+        self._meeting = Meeting.open(ray.util.get_node_ip_address())
+        return self._meeting.host, self._meeting.port
+
+    def start(
+        self, tokenizer_actor: Any, address: tuple[str, int] | None, max_length: int, step: int, supervised: bool
+    ) -> list[str]:
+        """Loads the weights of `step`. Returns warnings."""
+        from learner.ranks import Meeting, Ranks
+        from learner.trainer import Trainer
+
+        config, device = self._config, self._hardware.device
+        self._hardware.prepare()
         self._tokenizer: FrozenTokenizer = ray.get(tokenizer_actor.frozen.remote())
         if step:
             self._require_folder()
+        ranks = Ranks(self._rank, config.train.ranks)
+        if address:
+            ranks.join(self._meeting or Meeting(*address), device, config.run.timeout_s)
         resume = checkpoint_path(config.run.dir, step) if step else None
-        self._trainer = Trainer(config, self._tokenizer, hardware.device, max_length, resume, supervised)
-        self._inbox = Inbox(self._tokenizer, config.train.groups_per_step, step + 1)
-        return self._trainer.policy.why_unshared
+        self._trainer = Trainer(config, self._tokenizer, device, max_length, resume, supervised, ranks)
+        self._inbox = Inbox(self._tokenizer, config.train.groups_per_step, step + 1, config.train.max_staleness)
+        self._hardware.release_memory()
+        return self._trainer.warnings
 
     def begin(self) -> None:
         self._require_folder()
@@ -49,30 +72,55 @@ class LearnerActor:
         self._inbox.put(table)
 
     def train_step(self) -> StepResult:
-        groups, table = self._inbox.take(self._run.timeout_s)
         started = time.perf_counter()
+        groups, table = ([], None) if self._rank else self._inbox.take()
         result = self._trainer.step(groups)
         self._hardware.release_memory()
-        with atomically(archive_path(self._run.dir, self._trainer.version)) as partial:
-            pq.write_table(table, partial, compression="zstd")
-        return replace(result, metrics=result.metrics | {"time/learner": time.perf_counter() - started})
+        peak = max(self._trainer.ranks.gather(self._hardware.peak_bytes()))
+        if not self._rank:
+            with atomically(archive_path(self._config.run.dir, self._trainer.version)) as partial:
+                pq.write_table(table, partial, compression="zstd")
+        own = {"time/learner": time.perf_counter() - started, "memory/learner_peak_gb": peak / GB}
+        return replace(result, metrics=result.metrics | own)
 
-    def probe(self, table: Any, sampler: str) -> dict[str, float | None]:
-        return self._trainer.probe(from_table(table, self._tokenizer), sampler)
+    def probe(self, sampler: str, *tables: Any) -> dict[str, float | None]:
+        return self._trainer.probe([from_table(table, self._tokenizer) for table in tables], sampler)
 
-    def measure(self, tables: list[Any]) -> Likelihood:
+    def measure(self, tables: Sequence[Any] = ()) -> Likelihood:
         return self._trainer.measure([from_table(table, self._tokenizer) for table in tables])
 
-    def publish(self) -> WeightUpdate:
-        with tempfile.TemporaryDirectory(prefix="verbatim-weights-") as folder:
-            self._trainer.export(Path(folder))
-            # As arrays, which receivers read from the object store without a copy.
-            files = {path.name: ray.put(np.fromfile(path, np.uint8)) for path in Path(folder).iterdir()}
-        return WeightUpdate(self._trainer.version, self._tokenizer.fingerprint, files)
+    @ray.method(num_returns=2)
+    def next_bucket(self) -> tuple[bool, Bucket]:
+        """Of the first rank. Whether it is the last is returned apart, so that the run loop fetches no weights."""
+        from learner.export import in_buckets
+
+        self._buckets = self._buckets or in_buckets(self._trainer.export())
+        pieces, is_last = next(self._buckets)
+        if is_last:
+            self._buckets = None
+        return is_last, Bucket(self._trainer.version, self._tokenizer.fingerprint, pieces, is_last)
+
+    def lend_shards(self) -> None:
+        """Of the other ranks, while the first makes its buckets."""
+        for _ in self._trainer.export():
+            pass
+
+    def send_by_nccl(self, rollouts: Sequence[Any]) -> int:
+        """Returns the version that was sent."""
+        from learner.nccl_transfer import connect
+
+        def call(method: str, arguments: list[tuple[Any, ...]]) -> None:
+            ray.get([actor.transfer.remote(method, *own) for actor, own in zip(rollouts, arguments, strict=True)])
+
+        trainer, host, workers = self._trainer, ray.util.get_node_ip_address(), self._config.rollout.tensor_parallel
+        if not self._nccl:
+            self._nccl = connect(trainer.policy.model, trainer.dtype, self._rank, host, call, len(rollouts), workers)
+        self._nccl.send_weights()
+        return trainer.version
 
     def save(self) -> None:
-        self._trainer.save(checkpoint_path(self._run.dir, self._trainer.version))
+        self._trainer.save(checkpoint_path(self._config.run.dir, self._trainer.version))
 
     def _require_folder(self) -> None:
-        if not (self._run.dir / FILE_NAME).exists():
-            raise InputError(f"run.dir: the learner's node cannot see {self._run.dir}; put it on a shared volume")
+        if not ((folder := self._config.run.dir) / FILE_NAME).exists():
+            raise InputError(f"run.dir: the node of learner rank {self._rank} cannot see {folder}; use a shared volume")

@@ -1,34 +1,42 @@
-"""A checkpoint is one folder: the weights, the optimiser, the tokenizer, and a manifest of their hashes."""
+"""A checkpoint is one folder: the weights, the optimiser, the tokenizer, and a manifest of their hashes.
 
+Its files hold whole tensors, so transformers and PEFT load it, and so do any number of ranks. The ranks take turns to
+write a file, and each reads only its own rows back.
+"""
+
+import hashlib
+import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
-from safetensors.torch import save_file
-
 from common.errors import InputError
-from common.files import atomically
+from common.files import atomically, partial_path, write_durably
 from common.frozen import FrozenTokenizer
 from common.manifest import Manifest
-from common.models import Model
-from common.source import OPTIMIZER_FILE
-from learner.optimizer import Optimizer
-from learner.weights import save_weights
+from learner.export import Files, as_bytes
+from learner.ranks import Ranks
 
 
-def save(
-    folder: Path, step: int, model: Model, optimizer: Optimizer | None, tokenizer: FrozenTokenizer, base: str
-) -> None:
-    with atomically(folder) as partial:
-        partial.mkdir()
-        save_weights(model, partial)
-        if optimizer:
-            save_file(optimizer.state(), partial / OPTIMIZER_FILE)
-        tokenizer.write(partial)
-        Manifest(step, tokenizer.fingerprint, base).write(partial)
+def save(folder: Path, step: int, files: Files, tokenizer: FrozenTokenizer, base: str, ranks: Ranks) -> None:
+    with nullcontext(partial_path(folder)) if ranks.index else atomically(folder) as partial:
+        if not ranks.index:
+            partial.mkdir()
+        ranks.gather(None)
+        hashes = {}
+        for number, (name, content) in enumerate(files):
+            if number % ranks.count == ranks.index:
+                write_durably(partial / name, data := as_bytes(content))
+                hashes[name] = hashlib.sha256(data).hexdigest()
+        hashes = {name: digest for part in ranks.gather(hashes) for name, digest in part.items()}
+        if not ranks.index:
+            tokenizer.write(partial)
+            Manifest(step, tokenizer.fingerprint, base).write(partial, hashes)
 
 
-def verify(folder: Path, tokenizer: FrozenTokenizer, base: str) -> int:
+def verify(folder: Path, tokenizer: FrozenTokenizer, base: str, ranks: Ranks) -> int:
     """The checkpoint's step, if it is whole and belongs to this tokenizer and this base model."""
-    manifest = Manifest.verified(folder)
+    manifest = Manifest.verified(folder, lambda name: zlib.crc32(name.encode()) % ranks.count == ranks.index)
+    ranks.gather(None)  # nobody reads a file before it has been checked
     tokenizer.require_same(FrozenTokenizer.read(folder), f"the checkpoint {folder}")
     if manifest.base_model != base:
         raise InputError(f"{folder} was trained from other weights than model.name has now; use another run.dir")

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from common.config import TrainConfig
 from common.errors import RunError
 from common.models import Model, vocabulary_layers
+from learner.ranks import ALONE, Ranks, laid_out_like, local
 
+MOMENTS = "exp_avg", "exp_avg_sq"
 TAG_SPEED = 10  # a tag's row has much further to go than any other weight
 
 
@@ -25,50 +29,66 @@ def learning_rate(step: int, config: TrainConfig) -> float:
 
 
 class Optimizer:
-    def __init__(self, model: Model, config: TrainConfig, tag_ids: Sequence[int] = ()) -> None:
-        self._config = config
+    """It works on this rank's rows, as plain tensors."""
+
+    def __init__(self, model: Model, config: TrainConfig, tag_ids: Sequence[int] = (), ranks: Ranks = ALONE) -> None:
+        self._config, self._ranks = config, ranks
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+        self._parts = {name: local(tensor) for name, tensor in self._parameters.items()}
         self._tag_speed = config.tag_lr / config.lr if config.tag_lr else TAG_SPEED
-        tags = [tensor for name, tensor in self._parameters.items() if name.startswith("tag_rows.")]
-        others = [tensor for name, tensor in self._parameters.items() if not name.startswith("tag_rows.")]
+        tags = [tensor for name, tensor in self._parts.items() if name.startswith("tag_rows.")]
+        others = [tensor for name, tensor in self._parts.items() if not name.startswith("tag_rows.")]
         groups: list[dict[str, Any]] = [
             {"params": [t for t in others if t.ndim > 1], "speed": 1, "weight_decay": config.weight_decay},
             {"params": [t for t in others if t.ndim <= 1], "speed": 1, "weight_decay": 0},  # norms and biases
             {"params": tags, "speed": self._tag_speed, "weight_decay": 0},
         ]
         self._adam = torch.optim.AdamW(groups, lr=config.lr, fused=True)
+        # Made now: a lack of memory shows at the start, and nothing that lasts lands between two activations.
+        for name, part in self._parts.items():
+            self._parameters[name].grad = torch.zeros_like(self._parameters[name])
+            self._adam.state[part] = {"step": part.new_zeros(())} | {key: torch.zeros_like(part) for key in MOMENTS}
         # When all weights train, the tags' rows lie inside these, and cannot be a group of their own.
-        layers = vocabulary_layers(model).values() if tag_ids and not tags else []
-        self._holders, self._tag_ids = [layer.get_parameter("weight").detach() for layer in layers], list(tag_ids)
+        self._holders: list[tuple[Tensor, list[int]]] = []
+        for layer in vocabulary_layers(model).values() if tag_ids and not tags else []:
+            span = ranks.span(len(matrix := layer.get_parameter("weight")))
+            self._holders.append((local(matrix), [i - span.start for i in tag_ids if span.start <= i < span.stop]))
 
     def step(self, step: int) -> dict[str, float]:
-        for parameter in self._parameters.values():
-            if parameter.grad is None:  # flat groups were skipped, and would have given zeros
-                parameter.grad = torch.zeros_like(parameter)
-        limit = self._config.max_grad_norm or math.inf
-        norm = float(torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit))
+        """A gradient stays 0 where flat groups were skipped, as it would have been."""
+        gradients = []
+        for name, part in self._parts.items():
+            gradient = self._parameters[name].grad
+            part.grad = torch.zeros_like(part) if gradient is None else local(gradient)
+            gradients.append(part.grad)
+        norm = math.hypot(*self._ranks.gather(float(torch.nn.utils.get_total_norm(gradients))))
         if not math.isfinite(norm):
             raise RunError(f"step {step}: the gradient is {norm}, so it was not applied. Try a lower train.lr")
+        if norm > (limit := self._config.max_grad_norm or math.inf):
+            torch.nn.utils.clip_grads_with_norm_(self._parts.values(), limit, torch.tensor(norm))
         rate = learning_rate(step, self._config)
         for group in self._adam.param_groups:
             group["lr"] = rate * group["speed"]
-        before = [matrix[self._tag_ids] for matrix in self._holders]
+        before = [matrix[ids] for matrix, ids in self._holders]
         self._adam.step()
-        for matrix, rows in zip(self._holders, before, strict=True):  # AdamW's step is proportional to its rate
+        for (matrix, ids), rows in zip(self._holders, before, strict=True):  # AdamW's step is proportional to its rate
             decayed = rows * (1 - rate * self._config.weight_decay)
-            matrix[self._tag_ids] = rows + (matrix[self._tag_ids] - decayed) * self._tag_speed
-        self._adam.zero_grad()
+            matrix[ids] = rows + (matrix[ids] - decayed) * self._tag_speed
+        self._adam.zero_grad(set_to_none=False)
         return {"grad_norm": norm, "learning_rate": rate}
 
     def state(self) -> dict[str, Tensor]:
         return {
-            f"{name}/{key}": value
-            for name, parameter in self._parameters.items()
-            for key, value in self._adam.state.get(parameter, {}).items()
+            f"{name}/{key}": laid_out_like(self._parameters[name], value) if key in MOMENTS else value
+            for name, part in self._parts.items()
+            for key, value in self._adam.state[part].items()
         }
 
-    def load_state(self, tensors: dict[str, Tensor]) -> None:
-        for label, value in tensors.items():
-            name, _, key = label.rpartition("/")
-            parameter = self._parameters[name]
-            self._adam.state[parameter][key] = value.to(parameter.device, copy=True)
+    def load_state(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            with safe_open(path, "pt") as file:
+                for label in file.keys():  # noqa: SIM118  # not a dict
+                    name, _, key = label.rpartition("/")
+                    saved = file.get_tensor(label)  # a mapping of the file, of which only these rows are read
+                    own = saved[self._ranks.span(len(saved))] if key in MOMENTS else saved
+                    self._adam.state[self._parts[name]][key].copy_(own)

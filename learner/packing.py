@@ -3,6 +3,8 @@
 An episode is never split between micro-batches, because a sequence mean needs all of its tokens.
 """
 
+import heapq
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +28,7 @@ class MicroBatch:
     sources: np.ndarray  # the place in the flattened input that predicts it
     targets: np.ndarray
     sampler_logprobs: np.ndarray  # empty in SFT
+    versions: np.ndarray  # likewise
     episodes: np.ndarray  # an index into `advantages`
     advantages: np.ndarray  # [episodes]
 
@@ -41,33 +44,42 @@ class _Share:
     def tokens(self) -> int:
         return self.prefix + sum(len(_inputs(row)) - self.prefix for row in _rows(self.examples))
 
-
-def pack(groups: Sequence[Sequence[Example]], budget: int) -> Iterator[MicroBatch]:
-    """Each group's common prefix appears once, and nothing is padded."""
-    batches: list[list[_Share]] = []
-    room: list[int] = []
-    for share in (share for group in groups if _rows(group) for share in _split(group, budget)):
-        tokens = share.tokens
-        index = next((index for index, free in enumerate(room) if tokens <= free), len(room))
-        if index == len(room):
-            batches.append([])
-            room.append(budget)
-        batches[index].append(share)
-        room[index] -= tokens
-    return map(_packed, batches)
+    def halves(self) -> list["_Share"]:
+        middle = len(self.examples) // 2
+        return [_Share(self.examples[:middle], self.prefix), _Share(self.examples[middle:], self.prefix)]
 
 
-def pad(groups: Sequence[Sequence[Example]], budget: int) -> Iterator[MicroBatch]:
+def pack(groups: Sequence[Sequence[Example]], budget: int, ranks: int = 1) -> list[MicroBatch]:
+    """Each group's common prefix appears once, and nothing is padded. The batches are about equally long."""
+    shares = [share for group in groups if _rows(group) for share in _split(group, budget)]
+    # To repeat a prefix on a rank that would be idle costs no time.
+    while len(shares) < ranks and (divisible := [i for i, share in enumerate(shares) if len(share.examples) > 1]):
+        index = max(divisible, key=lambda index: shares[index].tokens)
+        shares[index : index + 1] = shares[index].halves()
+
+    sizes = [share.tokens for share in shares]
+    rounds = math.ceil(sum(min(size, budget) for size in sizes) / (budget * ranks))
+    bins: list[tuple[int, list[int]]] = [(0, [])] * (rounds * ranks)  # a heap of the tokens and the shares in each
+    for index in sorted(range(len(shares)), key=lambda index: -sizes[index]):
+        if bins[0][0] and bins[0][0] + sizes[index] > budget:
+            for _ in range(ranks):
+                heapq.heappush(bins, (0, []))
+        tokens, members = bins[0]
+        heapq.heapreplace(bins, (tokens + sizes[index], [*members, index]))
+    return [_packed([shares[index] for index in sorted(members)]) for _, members in bins if members]
+
+
+def pad(groups: Sequence[Sequence[Example]], budget: int, ranks: int = 1) -> list[MicroBatch]:
     """A row each, for models that cannot share a prefix. Padding is on the right, where no token sees it."""
-    batch: list[Example] = []
-    for example in (example for group in groups for example in group if _rows([example])):
-        rows = _rows([*batch, example])
-        if batch and len(rows) * max(len(_inputs(row)) for row in rows) > budget:
-            yield _padded(batch)
-            batch = []
-        batch.append(example)
-    if batch:
-        yield _padded(batch)
+    examples = [example for group in groups for example in group if _rows([example])]
+    batches: list[list[Example]] = []
+    for example in examples:
+        rows = _rows([*batches[-1], example]) if batches else []
+        is_full = len(rows) * max((len(_inputs(row)) for row in rows), default=0) > budget
+        if not batches or is_full or len(batches[-1]) >= len(examples) / ranks:
+            batches.append([])
+        batches[-1].append(example)
+    return list(map(_padded, batches))
 
 
 def _rows(examples: Sequence[Example]) -> list[Row]:
@@ -139,6 +151,7 @@ def _batch(
         sources=np.concatenate([place[at - 1] for place, at in zip(places, sampled, strict=True)]),
         targets=gather("token_ids").astype(np.int64),
         sampler_logprobs=np.empty(0) if rows[0].logprobs is None else gather("logprobs"),
+        versions=np.empty(0) if rows[0].logprobs is None else gather("policy_versions"),
         episodes=np.repeat(np.arange(len(examples)), [example.episode.sampled_tokens for example in examples]),
         advantages=np.array([example.advantage for example in examples], np.float32),
     )

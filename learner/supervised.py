@@ -1,6 +1,7 @@
 """The likelihood of written answers, which SFT raises."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import torch
 
@@ -14,11 +15,13 @@ def likelihood(policy: Policy, groups: Sequence[Group], tags: Mapping[str, int],
     """With gradients on, it also accumulates that of the mean loss per token."""
     # Packed as one group, so that a system prompt which all rows share is computed once.
     examples = [Example(episode, 0) for group in groups for episode in group.episodes]
-    tokens = sum(example.episode.sampled_tokens for example in examples)
-    total = Likelihood()
-    for batch in policy.micro_batches([examples], budget):
-        logprobs, _ = policy(batch)
+    tokens = policy.ranks.gather(sum(example.episode.sampled_tokens for example in examples))[0]
+    own = []
+    for batch, logprobs, _ in policy.run(policy.micro_batches([examples], budget)):
         if torch.is_grad_enabled():
             (-logprobs.sum() / tokens).backward()
-        total.add(Likelihood.of(batch.targets, logprobs.detach().cpu().numpy(), tags))
+        own.append(Likelihood.of(batch.targets, logprobs.detach().cpu().numpy(), tags))
+    total = Likelihood()
+    for part in chain(*policy.ranks.gather(own)):
+        total.add(part)
     return total

@@ -39,14 +39,15 @@ class TagRows(torch.nn.Module):
         model.get_input_embeddings().register_forward_hook(self._embed)
         model.get_output_embeddings().register_forward_hook(self._score)
 
-    def rows(self) -> Rows:
-        ids = self.ids.tolist()
-        return {side: dict(zip(ids, self.matrices[side].detach(), strict=True)) for side in self.layer_names}
-
     def load(self, rows: Rows) -> None:
-        for side, own in self.rows().items():
+        for side in self.layer_names:
             for token, row in rows[side].items():
-                own[token].copy_(row)
+                self.matrices[side].detach()[self.ids == token] = row.to(self.matrices[side])
+
+    def outputs(self, hidden: Tensor) -> Tensor:
+        """What the head gives the tags, before its bias: [..., tags]."""
+        rows = self.matrices["output" if "output" in self.matrices else "input"]
+        return torch.nn.functional.linear(hidden, rows.to(hidden.dtype))
 
     def _embed(self, layer: Any, inputs: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
         slots = torch.searchsorted(self.ids, inputs[0].contiguous()).clamp(max=len(self.ids) - 1)
@@ -56,6 +57,5 @@ class TagRows(torch.nn.Module):
         return torch.where((self.ids[slots] == inputs[0])[..., None], rows, embedded)
 
     def _score(self, layer: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
-        rows = self.matrices["output" if "output" in self.matrices else "input"].to(inputs[0].dtype)
-        bias = None if layer.bias is None else layer.bias[self.ids]
-        return logits.index_copy(-1, self.ids, torch.nn.functional.linear(inputs[0], rows, bias).to(logits.dtype))
+        own = self.outputs(inputs[0]) if layer.bias is None else self.outputs(inputs[0]) + layer.bias[self.ids]
+        return logits.index_copy(-1, self.ids, own.to(logits.dtype))

@@ -1,26 +1,57 @@
-"""Builds the trainable model, and writes what trains as a folder that PEFT, transformers or an engine reads."""
+"""Builds the trainable model, as a stage starts from it or as a checkpoint has it."""
 
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import peft
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from common.adapters import PREFIX, ROWS_SUFFIX, Adapter, load_lora, lora_tensors
+from common.adapters import Adapter, load_lora
 from common.config import ModelConfig
 from common.errors import InputError
 from common.frozen import FrozenTokenizer
-from common.models import Model, grow
-from common.source import ADAPTER_FILE, Source
+from common.models import Model, grow, load_model
+from common.source import Source
+from common.weight_files import is_stored_in_bf16
+from learner.ranks import Ranks, local
 from learner.tag_rows import TagRows, start_rows
 
-SHARD_SIZE = "512MB"
+
+@dataclass(frozen=True)
+class Loader:
+    """What trains is fp32, because bf16 rounds small updates away. What is frozen has the compute dtype.
+
+    A model that will be sharded stays on the CPU. If its files have the dtype that is asked for, its weights are then
+    mappings of them, which a node's ranks share.
+    """
+
+    source: Source
+    tokenizer: FrozenTokenizer
+    dtype: torch.dtype
+    device: str
+    will_shard: bool
+    max_length: int
+    seed: int
+
+    def load(self, checkpoint: Path | None) -> Model:
+        base = self.source.base
+        saved = base.model_copy(update={"name": str(checkpoint), "base": base.name})
+        if checkpoint and not base.lora:
+            return self._read(saved)
+        model = make_trainable(self._read(base), self.source, self.tokenizer, self.seed)
+        if checkpoint:
+            load_adapter(model, Adapter.read(replace(Source.of(saved), base=base), self.tokenizer.row_ids))
+        return model
+
+    def _read(self, model: ModelConfig) -> Model:
+        is_widened_later = self.will_shard and is_stored_in_bf16(model)
+        dtype = self.dtype if model.lora or is_widened_later else torch.float32
+        return load_model(model, dtype, "cpu" if self.will_shard else self.device, self.max_length)
 
 
 def make_trainable(model: Model, source: Source, tokenizer: FrozenTokenizer, seed: int) -> Model:
@@ -79,55 +110,28 @@ def load_adapter(model: Model, adapter: Adapter) -> None:
         model.tag_rows.load(adapter.rows)
 
 
-def trainable_copy(model: Model) -> dict[torch.nn.Parameter, Tensor]:
-    return {parameter: parameter.detach().clone() for parameter in model.parameters() if parameter.requires_grad}
+def trainable_copy(model: Model, ranks: Ranks, device: str) -> dict[str, Tensor]:
+    """This rank's rows of a model that is not sharded yet."""
+    return {
+        name: parameter.detach()[ranks.span(len(parameter))].to(device, torch.float32, copy=True)
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
 
 
 @contextmanager
-def swapped(values: Mapping[torch.nn.Parameter, Tensor]) -> Iterator[None]:
-    """The parameters have these values for a while. Nothing is copied."""
-    own = {parameter: parameter.data for parameter in values}
+def swapped(model: Model, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """The parameters have these values for a while. They trade contents, as FSDP2 holds on to their storage."""
+
+    def trade() -> None:
+        for name, value in values.items():
+            own = local(model.get_parameter(name))
+            kept = own.clone()
+            own.copy_(value)
+            value.copy_(kept)
+
+    trade()
     try:
-        for parameter, value in values.items():
-            parameter.data = value
         yield
     finally:
-        for parameter, value in own.items():
-            parameter.data = value
-
-
-def save_for_engines(model: Model, folder: Path, dtype: torch.dtype) -> None:
-    if isinstance(model, peft.PeftModel):
-        rows = model.tag_rows.rows() if model.tag_rows else {}
-        Adapter(_lora_config(model), lora_tensors(model), rows).write_for_engine(folder)
-    else:
-        _save_whole(model, folder, dtype)
-
-
-def save_weights(model: Model, folder: Path) -> None:
-    if not isinstance(model, peft.PeftModel):
-        _save_whole(model, folder, torch.float32)
-        return
-    config, tensors = copy(_lora_config(model)), lora_tensors(model)
-    if rows := model.tag_rows:
-        config.trainable_token_indices = {name: rows.ids.tolist() for name in rows.layer_names.values()}
-        tensors |= {
-            PREFIX + name + ROWS_SUFFIX: rows.matrices[side].detach() for side, name in rows.layer_names.items()
-        }
-    config.save_pretrained(str(folder))
-    save_file(tensors, folder / ADAPTER_FILE)
-
-
-def _lora_config(model: Model) -> peft.LoraConfig:
-    return model.peft_config["default"]
-
-
-def _save_whole(model: Model, folder: Path, dtype: torch.dtype) -> None:
-    # Tied weights must stay one tensor, or the folder would hold them as two.
-    copies: dict[int, Tensor] = {}
-    state = model.state_dict(keep_vars=True)
-    for name, tensor in state.items():
-        if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.detach().to("cpu", dtype if tensor.requires_grad else tensor.dtype)
-        state[name] = copies[id(tensor)]
-    model.save_pretrained(folder, state_dict=state, max_shard_size=SHARD_SIZE)
+        trade()

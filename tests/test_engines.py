@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from actors.engines import EngineSettings, Request, create_engine
+from actors.engines import EngineSettings, Request, create_engine, decoders
 from actors.episodes import to_row
 from common.config import ModelConfig
 from common.conversation import Conversation, Turn, to_rows
@@ -23,7 +23,17 @@ from common.shield import shield_of
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
 from learner.trainer import Trainer
-from tests.tiny import ARCHITECTURES, TAGS, assistant, honest_group, make_config, make_row, own_logprobs, user
+from tests.tiny import (
+    ARCHITECTURES,
+    TAGS,
+    assistant,
+    honest_group,
+    make_config,
+    make_row,
+    own_logprobs,
+    user,
+    write_files,
+)
 
 PROMPT = tuple(range(10, 50))  # longer than a sliding window, and than a block of vLLM's prefix cache
 VLLM = pytest.mark.vllm
@@ -32,14 +42,22 @@ VLLM = pytest.mark.vllm
 class Pair:
     """An engine and a learner on one model."""
 
-    def __init__(self, engine, folder, frozen, scratch, **model):
-        self.config = make_config(folder, model=model, rollout={"engine": engine, "temperature": 0.5})
+    def __init__(self, engine, folder, frozen, scratch, rollout=None, device="cpu", **model):
+        self.config = make_config(
+            folder, model=model, rollout={"engine": engine, "temperature": 0.5, **(rollout or {})}
+        )
         self.stop_ids = Tokenizer(frozen).stop_ids
-        self.trainer = Trainer(self.config, frozen, "cpu", 256)
+        self.trainer = Trainer(self.config, frozen, device, 256)
         self.folders = (scratch / str(index) for index in itertools.count())
         self.runner = asyncio.Runner()
         settings = EngineSettings(
-            self.config.model, self.config.rollout, Hardware(), frozen.id_count, self.stop_ids, 256, frozen.rows_needed
+            self.config.model,
+            self.config.rollout,
+            Hardware(device),
+            frozen.id_count,
+            self.stop_ids,
+            256,
+            frozen.rows_needed,
         )
 
         async def start():
@@ -58,9 +76,7 @@ class Pair:
         self.trainer.step([honest_group(self.trainer, [[1, 2], [3, 4]], [0, 1])])
 
     def export(self):
-        (folder := next(self.folders)).mkdir()
-        self.trainer.export(folder)
-        return folder
+        return write_files(self.trainer.export(), next(self.folders))
 
     def update(self, folder=None):
         self.runner.run(self.engine.load(folder or self.export(), self.trainer.version))
@@ -68,7 +84,7 @@ class Pair:
     def gap(self):
         requests = [Request(PROMPT, (1, 2, 3), 12, 0.5), Request(PROMPT[:3], (4, 5), 20, 0.5)]
         rows = [to_row(r.prompt_ids, s) for r, out in zip(requests, self.generate(*requests), strict=True) for s in out]
-        return self.trainer.probe(Group(GroupId(0, 0), 0, tuple(Episode((row,)) for row in rows)), "it")["max"]
+        return self.trainer.probe([Group(GroupId(0, 0), 0, tuple(Episode((row,)) for row in rows))], "it")["max"]
 
     def close(self):
         self.engine.close()
@@ -195,6 +211,79 @@ def test_a_watcher_cuts_after_the_token_that_it_accepts(make_pair, engine):
     assert cut.logprobs == pytest.approx(whole.logprobs[:3], abs=1e-4)
 
 
+def assert_exact_across_an_update(pair, watches):
+    """Each token has the logprob that the weights which it names give it, in the whole of its context."""
+    pair.update()
+    model, version = pair.trainer.policy.model, pair.trainer.version
+    old = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    pair.learn()
+    folder, requests = pair.export(), [Request(prompt, (1, 2, 3), 200, 0.1) for prompt in (PROMPT, PROMPT[:5])]
+
+    async def update_meanwhile():
+        loop, begun = asyncio.get_running_loop(), asyncio.Event()
+
+        def watch(ids):
+            if len(ids) == 3:
+                loop.call_soon_threadsafe(begun.set)
+            return watches and len(ids) == 190
+
+        going = asyncio.gather(*(pair.engine.generate(replace(request, is_complete=watch)) for request in requests))
+        await begun.wait()
+        await pair.engine.load(folder, version + 1)
+        return await going
+
+    found = pair.runner.run(update_meanwhile())
+    rows = [to_row(request.prompt_ids, s) for request, samples in zip(requests, found, strict=True) for s in samples]
+    assert any({version, version + 1} <= set(row.policy_versions) for row in rows)
+    new = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for label, state in enumerate((old, new), version):
+        model.load_state_dict(state)
+        for row in rows:
+            sampled, versions = (column[row.loss_mask == 1] for column in (row.logprobs, row.policy_versions))
+            expected = own_logprobs(model, row, 270, 0.1).detach().numpy()
+            assert sampled[versions == label] == pytest.approx(expected[versions == label], abs=2e-3)
+            assert list(versions) == sorted(versions)
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all-weights"])
+def test_weights_change_in_mid_generation(make_pair, engine, lora):
+    assert_exact_across_an_update(make_pair(engine, lora=lora), watches=lora)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "hybrid"])
+def test_weights_change_under_a_window_and_under_a_models_own_cache(make_pair, architecture, monkeypatch):
+    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
+    assert_exact_across_an_update(make_pair("torch", architecture), watches=False)
+
+
+def test_rows_join_a_running_batch_within_the_cache(model_folder, frozen, tmp_path):
+    row_gb = 2 * 2 * 32 * 4 * 256 / 1e9  # layers, keys and values, their width, fp32, the longest sequence
+    with closing(Pair("torch", model_folder(), frozen, tmp_path, {"cache_gb": 3.5 * row_gb})) as pair:
+        requests = [Request(PROMPT[: 3 + 5 * n], tuple(range(1 + n % 5)), 3 + 7 * n % 11, 0.5) for n in range(8)]
+        alone = [pair.generate(request)[0] for request in requests]
+        heights = []
+        pair.engine._model.lm_head.register_forward_hook(lambda layer, inputs, output: heights.append(len(output)))
+        together = pair.generate(*requests)
+    assert max(heights) == 3
+    for first, second in zip(itertools.chain(*alone), itertools.chain(*together), strict=True):
+        assert first.token_ids == second.token_ids
+        assert first.logprobs == pytest.approx(second.logprobs, abs=1e-4)
+
+
+@VLLM
+@pytest.mark.usefixtures("make_pair")
+@pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "all-weights"])
+def test_vllm_with_tensor_parallelism_takes_updates_and_tag_rows(model_folder, tmp_path, lora):
+    folder = model_folder(spare=0, intermediate_size=128)
+    frozen = freeze(ModelConfig(name=str(folder), tags=TAGS))
+    rollout = {"tensor_parallel": 2}
+    with closing(Pair("vllm", folder, frozen, tmp_path, rollout, lora=lora, tags=TAGS)) as pair:
+        for _ in range(2):
+            pair.trainer.step([honest_group(pair.trainer, [list(frozen.tags.values()), [1, 2]], [1, 0])])
+            pair.update()
+            assert pair.gap() < 1e-3
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_torch_engine_on_each_architecture(make_pair, architecture):
     pair = make_pair("torch", architecture)
@@ -210,11 +299,11 @@ def test_logprobs_agree_with_the_learner_across_turns(make_pair, frozen, engine,
     conversation, turns = Conversation(tokenizer, shield_of(tokenizer), [user("hello")], [], history), []
     for seed in range(4):
         [[sample]] = pair.generate(Request(tuple(conversation.context), (seed,), 8, 0.5))
-        turns.append(Turn(conversation.context, sample.token_ids, sample.logprobs, sample.version))
+        turns.append(Turn(conversation.context, sample.token_ids, sample.logprobs, sample.versions))
         conversation.extend(sample.token_ids, assistant(f" {tokenizer.text(sample.token_ids)}"), [user("again")])
     episode = Episode(to_rows(turns))
     assert len(episode.rows) == (1 if history == "buffer" else 4)
-    assert pair.trainer.probe(Group(GroupId(0, 0), 0, (episode,)), "it")["max"] < 1e-3
+    assert pair.trainer.probe([Group(GroupId(0, 0), 0, (episode,))], "it")["max"] < 1e-3
 
 
 def test_more_prompts_than_one_prefill_takes(make_pair, engine):

@@ -55,10 +55,11 @@ class Scripted:
         if matches:
             self.going.remove(matches[0])
         script = matches[0][1] if matches else self.unstarted.pop(0)
-        sample = Sample(0)
+        sample = Sample()
         for token in self.tokenizer.encode(script.pop(0) + "<|im_end|>"):
             if not sample.finish_reason:
                 sample.append(token, -1.0, request, self.tokenizer.stop_ids)
+                sample.versions.append(0)
         if script:
             self.going.append((heard + self.tokenizer.decode(sample.token_ids), script))
         return [sample]

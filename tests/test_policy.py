@@ -1,5 +1,7 @@
 """Packed logprobs and gradients against each architecture's own forward pass."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from common import attention, models
 from common.config import LoraConfig, ModelConfig
 from common.errors import InputError
+from common.lora import use_lean_lora
 from common.models import load_model
 from common.trajectory import Episode, Row
 from learner.packing import Example, pack
@@ -19,8 +22,8 @@ ID_COUNT = 270
 SHARING = ["llama", "qwen3", "phi3", "nemotron", "gemma2", "gemma3", "gpt2", "granite", "gpt_oss", "moe", "multimodal"]
 
 
-def load(folder, lora=False, max_length=128):
-    model = load_model(ModelConfig(name=str(folder)), torch.float32, "cpu", max_length)
+def load(folder, lora=False, max_length=128, device="cpu"):
+    model = load_model(ModelConfig(name=str(folder)), torch.float32, device, max_length)
     if lora:
         model = add_lora(model, ModelConfig(name="unused", lora=LoraConfig(rank=4)), seed=0)
         for name, parameter in model.named_parameters():
@@ -51,7 +54,7 @@ def awkward_groups():
 def assert_matches_own_forward(policy, reference, budget):
     groups = awkward_groups()
     rows = [row for group in groups for example in group for row in example.episode.rows]
-    expected = torch.cat([own_logprobs(reference, row, ID_COUNT, policy.temperature) for row in rows])
+    expected = torch.cat([own_logprobs(reference, row, ID_COUNT, policy.distribution.temperature) for row in rows])
     expected.square().sum().backward()
     found = []
     for batch in policy.micro_batches(groups, budget):
@@ -70,7 +73,8 @@ def assert_matches_own_forward(policy, reference, budget):
 @pytest.mark.parametrize("architecture", [*SHARING, "hybrid"])
 def test_logprobs_and_gradients_equal_the_models_own(model_folder, monkeypatch, architecture, lora):
     monkeypatch.setattr(attention, "BUNDLE_TOKENS", 12)  # so that branches go both alone and together
-    policy = Policy(load(model_folder(architecture), lora), ID_COUNT, 0.7, torch.float32)
+    use_lean_lora(model := load(model_folder(architecture), lora))
+    policy = Policy(model, ID_COUNT, 0.7, torch.float32)
     policy.chunk_tokens = 7
     assert (policy.why_unshared is None) == (architecture != "hybrid"), policy.why_unshared
     monkeypatch.setattr(models, "use_onednn", lambda model: None)
@@ -110,7 +114,7 @@ def test_longrope_factors_follow_the_runs_limit_and_not_the_batch(model_folder):
 def test_a_prompt_is_laid_out_once_and_repeated_only_over_budget():
     group = [Example(Episode((make_row(range(100), [index] * 11),)), 1.0) for index in range(8)]
     assert [batch.input_ids.shape for batch in pack([group], 1000)] == [(1, 100 + 8 * 10)]
-    assert [batch.input_ids.shape for batch in pack([group], 150)] == [(1, 150), (1, 130)]
+    assert {batch.input_ids.shape for batch in pack([group], 150)} == {(1, 150), (1, 130)}
     assert [batch.input_ids.shape for batch in pack([group], 50)] == [(1, 110)] * 8
 
 
@@ -131,9 +135,11 @@ def test_the_whole_logit_matrix_never_exists(model_folder):
             return result
 
     with Watch():
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: kept.append(weakref.ref(tensor)) or tensor, lambda t: t
+        ):
             logprobs, _ = policy(batch)
+        assert not any(is_logits(tensor()) for tensor in kept)
         logprobs.sum().backward()
     assert len(logprobs) > 50
     assert max(heights) == 7
-    assert not any(map(is_logits, kept))

@@ -18,7 +18,7 @@ from common.config import MetricsConfig
 from common.config_file import load_config
 from common.errors import FingerprintError, GapError, InputError, RunError
 from common.hardware import Hardware
-from common.messages import WeightUpdate
+from common.messages import Bucket
 from common.run_layout import archive_steps, checkpoint_path
 from tests.conftest import make_project
 from verbatim.exporter import Exporter
@@ -154,10 +154,10 @@ def test_the_endpoint_serves_a_steps_metrics(finished):
 
 def test_a_lost_weight_update_stops_the_run(project, monkeypatch):
     def mislabel(team):  # the engines get the first weights for ever, under each new version number
-        weights = ray.get(team._learner.publish.remote())
+        weights = ray.get(team._learner.next_bucket.remote()[1])
         first = team.__dict__.setdefault("first", weights)
-        update = WeightUpdate(weights.version, weights.fingerprint, first.files)
-        ray.get([actor.update.remote(update) for actor in team._rollouts.values()])
+        update = Bucket(weights.version, weights.fingerprint, first.pieces)
+        ray.get([actor.receive.remote(update) for actor in team._rollouts.values()])
 
     monkeypatch.setattr(Team, "update_engines", mislabel)
     with pytest.raises(GapError, match="step 3"):
@@ -169,9 +169,9 @@ def test_weights_with_another_fingerprint_are_refused(project):
     config = load_config(project)
     tokenizer, rollout = TokenizerActor.remote(), RolloutActor.remote(config, Hardware())
     ray.get([tokenizer.start.remote(config.model, None), rollout.load_code.remote({}, Toolkit(), [])])
-    ray.get(rollout.start.remote(tokenizer, None, 64))
+    ray.get(rollout.start.remote(tokenizer, None, 64, config.rollout))
     with pytest.raises(FingerprintError, match="version 1 of the weights"):
-        ray.get(rollout.update.remote(WeightUpdate(1, "0" * 64, {})))
+        ray.get(rollout.receive.remote(Bucket(1, "0" * 64, [])))
     ray.get(rollout.close.remote())
 
 
@@ -195,11 +195,11 @@ def test_a_run_without_signal_fails_and_long_prompts_are_counted(project, capsys
 
 
 def test_resources_that_cannot_be_met_fail_after_the_deadline(project):
-    with pytest.raises(RunError, match=r"(?s)within 1 s.*learner needs 4096 CPU.*node 127.0.0.1 has"):
+    with pytest.raises(RunError, match=r"(?s)within 1 s.*learner rank\(s\) needs 4096 CPU.*node 127.0.0.1 has"):
         verbatim.train(project, ["resources.learner.cpus=4096", "resources.timeout_s=1"])
 
 
 @pytest.mark.parametrize(("gpus", "share"), [(0, None), (1, 0.33), (2, 0.5), (3, 1), (8, 1)])
 def test_actors_share_gpus_only_when_there_are_too_few(project, gpus, share):
-    found = bundles(load_config(project, ["rollout.actors=2"]), "train", cpus=2, gpus=gpus)
-    assert [(bundle["CPU"], bundle.get("GPU")) for bundle in found] == [(0.66, share)] * 3
+    learners, rollouts = bundles(load_config(project, ["rollout.actors=2"]), "train", cpus=2, gpus=gpus)
+    assert [(bundle["CPU"], bundle.get("GPU")) for bundle in learners + rollouts] == [(0.66, share)] * 3

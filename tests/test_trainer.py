@@ -1,16 +1,18 @@
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from common.config import ModelConfig, TrainConfig
 from common.errors import FingerprintError, GapError, InputError, RunError
 from common.freezing import freeze
 from common.trajectory import Episode
-from learner import checkpoints, guard
+from learner import checkpoints, export, guard
 from learner.losses import LOSSES, Totals
 from learner.optimizer import learning_rate
 from learner.trainer import Trainer
@@ -135,6 +137,45 @@ def test_tokens_from_older_weights_are_refused(make_trainer):
         trainer.step([old])
 
 
+def test_lagged_tokens_are_weighted_by_their_ratio_and_left_out_of_the_gap(make_trainer):
+    trainer = make_trainer(train={"max_staleness": 1, "scale_rewards": "none", "clip_low": 1, "clip_high": 100})
+    old, older = (honest_group(trainer, [[1, 2], [3]], [1, 0]) for _ in range(2))
+    train(trainer)
+    now = honest_group(trainer, [[1, 2], [3]], [1, 0])
+    first, second = (
+        np.exp(new.rows[0].logprobs - was.rows[0].logprobs)[4:]
+        for new, was in zip(now.episodes, old.episodes, strict=True)
+    )
+    assert abs(first - 1).max() > 0.01
+    metrics = trainer.step([old]).metrics
+    assert metrics["loss"] == pytest.approx(-(0.5 * first.sum() - 0.5 * second.sum()) / 3, abs=1e-5)
+    assert (metrics["staleness/max"], metrics["sampling/sampling_logp_difference/mean"]) == (1, None)
+    with pytest.raises(RunError, match="at version 2 and allows a lag of 1"):
+        trainer.step([older])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "moe", "multimodal", "gpt2"])
+def test_all_weights_travel_and_are_saved_in_bounded_parts(make_trainer, tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(export, "BUCKET_BYTES", 30_000)  # less than the embedding
+    trainer = make_trainer(architecture, model={"lora": None})
+    train(trainer)
+    (sent := tmp_path / "sent").mkdir()
+    buckets = list(export.in_buckets(trainer.export()))
+    assert [is_last for _, is_last in buckets] == [False] * (len(buckets) - 1) + [True]
+    for pieces, _ in buckets:
+        assert sum(piece.nbytes for _, piece in pieces) <= 30_000
+        for name, piece in pieces:
+            with (sent / name).open("ab") as file:
+                file.write(piece.data)
+    trainer.save(tmp_path / "saved")
+    AutoModelForCausalLM.from_pretrained(trainer.config.model.name).save_pretrained(tmp_path / "plain")
+    for folder in (sent, tmp_path / "saved"):
+        names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+        assert names.keys() == load_file(tmp_path / "plain/model.safetensors").keys()
+        loaded = AutoModelForCausalLM.from_pretrained(folder)
+        torch.testing.assert_close(loaded.state_dict(), trainer.policy.model.state_dict(), rtol=0, atol=0)
+
+
 def test_schedules():
     def rates(schedule):
         config = TrainConfig(steps=6, lr=1, warmup_steps=2, schedule=schedule)
@@ -180,7 +221,7 @@ def test_a_failed_save_leaves_nothing(make_trainer, tmp_path, monkeypatch):
     def full_disk(*args):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(checkpoints, "save_file", full_disk)
+    monkeypatch.setattr(checkpoints, "write_durably", full_disk)
     with pytest.raises(OSError, match="No space"):
         make_trainer().save(tmp_path / "saved")
     assert not list(tmp_path.iterdir())

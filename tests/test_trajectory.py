@@ -38,7 +38,7 @@ def test_ids_that_would_re_encode_differently_reach_the_loss_unchanged(make_trai
     trainer.policy.register_forward_pre_hook(lambda module, args: targets.extend(args[0].targets))
     inbox = Inbox(frozen, 1, step=1)
     inbox.put(to_table(sent, frozen.fingerprint))
-    result = trainer.step(inbox.take(timeout=0)[0])
+    result = trainer.step(inbox.take()[0])
     assert targets == sampled + canonical
     assert result.metrics["grad_norm"] == pytest.approx(expected, rel=1e-4)
 
@@ -67,8 +67,8 @@ def test_a_batch_with_another_fingerprint_is_refused(frozen):
         ({"row": replace(ROW, logprobs=ROW.logprobs[1:])}, "differ in length"),
         ({"row": replace(ROW, loss_mask=np.array([0, 1, 1, 1], np.uint8))}, "exactly the sampled"),
         ({"reward": float("inf")}, "reward is not finite"),
-        ({"step": 2}, "not one of step 1's"),
-        ({"slot": 1}, "not one of step 1's"),
+        ({"step": 2}, "not one of those admitted"),
+        ({"slot": 1}, "not one of those admitted"),
     ],
 )
 def test_a_malformed_batch_is_refused(frozen, changes, message):
@@ -82,18 +82,18 @@ def test_a_table_of_another_format_is_refused(frozen):
 
 
 def test_a_step_is_its_own_groups_once_each_in_id_order(frozen):
-    inbox = Inbox(frozen, 3, step=1)
-    for slot in (2, 0, 2):
-        inbox.put(table(frozen, slot=slot))
-    with pytest.raises(RunError, match="groups 1-1-0 did not arrive"):
-        inbox.take(timeout=0)
-    inbox.put(table(frozen, slot=1))
-    groups, archive = inbox.take(timeout=0)
-    assert [group.id.slot for group in groups] == [0, 1, 2]
+    inbox = Inbox(frozen, 3, step=1, max_staleness=1)
+    for step, slot, reward in [(2, 1, 0), (1, 2, 0), (1, 0, 1), (1, 2, 3)]:
+        inbox.put(table(frozen, step=step, slot=slot, reward=reward))
+    with pytest.raises(RunError, match="slots 1 did not arrive"):
+        inbox.take()
+    inbox.put(table(frozen, slot=1, reward=2))
+    groups, archive = inbox.take()
+    assert [(group.id, group.episodes[0].reward) for group in groups] == [((1, s, 0), s + 1) for s in range(3)]
     assert len(archive) == 9
     inbox.put(table(frozen, slot=0))
-    with pytest.raises(RunError, match="groups 2-0-0, 2-1-0, 2-2-0"):
-        inbox.take(timeout=0)
+    with pytest.raises(RunError, match="step 2: the groups of slots 0, 2 did"):
+        inbox.take()
 
 
 def test_each_epoch_has_every_prompt_once_in_a_new_order():

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors
@@ -15,6 +16,7 @@ from common.freezing import freeze
 from common.groups import GroupId
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, Row
+from learner.export import as_bytes
 from learner.trainer import Trainer
 
 CHATML = (
@@ -31,6 +33,7 @@ MERGES = [("a", "b"), ("ab", "c"), (".", "."), ("..", "."), ("h", "e"), ("l", "l
 # The tokenizer has the first two as special tokens, and lacks the others.
 TAGS = ["<hypothesis>", "</hypothesis>", "<mod>", "</mod>"]
 ANSWER = "<hypothesis>abc</hypothesis><mod>[1]</mod>"
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 WINDOW = 8
 SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "rope_theta": 1e4}
@@ -80,7 +83,7 @@ def make_model(folder, architecture="llama", tokenizer=None, seed=0, spare=50, *
     extra = json.loads(json.dumps(extra | options))
     tokens = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     config = AutoConfig.for_model(
-        kind, vocab_size=len(tokenizer) + spare, initializer_range=0.1, **sizes, **tokens, **extra
+        kind, vocab_size=len(tokenizer) + spare, initializer_range=0.1, **(sizes | tokens | extra)
     )
     if architecture == "multimodal":
         vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -130,11 +133,11 @@ def own_logprobs(model, row, id_count, temperature=1.0):
 
 def honest_group(trainer, completions, rewards, slot=0, prompt=(5, 6, 7, 8), trainable=None):
     """A group as a faithful sampler would have sent it."""
-    episodes = []
+    episodes, temperature = [], trainer.policy.distribution.temperature
     for index, (completion, reward) in enumerate(zip(completions, rewards, strict=True)):
         with torch.no_grad():
             row = make_row(prompt, completion)
-            logprobs = own_logprobs(trainer.policy.model, row, trainer.policy.id_count, trainer.policy.temperature)
+            logprobs = own_logprobs(trainer.policy.model, row, trainer.tokenizer.id_count, temperature)
         row = make_row(prompt, completion, logprobs.numpy(), trainer.version)
         episodes.append(Episode((row,), reward, trainable is None or trainable[index]))
     return Group(GroupId(trainer.version + 1, slot), 0, tuple(episodes))
@@ -159,6 +162,13 @@ def start_stage(folder, resume=None, supervised=True, **sections):
     return Trainer(config, freeze(config.model), "cpu", 128, resume, supervised)
 
 
+def write_files(files, folder):
+    folder.mkdir()
+    for name, content in files:
+        (folder / name).write_bytes(as_bytes(content))
+    return folder
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -168,5 +178,5 @@ def gradient(model):
     """All gradients as one vector. It clears them."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     vector = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained])
-    model.zero_grad()
+    model.zero_grad(set_to_none=False)
     return vector

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from statistics import median
 from textwrap import wrap
-
-import ray
 
 from actors.tasks import GroupReport
 from common.chat import prompt_ids
@@ -17,16 +16,16 @@ from common.conversation import Turn, to_rows
 from common.data import PromptRow
 from common.demonstrations import demonstration
 from common.errors import RunError
+from common.groups import GroupId
 from common.prefixes import verify
 from common.source import Source
 from common.tokenizer import Tokenizer
 from verbatim import cluster, startup
 from verbatim.metrics import summarise
-from verbatim.placement import amounts, bundles
 from verbatim.printer import Printer, number
 from verbatim.prompts import Prompts
+from verbatim.resource_report import describe_resources, fits_here
 from verbatim.run_folder import inspect_folder
-from verbatim.sizes import describe_weights
 from verbatim.startup import Prepared
 from verbatim.team import Team
 
@@ -37,8 +36,7 @@ def check(config: Config, config_folder: Path, prompts: int) -> None:
     """A config with rewards or an environment is checked for `train`, and one without for `sft`."""
     command: Command = "train" if config.reward_weights else "sft"
     config, printer = startup.with_absolute_folder(config), Printer()
-    source = Source.of(config.model)
-    config = config.model_copy(update={"model": source.continued()})
+    config = config.model_copy(update={"model": Source.of(config.model).continued()})
     if command == "sft":
         printer.say("config     has no rewards and no environment, so it is checked for SFT")
     inputs = startup.read_inputs(config, config_folder, command, startup.known_tags([config.model]))
@@ -48,20 +46,29 @@ def check(config: Config, config_folder: Path, prompts: int) -> None:
     )
 
     # One actor of each kind, on whatever is here, so that a config for a cluster can be checked on one machine.
+    # A model that is spread over several GPUs is tried as it is configured, if the cluster has them.
     modest = Request(gpus=None if prompts else 0)
-    trial = config.changed(rollout={"actors": 1}, resources={"learner": modest, "rollout": modest})
+    trial = config.changed(
+        train={"ranks": 1},
+        rollout={"actors": 1, "tensor_parallel": 1, "weight_transfer": "object_store"},
+        resources={"learner": modest, "rollout": modest},
+    )
     printer.doing("starting Ray")
-    with cluster.connected() as is_our_own, startup.placed(trial, command, not is_our_own, printer) as team:
+    with ExitStack() as stack:
+        is_our_own = stack.enter_context(cluster.connected())
+        spread = config.changed(rollout={"actors": 1})
+        if prompts and max(config.train.ranks, config.rollout.tensor_parallel) > 1 and fits_here(spread, command):
+            trial = spread
+        team = stack.enter_context(startup.placed(trial, command, not is_our_own, printer))
         prepared = startup.prepare(team, trial, inputs, None, printer)
         tokenizer = Tokenizer(prepared.tokenizer)
         _describe_data(printer, config, prepared, tokenizer)
-        _describe_resources(printer, config, command, source)
+        describe_resources(printer, config, command, prepared.max_length, team.gpu_bytes())
         row = prepared.train[0]
         if prompts:
             printer.doing("loading the model")
-            why_unshared, _ = team.load_models(prepared.max_length, 0)
-            if why_unshared:
-                printer.warn(f"this model cannot share a prompt between rows, so each repeats it: {why_unshared}")
+            for warning in team.load_models(prepared.max_length, 0)[0]:
+                printer.warn(warning)
         if command == "sft":
             for part in demonstration(tokenizer, row, config.episode.history).rows:
                 _show_tokens(printer, tokenizer, row, part.token_ids.tolist(), part.loss_mask.tolist())
@@ -119,16 +126,6 @@ def _describe_tags(
             printer.warn(f"{tag} is in no row, so it will not be learned")
 
 
-def _describe_resources(printer: Printer, config: Config, command: Command, source: Source) -> None:
-    total = ray.cluster_resources()
-    wanted = bundles(config, command, total.get("CPU", 0), total.get("GPU", 0))
-    rollouts = f"; {len(wanted) - 1} rollout actor(s), {amounts(wanted[-1])} each" * (len(wanted) > 1)
-    printer.say(f"resources  the learner, {amounts(wanted[0])}{rollouts}. Here there are {amounts(total)}")
-    if any(sum(bundle.get(name, 0) for bundle in wanted) > total.get(name, 0) + 1e-6 for name in ("CPU", "GPU")):
-        printer.warn("the run does not fit here, and needs a larger cluster")
-    printer.say(f"memory     {describe_weights(source, 'cuda' if 'GPU' in wanted[0] else 'cpu', len(wanted) > 1)}")
-
-
 def _try_rewards(
     printer: Printer, config: Config, team: Team, prepared: Prepared, tokenizer: Tokenizer, count: int
 ) -> None:
@@ -140,7 +137,7 @@ def _try_rewards(
             team.update_engines()
         [gap] = team.probe(prompts.for_probe(0))
         printer.say(f"sampler    agrees with the learner: their logprobs differ by {gap['mean']:.0e}")
-        tasks = [replace(task, wants_answers=True) for task in prompts.for_step(1)]
+        tasks = [replace(prompts.for_group(GroupId(1, slot)), wants_answers=True) for slot in range(count)]
         reports, row = team.evaluate(tasks), tasks[0].row
     for part in reports[0].answers[0].rows if reports else to_rows([Turn(prompt_ids(tokenizer, row), [])]):
         _show_tokens(printer, tokenizer, row, part.token_ids.tolist(), part.loss_mask.tolist())

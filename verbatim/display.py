@@ -55,7 +55,9 @@ class Display(Printer):
             f"  length {metrics['completions/mean_length']:5.1f}"
             f"  cut {metrics['completions/clipped_ratio']:4.0%}"
             f"  gap {number(gap, '.0e')}"
-            + (f"  turns {metrics['episodes/turns']:.1f}" if "episodes/turns" in metrics else ""),
+            + (f"  turns {metrics['episodes/turns']:.1f}" if "episodes/turns" in metrics else "")
+            + (f"  lag {metrics['staleness/mean']:.1f}" if metrics["staleness/max"] else "")
+            + (f"  refilled {metrics['refilled_groups']}" if metrics["refilled_groups"] else ""),
         )
         if metrics["skipped"]:
             self.warn(f"step {metrics['step']} was skipped: {metrics['skipped']}")

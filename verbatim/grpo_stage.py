@@ -34,7 +34,13 @@ class Grpo:
 
     def train(self, step: int, tokens_before: int) -> Metrics:
         started = time.perf_counter()
-        reports, result = self.team.train_step(self.prompts.for_step(step))
+        train = self.config.train
+        # The engines have version `step` - 1 by now, which is new enough for this many steps.
+        reports = self.team.collect(
+            range(step, min(step + train.max_staleness, train.steps) + 1), self.prompts.for_group
+        )
+        collected = time.perf_counter()
+        result = self.team.train_step(step)
         trained = time.perf_counter()
         self.team.update_engines()
         ended = time.perf_counter()
@@ -46,12 +52,15 @@ class Grpo:
             "step": step,
             **summarise(reports, self.config.max_reward),
             **result.metrics,
+            "refilled_groups": len(reports) - train.groups_per_step,
             "skipped": result.skipped,
             "num_tokens": tokens_before + sum(report.tokens for report in reports),
             "sampled_tokens": sampled,
             "sampled_tokens_per_second": sampled / (ended - started),
             "step_time": ended - started,
             "time/generation": max(report.generation_s for report in reports),
+            "time/rewards": max(report.rewards_s for report in reports),
+            "time/waiting": collected - started,
             "time/weight_update": ended - trained,
         }
         metrics |= {name: value for name, value in logged_by_rewards(reports).items() if name not in metrics}

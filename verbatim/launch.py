@@ -36,13 +36,12 @@ def launch(config: Config, config_folder: Path, command: Command) -> RunFolder:
 
         display.doing("loading the model")
         folder.store_tokenizer(tokenizer)
-        why_unshared, engine = team.load_models(prepared.max_length, folder.step)
+        warnings, engine = team.load_models(prepared.max_length, folder.step)
         folder.begin()
         if not folder.step:
             team.begin()
 
-        assert team.slots.learner
-        device = team.slots.learner.hardware.device
+        device = team.slots.learners[0].hardware.device
         display.say(f"run       {folder.path}" + (f", resumed after step {folder.step}" if folder.step else ""))
         display.say(
             f"model     {config.model.name}" + (f", an adapter on {source.base.name}" if source.adapter else "")
@@ -50,13 +49,14 @@ def launch(config: Config, config_folder: Path, command: Command) -> RunFolder:
         display.say(
             f"tokenizer {tokenizer.fingerprint[:16]}" + ", with " * bool(tokenizer.tags) + " ".join(tokenizer.tags)
         )
-        display.say(f"learner   {device}, {config.model.compute_dtype(device)}, {len(prepared.train)} rows")
+        ranks = f"{config.train.ranks} ranks on " * (config.train.ranks > 1)
+        display.say(f"learner   {ranks}{device}, {config.model.compute_dtype(device)}, {len(prepared.train)} rows")
         if engine:
             display.say(f"rollouts  {config.rollout.actors} x {engine} on {team.slots.rollouts[0].hardware.device}")
         if exporter.url:
             display.say(f"metrics   {exporter.url}")
-        if why_unshared:
-            display.warn(f"this model cannot share a prompt between rows, so each repeats it: {why_unshared}")
+        for warning in warnings:
+            display.warn(warning)
 
         from verbatim.grpo_stage import Grpo  # these need Ray, which a finished run does not wait for
         from verbatim.loop import Stage, run

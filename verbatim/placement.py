@@ -1,7 +1,6 @@
 """Decides what the learner and each rollout actor reserve, and reserves all of it or none."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,47 +24,50 @@ class Slot:
 
 @dataclass(frozen=True)
 class Slots:
-    learner: Slot | None  # an evaluation has none
+    learners: list[Slot]  # by rank; an evaluation has none
     rollouts: list[Slot]  # and SFT has none of these
 
 
-def bundles(config: Config, command: Command, cpus: float, gpus: float) -> list[Bundle]:
-    """The learner's, then each rollout actor's. With too few GPUs to have one each, they share."""
-    requests = [config.resources.learner] * (command != "eval")
-    requests += [config.resources.rollout] * (0 if command == "sft" else config.rollout.actors)
-    count = len(requests)
-    default_cpus = min(1, max(0.01, _round_down(cpus / count)))
-    default_gpus = _round_down(1 / math.ceil(count / gpus)) if gpus else 0
+def bundles(config: Config, command: Command, cpus: float, gpus: float) -> tuple[list[Bundle], list[Bundle]]:
+    """Each learner rank's, and each rollout actor's. With too few GPUs to have one each, they share if they can."""
+    ranks = 0 if command == "eval" else config.train.ranks
+    actors = 0 if command == "sft" else config.rollout.actors
+    workers = config.rollout.tensor_parallel
+    default_cpus = min(1, max(0.01, _round_down(cpus / (ranks + actors))))
+    default_gpus = _round_down(1 / math.ceil((ranks + actors) / gpus)) if gpus else 0
+    if gpus and (ranks > 1 or (actors and workers > 1)):  # NCCL refuses two of a group's members on one GPU
+        default_gpus = 1
 
-    def bundle(request: Request) -> Bundle:
-        wanted = {"CPU": request.cpus or default_cpus, "GPU": default_gpus if request.gpus is None else request.gpus}
+    def bundle(request: Request, devices: int) -> Bundle:
+        each = default_gpus if request.gpus is None else request.gpus
+        wanted = {"CPU": request.cpus or default_cpus, "GPU": each * devices}
         return {name: amount for name, amount in wanted.items() if amount}
 
-    return list(map(bundle, requests))
+    return [bundle(config.resources.learner, 1)] * ranks, [bundle(config.resources.rollout, workers)] * actors
 
 
 @contextmanager
 def reserved(config: Config, command: Command, can_grow: bool) -> Iterator[Slots]:
-    learners = int(command != "eval")
     total = ray.cluster_resources()
-    wanted = bundles(config, command, total.get("CPU", 0), total.get("GPU", 0))
-    group = placement_group(wanted)
+    learners, rollouts = bundles(config, command, total.get("CPU", 0), total.get("GPU", 0))
+    group = placement_group(learners + rollouts)
     try:
         timeout = config.resources.timeout_s if can_grow else min(config.resources.timeout_s, 10)
         if not group.wait(timeout):
-            raise RunError(_shortfall(wanted[:learners], wanted[learners:], timeout))
+            raise RunError(_shortfall(learners, rollouts, timeout))
         nodes = [node for _, node in sorted(placement_group_table(group)["bundles_to_node_id"].items())]
         cores = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
-        samplers = Counter(nodes[learners:])
         slots = []
-        for index, (bundle, node) in enumerate(zip(wanted, nodes, strict=True)):
+        for index, (bundle, node) in enumerate(zip(learners + rollouts, nodes, strict=True)):
             gpus = bundle.get("GPU", 0)
-            # The learner and the engines take turns, so on a CPU each side may use the whole node.
-            threads = None if gpus else max(1, int(cores[node] // (samplers[node] if index >= learners else 1)))
+            # In synchronous training the learner and the engines take turns, so each side may use a node's every core.
+            own_side = nodes[: len(learners)] if index < len(learners) else nodes[len(learners) :]
+            at_once = (nodes if config.train.max_staleness else own_side).count(node)
+            threads = None if gpus else max(1, int(cores[node] // at_once))
             strategy = PlacementGroupSchedulingStrategy(group, index)
             options = {"num_cpus": bundle["CPU"], "num_gpus": gpus, "scheduling_strategy": strategy}
             slots.append(Slot(options, Hardware("cuda" if gpus else "cpu", threads, gpus)))
-        yield Slots(slots[0] if learners else None, slots[learners:])
+        yield Slots(slots[: len(learners)], slots[len(learners) :])
     finally:
         remove_placement_group(group)
 
@@ -77,11 +79,12 @@ def amounts(resources: Bundle) -> str:
 def _shortfall(learners: list[Bundle], rollouts: list[Bundle], timeout: float) -> str:
     lines = [
         f"the run could not be placed within {timeout:g} s. Each actor must fit on one node.",
-        *(f"  the learner needs {amounts(bundle)}" for bundle in learners),
+        *(f"  each of {len(learners)} learner rank(s) needs {amounts(bundle)}" for bundle in learners[:1]),
         *(f"  each of {len(rollouts)} rollout actor(s) needs {amounts(bundle)}" for bundle in rollouts[:1]),
         *(f"  node {n['NodeManagerAddress']} has {amounts(n['Resources'])}" for n in ray.nodes() if n["Alive"]),
         f"  {amounts(ray.available_resources())} are free in all",
-        "Lower resources.learner, resources.rollout or rollout.actors; or raise resources.timeout_s to wait longer",
+        "Lower resources.learner, resources.rollout, train.ranks, rollout.actors or rollout.tensor_parallel; or raise "
+        "resources.timeout_s to wait longer",
     ]
     return "\n".join(lines)
 

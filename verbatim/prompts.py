@@ -23,13 +23,14 @@ class Prompts:
         config, size = self.config, self.config.train.groups_per_step
         return self.train[prompt_index(group, size, len(self.train), config.run.seed, config.data.shuffle)]
 
-    def for_step(self, step: int) -> list[GroupTask]:
-        rollout = self.config.rollout
-        tasks = []
-        for group in (GroupId(step, slot) for slot in range(self.config.train.groups_per_step)):
-            row, seeds = self.row(group), self._seeds(rollout.group_size, "train", group)
-            tasks.append(GroupTask(group, row, seeds, rollout.max_tokens, rollout.temperature, self._state(step - 1)))
-        return tasks
+    def for_group(self, group: GroupId) -> GroupTask:
+        rollout, may_refill = self.config.rollout, group.refill < self.config.train.max_refills
+        row, seeds, state = (
+            self.row(group),
+            self._seeds(rollout.group_size, "train", group),
+            self._state(group.step - 1),
+        )
+        return GroupTask(group, row, seeds, rollout.max_tokens, rollout.temperature, state, may_refill=may_refill)
 
     def for_evaluation(self, step: int, answers: int) -> list[GroupTask]:
         """Every evaluation has the same seeds, so that only the weights differ between them.

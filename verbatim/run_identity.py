@@ -18,7 +18,14 @@ FREE_SETTINGS = (
     *("scoring.", "eval.", "guard.", "resources.", "metrics.", "rollout.vllm"),
     *("run.dir", "run.checkpoint_every", "run.timeout_s", "episode.timeout_s", "episode.max_reward", "data.eval"),
     *("model.base", "model.dtype", "model.trust_remote_code"),
-    *("rollout.engine", "rollout.actors", "rollout.max_sequences"),
+    *("rollout.engine", "rollout.actors", "rollout.max_sequences", "rollout.cache_gb"),
+    *(
+        "rollout.tensor_parallel",
+        "rollout.weight_transfer",
+        "train.ranks",
+        "train.max_staleness",
+        "train.fused_kernels",
+    ),
     *("train.steps", "train.micro_batch_tokens", "train.gradient_checkpointing"),
 )
 

@@ -32,7 +32,8 @@ class Sft:
         started = time.perf_counter()
         prompts = Prompts(self.config, self.prepared.train, [])
         groups = [GroupId(step, slot) for slot in range(self.config.train.groups_per_step)]
-        metrics: Metrics = {"step": step} | self.team.imitate({group: prompts.row(group) for group in groups}).metrics
+        self.team.demonstrate({group: prompts.row(group) for group in groups})
+        metrics: Metrics = {"step": step} | self.team.train_step(step).metrics
         metrics["num_tokens"] += tokens_before
         metrics["step_time"] = time.perf_counter() - started
         self.display.sft_step(metrics, self.prepared.tokenizer.tags)

@@ -38,9 +38,9 @@ class Request:
 class Sample:
     """It includes the token that ended it."""
 
-    version: int
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # of the weights that sampled each token
     finish_reason: str | None = None
 
     def append(self, token: int, logprob: float, request: Request, stop_ids: Sequence[int]) -> None:
@@ -59,7 +59,10 @@ class Engine(Protocol):
         """Logprobs are those of the distribution that was sampled: after temperature, over the allowed IDs."""
 
     async def load(self, folder: Path, version: int) -> None:
-        """Takes an adapter and its rows, or a whole model, between requests. The folder stays until the next load."""
+        """Takes an adapter and its rows, or a whole model. The folder stays until the next load.
+
+        Open requests go on, from a cache that is computed anew with these weights.
+        """
 
     def close(self) -> None: ...
 
@@ -75,6 +78,9 @@ def create_engine(settings: EngineSettings) -> Engine:
             return VllmEngine(settings)
         if choice == "vllm":
             raise InputError(f"rollout.engine: this build of vLLM cannot run on {settings.hardware.device}; use torch")
+    if settings.rollout.tensor_parallel > 1 or settings.rollout.weight_transfer == "nccl":
+        key = "tensor_parallel" if settings.rollout.tensor_parallel > 1 else "weight_transfer"
+        raise InputError(f"rollout.{key} needs vLLM, and this run has the torch engine")
     from actors.engines.torch_engine import TorchEngine
 
     return TorchEngine(settings)

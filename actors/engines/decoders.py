@@ -1,7 +1,8 @@
 """The torch engine's forward passes: one prefill for each prompt, then one token for each live row at a time."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -13,11 +14,15 @@ from common.models import Model, without_wrapper
 PREFILL_TOKENS = 8192  # bounds the activations of one forward pass
 
 
-class Decoder(Protocol):
-    """Its rows are `counts[0]` of the first prompt, then `counts[1]` of the second, and so on."""
+@dataclass(frozen=True)
+class Context:
+    prompt: tuple[int, ...]
+    sampled: Sequence[int] = ()  # so far: a row is computed anew when the weights change under it
 
-    def prefill(self, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
-        """The logits of each row's first token: [rows, vocabulary]."""
+
+class Decoder(Protocol):
+    def add(self, rows: Sequence[Context], length: int) -> Tensor:
+        """Appends rows that will have at most `length` tokens. Returns their next logits: [rows, vocabulary]."""
 
     def step(self, tokens: Tensor) -> Tensor: ...
 
@@ -25,35 +30,71 @@ class Decoder(Protocol):
         """Drops all other rows. Row i is then what was row `rows[i]`."""
 
 
-class CachedDecoder:
-    """Decodes many prompts together, from a cache that is allocated once. It is the model's attention layout."""
+class _Prefill:
+    """Rows as one packed sequence, in which neighbours with the same prompt share it."""
 
-    def __init__(self, model: Model, length: int) -> None:
-        self._model = model
-        self._length = length
-        self._cache: dict[torch.nn.Module, list[Tensor]] = {}  # keys and values: [rows, heads, length, dim]
-        self._prefilling: tuple[PackedLayout, list[tuple[slice, slice]]] | None = None
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.segments: list[Segment] = []
+        self.places: list[tuple[slice, slice, slice]] = []  # rows of the cache, their columns, and the same in `ids`
+        self.last: list[int] = []  # in `ids`, for each row
+
+    def append(self, row: int, context: Context, is_new_prompt: bool) -> None:
+        size, tail = len(context.prompt), len(context.sampled)
+        if is_new_prompt:
+            self._prompt = len(self.places)
+            self.places.append((slice(row, row), slice(0, size), self._extend(context.prompt)))
+            self.segments.append(Segment(size))
+        rows, columns, span = self.places[self._prompt]
+        self.places[self._prompt] = slice(rows.start, row + 1), columns, span
+        if tail:
+            span = self._extend(context.sampled)
+            self.places.append((slice(row, row + 1), slice(size, size + tail), span))
+            self.segments[-1] = Segment(size, (*self.segments[-1].branches, tail))
+        self.last.append(span.stop - 1)
+
+    def _extend(self, ids: Sequence[int]) -> slice:
+        self.ids += ids
+        return slice(len(self.ids) - len(ids), len(self.ids))
+
+
+def _prefills(rows: Sequence[Context], first_row: int) -> Iterator[_Prefill]:
+    prefill, prompt = _Prefill(), None
+    for row, context in enumerate(rows, first_row):
+        added = len(context.sampled) + len(context.prompt) * (context.prompt != prompt)
+        if prefill.ids and added and len(prefill.ids) + added > PREFILL_TOKENS:
+            yield prefill
+            prefill, prompt = _Prefill(), None
+        prefill.append(row, context, context.prompt != prompt)
+        prompt = context.prompt
+    yield prefill
+
+
+class CachedDecoder:
+    """Decodes many prompts together, from a cache that grows only when rows join. It is the attention layout."""
+
+    def __init__(self, model: Model, most_rows: int) -> None:
+        self._model, self._most_rows = model, most_rows
+        self._capacity = self._length = 0
+        self._cache: dict[torch.nn.Module, list[Tensor]] = {}  # keys and values: [capacity, heads, length, dim]
+        self._positions = torch.empty(0, dtype=torch.long, device=model.device)
+        self._prefilling: tuple[PackedLayout, _Prefill] | None = None
         self._masks: dict[int | None, Tensor] = {}
 
-    def prefill(self, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
-        device = self._model.device
-        repeats = torch.tensor(counts, device=device)
-        self._positions = torch.tensor([len(prompt) for prompt in prompts], device=device).repeat_interleave(repeats)
-        logits, row = [], 0
-        ids: list[int] = []
-        places: list[tuple[slice, slice]] = []  # each prompt's rows in the cache, and its tokens in `ids`
-        for index, (prompt, count) in enumerate(zip(prompts, counts, strict=True)):
-            places.append((slice(row, row + count), slice(len(ids), len(ids) + len(prompt))))
-            ids += prompt
-            row += count
-            if index + 1 == len(prompts) or len(ids) + len(prompts[index + 1]) > PREFILL_TOKENS:
-                layout = PackedLayout([Segment(span.stop - span.start) for _, span in places], device)
-                self._prefilling = layout, places
-                last = torch.tensor([span.stop - 1 for _, span in places], device=device)
-                logits.append(self._forward(torch.tensor([ids], device=device), layout.positions, last)[0])
-                ids, places = [], []
+    def add(self, rows: Sequence[Context], length: int) -> Tensor:
+        first, tensor = len(self._positions), self._positions.new_tensor
+        if first + len(rows) > self._capacity:
+            self._capacity = max(first + len(rows), min(2 * self._capacity, self._most_rows))
+        self._length = max(self._length, length)
+        logits = []
+        for prefill in _prefills(rows, first):
+            layout = PackedLayout(prefill.segments, self._model.device)
+            self._prefilling = layout, prefill
+            last, of_row = tensor(prefill.last).unique(return_inverse=True)
+            logits.append(self._forward(tensor([prefill.ids]), layout.positions, last)[0, of_row])
         self._prefilling = None
-        return torch.cat(logits).repeat_interleave(repeats, 0)
+        self._positions = torch.cat([self._positions, tensor([len(row.prompt) + len(row.sampled) for row in rows])])
+        return torch.cat(logits)
 
     def step(self, tokens: Tensor) -> Tensor:
         self._used = int(self._positions.max()) + 1
@@ -64,29 +105,36 @@ class CachedDecoder:
         return logits
 
     def keep(self, rows: Sequence[int]) -> None:
-        moved = [(new, old) for new, old in enumerate(rows) if new != old]
-        new, old = torch.tensor(moved, dtype=torch.long, device=self._positions.device).view(-1, 2).T
-        for tensors in self._cache.values():
-            for index, tensor in enumerate(tensors):
-                tensor[new] = tensor[old]
-                tensors[index] = tensor[: len(rows)]
+        if moved := [(new, old) for new, old in enumerate(rows) if new != old]:
+            new, old = self._positions.new_tensor(moved).T
+            used = int(self._positions[old].max())
+            for tensors in self._cache.values():
+                for tensor in tensors:
+                    tensor[new, :, :used] = tensor[old, :, :used]
         self._positions = self._positions[list(rows)]
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.module not in self._cache:
-            # Zeros, because a mask does not hide a NaN in unused memory.
-            shapes = [(len(self._positions), new.shape[1], self._length, new.shape[3]) for new in (key, value)]
-            self._cache[layer.module] = [value.new_zeros(shape) for shape in shapes]
-        keys, values = self._cache[layer.module]
         if self._prefilling:
-            layout, places = self._prefilling
-            for rows, span in places:
-                keys[rows, :, : span.stop - span.start] = key[:, :, span]
-                values[rows, :, : span.stop - span.start] = value[:, :, span]
+            layout, prefill = self._prefilling
+            for cache, new in zip(self._grown(layer.module, key, value), (key, value), strict=True):
+                for rows, columns, span in prefill.places:
+                    cache[rows, :, columns] = new[:, :, span]
             return layout.attend(layer, query, key, value)
+        keys, values = (cache[: len(query), :, : self._used] for cache in self._cache[layer.module])
         keys[self._rows, :, self._positions] = key[:, :, 0]
         values[self._rows, :, self._positions] = value[:, :, 0]
-        return attend(layer, query, keys[:, :, : self._used], values[:, :, : self._used], self._mask(layer.window))
+        return attend(layer, query, keys, values, self._mask(layer.window))
+
+    def _grown(self, module: torch.nn.Module, key: Tensor, value: Tensor) -> list[Tensor]:
+        old = self._cache.get(module, [])
+        if not old or (len(old[0]), old[0].shape[2]) != (self._capacity, self._length):
+            # Zeros, because a mask does not hide a NaN in unused memory.
+            self._cache[module] = [
+                t.new_zeros(self._capacity, t.shape[1], self._length, t.shape[3]) for t in (key, value)
+            ]
+            for larger, kept in zip(self._cache[module], old, strict=False):
+                larger[: len(kept), :, : kept.shape[2]] = kept
+        return self._cache[module]
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self._masks:
@@ -100,7 +148,7 @@ class CachedDecoder:
 
 
 class NativeDecoder:
-    """Decodes one prompt's rows with the model's own cache, for architectures that `CachedDecoder` does not fit."""
+    """Decodes with the model's own cache, where `CachedDecoder` does not fit. It takes one prompt's rows, once."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -110,11 +158,12 @@ class NativeDecoder:
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         self._cache: Model = None
 
-    def prefill(self, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> Tensor:
-        [prompt], [count] = prompts, counts
-        logits = self._forward(torch.tensor([prompt], device=self._model.device))
-        self.keep([0] * count)
-        return logits.expand(count, -1)
+    def add(self, rows: Sequence[Context], length: int) -> Tensor:
+        if rows[0].sampled:  # they began together, so they are equally long
+            return self._forward(torch.tensor([[*r.prompt, *r.sampled] for r in rows], device=self._model.device))
+        logits = self._forward(torch.tensor([rows[0].prompt], device=self._model.device))
+        self.keep([0] * len(rows))
+        return logits.expand(len(rows), -1)
 
     def step(self, tokens: Tensor) -> Tensor:
         return self._forward(tokens[:, None])

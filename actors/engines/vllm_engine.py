@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from vllm.config.lora import MaxLoRARanks
+from vllm.config.weight_transfer import WeightTransferConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs.engine import tokens_input
 from vllm.lora.request import LoRARequest
@@ -19,6 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from actors.engines import EngineSettings, Request, Sample
 from common.adapters import ROWS_FILE
 from common.errors import InputError, RunError
+from common.hardware import GB
 from common.hub import read_model_config
 from common.vocabulary_files import write_grown
 
@@ -35,7 +37,6 @@ class VllmEngine:
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
-        self._version = 0
         self._adapter: LoRARequest | None = None
         rows = read_model_config(settings.model).get_text_config().vocab_size
         self._grown = tempfile.TemporaryDirectory(prefix="verbatim-grown-")
@@ -56,12 +57,12 @@ class VllmEngine:
         return await asyncio.gather(*(self._sample(request, seed) for seed in request.seeds))
 
     async def load(self, folder: Path, version: int) -> None:
-        await self._llm.pause_generation(mode="keep", clear_cache=True)  # cached prefixes are the old weights'
+        await self.pause()
         if self._settings.model.lora:
             name, path = f"policy-{version}", str(folder)
             if not await self._llm.add_lora(LoRARequest(name, ADAPTER_ID, path, load_inplace=True)):
                 raise RunError(f"vLLM did not take version {version} of the adapter")
-            [unused] = await self._llm.collective_rpc("unused_adapter_layers", args=(ADAPTER_ID,))
+            unused, *_ = await self._llm.collective_rpc("unused_adapter_layers", args=(ADAPTER_ID,))
             if unused:
                 raise RunError(
                     f"vLLM's model has no place for {len(unused)} of the adapter's layers, such as {unused[0]}, and "
@@ -74,8 +75,18 @@ class VllmEngine:
         else:
             await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
             await self._llm.collective_rpc("repack_head")
-        self._version = version
+        await self.resume(version)
+
+    async def pause(self) -> None:
+        await self._llm.pause_generation(mode="keep", clear_cache=True)  # the cache is the old weights'
+
+    async def resume(self, version: int) -> None:
+        await self._llm.update_weight_version(str(version))
         await self._llm.resume_generation()
+
+    async def transfer(self, method: str, *arguments: Any) -> None:
+        """A step of vLLM's own weight transfer, which the learner leads."""
+        await getattr(self._llm, method)(*arguments)
 
     def close(self) -> None:
         self._llm.shutdown()
@@ -97,26 +108,31 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY,
         )
-        sample = Sample(self._version)
-        prompt = tokens_input(list(request.prompt_ids))
-        stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
+        sample, name = Sample(), uuid.uuid4().hex
+        stream = self._llm.generate(
+            tokens_input(list(request.prompt_ids)), parameters, name, lora_request=self._adapter
+        )
         async with aclosing(stream):  # leaving early aborts the request
             async for output in stream:
                 [part] = output.outputs
                 for token, logprobs in zip(part.token_ids, part.logprobs or [], strict=True):
                     assert logprobs, "every sampled token has a logprob"
-                    sample.append(token, logprobs[token].logprob, request, stop_ids)
-                    if sample.finish_reason and not output.finished:
-                        return sample
-                    if sample.finish_reason:
-                        break
+                    if not sample.finish_reason:
+                        sample.append(token, logprobs[token].logprob, request, stop_ids)
+                if sample.finish_reason and not output.finished:  # the versions come with the last output alone
+                    await self._llm.abort(name)
         if not sample.finish_reason:
             raise RunError(f"vLLM ended a sample after {len(sample.token_ids)} tokens, before any stop or limit")
+        for span in part.weight_versions or []:
+            version = 0 if span.version == "default" else int(span.version)
+            sample.versions += [version] * (min(span.end, len(sample.token_ids)) - span.start)
+        if len(sample.versions) != len(sample.token_ids):
+            raise RunError("vLLM did not say which weights sampled each token")
         return sample
 
 
 def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngineArgs:
-    model, hardware = settings.model, settings.hardware
+    model, rollout, hardware = settings.model, settings.rollout, settings.hardware
     arguments = AsyncEngineArgs(
         model=model.name,
         revision=model.revision,
@@ -124,35 +140,44 @@ def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngin
         load_format="safetensors",
         dtype=model.compute_dtype(hardware.device),
         max_model_len=settings.max_length,
-        max_num_seqs=settings.rollout.max_sequences,
+        max_num_seqs=rollout.max_sequences,
         skip_tokenizer_init=True,
         language_model_only=True,
         generation_config="vllm",
         logprobs_mode="processed_logprobs",
         enable_lora=bool(model.lora),
         enforce_eager=hardware.device == "cpu",
-        distributed_executor_backend="uni",
+        tensor_parallel_size=rollout.tensor_parallel,
+        # Inside a placement group the default is Ray, which would ask for the actor's GPUs a second time.
+        distributed_executor_backend="mp" if rollout.tensor_parallel > 1 else "uni",
         worker_extension_cls="actors.engines.vllm_worker.WorkerExtension",
         disable_log_stats=True,
     )
     if hardware.device == "cpu":  # its sampler fails on a seeded request whose prompt is split between steps
         arguments.enable_chunked_prefill = False
-        arguments.max_num_batched_tokens = max(2048, settings.max_length, settings.rollout.max_sequences)
+        arguments.max_num_batched_tokens = max(2048, settings.max_length, rollout.max_sequences)
     if masked:
         arguments.masked_token_ids = masked
     if model.lora:
         arguments.max_lora_rank = min(rank for rank in get_args(MaxLoRARanks) if rank >= model.lora.rank)
     if hardware.gpu_share:
-        arguments.gpu_memory_utilization = 0.9 * hardware.gpu_share
-    return dataclasses.replace(arguments, **_user_arguments(settings.rollout.vllm))
+        arguments.gpu_memory_utilization = 0.9 * min(1, hardware.gpu_share)
+    if rollout.cache_gb:
+        arguments.kv_cache_memory_bytes = int(rollout.cache_gb * GB)
+    if rollout.weight_transfer == "nccl":
+        arguments.weight_transfer_config = WeightTransferConfig(backend="nccl")
+    return dataclasses.replace(arguments, **_user_arguments(rollout.vllm))
 
 
 def _user_arguments(given: dict[str, Any]) -> dict[str, Any]:
     ours = {"model", "revision", "trust_remote_code", "load_format", "dtype", "max_model_len", "skip_tokenizer_init"}
-    ours |= {"logprobs_mode", "enable_lora", "worker_extension_cls", "masked_token_ids", "tensor_parallel_size"}
+    ours |= {"logprobs_mode", "enable_lora", "worker_extension_cls", "masked_token_ids"}
+    moved = {"tensor_parallel_size": "tensor_parallel", "kv_cache_memory_bytes": "cache_gb"}
     for name in given:
         if name not in ARGUMENTS:
             raise InputError(f"rollout.vllm.{name}: vLLM has no such engine argument")
+        if name in moved:
+            raise InputError(f"rollout.vllm.{name}: set rollout.{moved[name]} instead")
         if name in ours:
             raise InputError(f"rollout.vllm.{name}: Verbatim sets this argument itself; remove it")
     return given

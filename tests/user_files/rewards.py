@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 from helpers.shares import share_below
 
@@ -54,3 +55,13 @@ def scalar(completions, **kwargs):
 
 def needs_solution(completions, solution, **kwargs):
     return [1.0] * len(completions)
+
+
+def ordered(completion_ids, order, log_extra, **kwargs):
+    verb, _, path = order[0].partition(" ")
+    while verb == "await" and not Path(path).exists():
+        time.sleep(0.01)
+    if verb == "touch":
+        Path(path).touch()
+    log_extra("process", [os.getpid()] * len(order))
+    return [float(ids[0]) for ids in completion_ids]

@@ -101,3 +101,11 @@ class Chaos(verbatim.Environment):
         if rng.random() < 0.2:
             return Step(history=[*self._prompt, {"role": "assistant", "content": text}], reply=reply, reward=reward)
         return Step(reply if rng.random() < 0.85 else None, reward)
+
+
+class Obedient(verbatim.Environment):
+    def reset(self, order, **row):
+        self._order = order
+
+    def step(self, text):
+        obey(self._order)

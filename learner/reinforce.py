@@ -1,0 +1,107 @@
+"""The policy gradient of one step's groups."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from common.config import Config, TrainConfig
+from common.errors import RunError
+from common.trajectory import Group
+from learner.advantages import advantages
+from learner.losses import Tokens, Totals, policy_loss
+from learner.packing import Example, MicroBatch
+from learner.policy import Policy
+from learner.weights import swapped
+
+
+@dataclass
+class Findings:
+    """What one rank saw."""
+
+    loss: float = 0
+    tokens: int = 0
+    sums: Counter[str] = field(default_factory=Counter)
+    gaps: list[np.ndarray] = field(default_factory=list)
+
+
+def lags(groups: Sequence[Group], version: int, limit: int) -> np.ndarray:
+    """By how many steps the weights that sampled each token were behind. It raises if any is over the limit."""
+    found = [np.empty(0, np.int32)]
+    for group in groups:
+        rows = [row for episode in group.episodes for row in episode.rows]
+        sampled = [row.policy_versions[row.loss_mask == 1] for row in rows if row.policy_versions is not None]
+        if len(sampled) < len(rows):
+            raise RunError(f"group {group.id} was written and not sampled, so GRPO cannot train on it")
+        found.append(lag := version - np.concatenate(sampled))
+        if len(wrong := lag[(lag < 0) | (lag > limit)]):
+            raise RunError(
+                f"group {group.id} was sampled with version {version - wrong[0]} of the weights, but the learner is at "
+                f"version {version} and allows a lag of {limit}: a weight update did not reach its rollout actor"
+            )
+    return np.concatenate(found)
+
+
+def totals_of(groups: Sequence[Group], config: Config) -> tuple[Totals, str | None]:
+    """The step's size, and why it has nothing to train on, if it has not."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    tokens = sum(episode.sampled_tokens for episode in episodes if episode.trainable)
+    skipped = None
+    if not tokens:
+        skipped = "every completion was truncated and masked; raise rollout.max_tokens"
+    elif all(episode.reward is None for episode in episodes):
+        skipped = "no completion got a reward"
+    turns = config.episode.max_turns if config.has_turns else 1
+    return Totals(tokens, len(episodes), turns * config.rollout.max_tokens), skipped
+
+
+def examples_of(groups: Sequence[Group], train: TrainConfig) -> list[list[Example]]:
+    """The episodes that add to the gradient. Without a KL term, one whose advantage is 0 adds nothing."""
+    scale = train.scale_rewards
+    if scale == "auto":
+        scale = "none" if train.loss == "dr_grpo" else "group"
+    values = advantages([[episode.reward for episode in group.episodes] for group in groups], scale)
+    return [
+        [
+            Example(episode, advantage)
+            for episode, advantage in zip(group.episodes, group_values, strict=True)
+            if episode.trainable and (advantage or train.kl_coef)
+        ]
+        for group, group_values in zip(groups, values, strict=True)
+    ]
+
+
+def accumulate(
+    policy: Policy,
+    batches: Sequence[MicroBatch | None],
+    totals: Totals,
+    train: TrainConfig,
+    version: int,
+    reference: dict[str, torch.Tensor],
+) -> Findings:
+    """Adds the batches' gradient to the policy's. `reference` is what trains, as the KL term's policy has it."""
+    references: list[torch.Tensor] = []
+    if reference and batches:
+        with swapped(policy.model, reference), torch.no_grad():
+            references = [logprobs for _, logprobs, _ in policy.run(batches)]
+    found = Findings()
+    for index, (batch, logprobs, entropy) in enumerate(policy.run(batches)):
+        sampler, advantage, episodes = (
+            torch.as_tensor(array, device=logprobs.device)
+            for array in (batch.sampler_logprobs, batch.advantages[batch.episodes], batch.episodes)
+        )
+        tokens = Tokens(logprobs, sampler, advantage, episodes, references[index] if references else None)
+        share, statistics = policy_loss(tokens, totals, train)
+        share.backward()
+        found.loss += share.item()
+        found.tokens += len(logprobs)
+        found.gaps.append(gaps(logprobs, batch, version))
+        found.sums.update({name: values.sum().item() for name, values in {"entropy": entropy, **statistics}.items()})
+    return found
+
+
+def gaps(logprobs: torch.Tensor, batch: MicroBatch, version: int) -> np.ndarray:
+    """On the tokens that these very weights sampled. On older ones a difference is learning, and no fault."""
+    return (logprobs.detach().cpu().numpy() - batch.sampler_logprobs)[batch.versions == version]

@@ -1,0 +1,74 @@
+"""What the learner and each engine will take of their GPUs, and the cache that fits where they share one."""
+
+from dataclasses import dataclass
+
+from common.config import Config, RolloutConfig
+from common.errors import InputError
+from common.hardware import GB
+from common.hub import read_model_config
+from common.models import cached_values_per_token
+from common.source import Source
+from learner.memory import Estimate, Size, estimate
+
+CUDA_PROCESS = 0.6 * GB  # its context, kernels and libraries' workspaces
+CUDA_GRAPHS = 0.5 * GB  # vLLM's
+PREFILL_TOKENS = 8192
+SLACK = 1.15  # on activations, for the allocator's rounding and fragments
+
+
+@dataclass(frozen=True)
+class Plan:
+    """In bytes, for one device."""
+
+    size: Size
+    learner: Estimate
+    engine: float  # without its cache
+    overhead: float  # of each process
+    max_length: int
+    token: int  # in the cache
+    full_cache: float  # for every sequence that can be in an engine at once, at its longest
+
+    @classmethod
+    def of(cls, config: Config, device: str, max_length: int) -> "Plan":
+        source, rollout, train = Source.of(config.model), config.rollout, config.train
+        size = Size.of(read_model_config(source.base), source.continued(), device)
+        value, workers, text = size.value_bytes, rollout.tensor_parallel, size.config
+        episodes = train.groups_per_step * rollout.group_size * (train.max_staleness + 1)
+        sequences = min(rollout.max_sequences, -(-episodes // rollout.actors))
+        token = cached_values_per_token(text) * value // workers
+        engine = (size.weights + size.trained * bool(config.model.lora)) * value / workers
+        prefill = min(sequences * max_length, max(PREFILL_TOKENS, max_length)) * (
+            3 * size.inner_width + 4 * text.hidden_size
+        )
+        engine += max(prefill * value / workers, 20 * sequences * text.vocab_size) + CUDA_GRAPHS * (device == "cuda")
+        learner = estimate(size, train, max(train.micro_batch_tokens, max_length), device)
+        overhead = CUDA_PROCESS * (device == "cuda")
+        return cls(size, learner, engine, overhead, max_length, token, token * max_length * sequences)
+
+    @property
+    def learner_total(self) -> float:
+        return self.learner.state + SLACK * self.learner.activations + self.overhead
+
+    def cache_beside(self, learners: int, engines: int, gpu: float) -> float:
+        """For each of so many engines on a GPU of this size. It raises if there is no room for one sequence."""
+        fixed = learners * self.learner_total + engines * (self.engine + self.overhead)
+        least = self.token * self.max_length
+        if fixed + engines * least > gpu:
+            raise InputError(
+                f"{'the learner and ' * learners}{engines} engine(s) share a GPU of {gpu / GB:.1f} GB, and need about "
+                f"{(fixed + engines * least) / GB:.1f} GB. Lower train.micro_batch_tokens or rollout.max_tokens, use "
+                "LoRA, or give them more GPUs. To try regardless, set rollout.cache_gb"
+            )
+        return min(SLACK * self.full_cache, (gpu - fixed) / engines)
+
+    def shared(self, rollout: RolloutConfig, learner_share: float, engine_share: float, gpu: float) -> RolloutConfig:
+        """With a cache that fits on whichever GPU Ray puts an engine."""
+        if not rollout.cache_gb:
+            beside, alone = (min(rollout.actors, int(room / engine_share + 1e-6)) for room in (1 - learner_share, 1))
+            caches = [self.cache_beside(1, beside, gpu)] if learner_share and beside else []
+            caches += [self.cache_beside(0, alone, gpu)] if not caches or beside < rollout.actors else []
+            rollout = rollout.model_copy(update={"cache_gb": min(caches) / GB})
+        assert rollout.cache_gb
+        # With a cache of a given size, vLLM only checks that this part of the GPU is free.
+        part = min(0.9, (self.engine + rollout.cache_gb * GB) / gpu)
+        return rollout.model_copy(update={"vllm": {"gpu_memory_utilization": part} | rollout.vllm})
