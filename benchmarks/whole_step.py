@@ -59,12 +59,15 @@ def time_verbatim(folder, steps, new_tokens, engine):
     import verbatim
 
     shutil.rmtree(f"{folder}/run", ignore_errors=True)
+    actors = (
+        min(THREADS, PROMPTS) if engine == "torch" else 1
+    )  # decoding's small operations do not use two threads well
     metrics = verbatim.train(
         {
             "model": {"name": f"{folder}/model", "dtype": "float32", "lora": {"rank": RANK, "alpha": ALPHA}},
             "data": {"train": f"{folder}/train.jsonl"},
             "rewards": [f"{__file__}:distinct"],
-            "rollout": {"engine": engine, "group_size": SAMPLES, "max_tokens": new_tokens},
+            "rollout": {"engine": engine, "group_size": SAMPLES, "max_tokens": new_tokens, "actors": actors},
             "train": {
                 "steps": steps + 1,
                 "groups_per_step": PROMPTS,

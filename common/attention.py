@@ -15,11 +15,14 @@ from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from common.cpu_attention import attend_branches
 from common.models import Model
 
 NAME = "verbatim"
 # Short branches share one kernel call, up to this many tokens. More would waste work on masked pairs.
 BUNDLE_TOKENS = 256
+# On a CPU, branches of this mean length or more are worth a call each.
+SHORTEST_APART = 16
 
 
 @dataclass(frozen=True)
@@ -134,9 +137,15 @@ class PackedLayout:
         # One split, as the backward pass of each slice would fill a tensor of the whole length.
         sizes = [sum(block.lengths) for block in self._blocks]
         queries, keys, values = (tensor.split(sizes, 2) for tensor in (query, key, value))
+        is_plain_cpu = not (query.is_cuda or layer.window or layer.softcap or layer.sinks is not None)
+        is_plain_cpu &= key.shape == value.shape
         outputs = []
         for block, q, k, v in zip(self._blocks, queries, keys, values, strict=True):
             if block.context is not None:
+                if is_plain_cpu and len(block.lengths) * SHORTEST_APART <= q.shape[2]:
+                    prefix = keys[block.context], values[block.context]
+                    outputs.append(attend_branches(q, prefix, (k, v), block.lengths, layer.scale))
+                    continue
                 k, v = torch.cat([keys[block.context], k], 2), torch.cat([values[block.context], v], 2)
             outputs.append(attend(layer, q, k, v, self._mask(block, layer.window)))
         return torch.cat(outputs, 2)

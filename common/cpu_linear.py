@@ -1,6 +1,7 @@
 """fp32 linear layers through oneDNN. torch sends them to MKL, which is much slower on AMD processors."""
 
 import platform
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -18,12 +19,13 @@ def use_onednn(model: torch.nn.Module) -> None:
                 module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
 
 
-def pack_weights(model: torch.nn.Module) -> None:
-    """Gives layers that never change a copy in oneDNN's own order, which it would otherwise make for each product."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear) and getattr(module.forward, "__func__", None) is _forward:
-            packed = torch.ops.mkldnn._reorder_linear_weight(module.weight.detach(), PACKED_FOR_ROWS)
-            module.forward = partial(_product, weight=packed, bias=module.bias)  # type: ignore[method-assign]
+def uses_onednn(layer: torch.nn.Module) -> bool:
+    return getattr(layer.forward, "__func__", None) is _forward
+
+
+def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """With a copy of the weight in oneDNN's own order, which it would otherwise make anew for each product."""
+    return partial(_product, weight=torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS), bias=bias)
 
 
 def _forward(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:

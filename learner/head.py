@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from common.models import Model
 
 # The most logits that exist at once. On a CPU they should stay in the cache; a GPU wants large products.
-CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**26}
+CHUNK_LOGITS = {"cpu": 3 * 2**21, "cuda": 2**26}
 
 Scorer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 

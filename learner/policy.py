@@ -72,12 +72,11 @@ class Policy(torch.nn.Module):
         ordered += [None] * (-len(ordered) % count)
         return self.ranks.scatter([ordered[rank::count] for rank in range(count)])
 
-    def run(self, batches: Sequence[MicroBatch | None]) -> Iterator[tuple[MicroBatch, Tensor, Tensor]]:
+    def run(self, batches: Sequence[MicroBatch | None]) -> Iterator[tuple[MicroBatch, tuple[Tensor, Tensor]]]:
         """Each batch with its logprobs and entropies. The caller runs its backward pass before it takes the next."""
         for batch in batches:
             if batch:
-                logprobs, entropies = self(batch)
-                yield batch, logprobs, entropies
+                yield batch, self(batch)
                 continue
             # The other ranks need this one's shards, and it needs their gradients.
             [filler] = (pad if self.why_unshared else pack)([_group(np.zeros((1, 3), np.int64), 2)], 2)
@@ -94,9 +93,10 @@ class Policy(torch.nn.Module):
         with self._autocast(), using(layout):
             output = without_wrapper(self.model).base_model(input_ids=input_ids, use_cache=False, **packing)
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)  # [n, hidden]
+            count = -(-len(hidden) // self.chunk_tokens)
             chunks = [
                 score_chunk(self.model, self._score, *chunk)
-                for chunk in zip(hidden.split(self.chunk_tokens), targets.split(self.chunk_tokens), strict=True)
+                for chunk in zip(hidden.chunk(count), targets.chunk(count), strict=True)
             ]
         logprobs, entropies = zip(*chunks, strict=True)
         return torch.cat(logprobs), torch.cat(entropies)

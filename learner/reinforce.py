@@ -85,20 +85,21 @@ def accumulate(
     references: list[torch.Tensor] = []
     if reference and batches:
         with swapped(policy.model, reference), torch.no_grad():
-            references = [logprobs for _, logprobs, _ in policy.run(batches)]
+            references = [logprobs for _, (logprobs, _) in policy.run(batches)]
     found = Findings()
-    for index, (batch, logprobs, entropy) in enumerate(policy.run(batches)):
+    for batch, (logprobs, entropy) in policy.run(batches):
         sampler, advantage, episodes = (
             torch.as_tensor(array, device=logprobs.device)
             for array in (batch.sampler_logprobs, batch.advantages[batch.episodes], batch.episodes)
         )
-        tokens = Tokens(logprobs, sampler, advantage, episodes, references[index] if references else None)
+        tokens = Tokens(logprobs, sampler, advantage, episodes, references.pop(0) if references else None)
         share, statistics = policy_loss(tokens, totals, train)
         share.backward()
         found.loss += share.item()
         found.tokens += len(logprobs)
         found.gaps.append(gaps(logprobs, batch, version))
         found.sums.update({name: values.sum().item() for name, values in {"entropy": entropy, **statistics}.items()})
+        del logprobs, tokens, share  # what is left of their graph would lie scattered among the next one's activations
     return found
 
 

@@ -115,7 +115,7 @@ class Trainer:
         reinforce.lags(groups, self.version, 0)
         examples = [[Example(episode, 0) for episode in group.episodes] for group in groups]
         batches = self.policy.micro_batches(examples, self.config.train.micro_batch_tokens)
-        own = [reinforce.gaps(logprobs, batch, self.version) for batch, logprobs, _ in self.policy.run(batches)]
+        own = [reinforce.gaps(logprobs, batch, self.version) for batch, (logprobs, _) in self.policy.run(batches)]
         gaps = list(chain(*self.ranks.gather(own)))
         return guard.judge(gaps, self.gap_limit, f"the probe of {sampler} after step {self.version}")
 

@@ -9,18 +9,19 @@ import socket
 import subprocess
 import sys
 import sysconfig
-import time
 import urllib.request
 import venv
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 
-pytestmark = pytest.mark.cluster
+from tests.conftest import make_project
+from tests.nodes import RAY, ROOT, Nodes, free_port, wait_until
+from tests.tiny import make_model
 
-ROOT = Path(__file__).parent.parent
-RAY = str(Path(sys.executable).with_name("ray"))
+pytestmark = pytest.mark.cluster
 
 
 def run(*command, **options):
@@ -29,19 +30,6 @@ def run(*command, **options):
 
 def steps(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 240
-    while not condition():
-        assert process.poll() is None
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 @pytest.fixture
@@ -141,3 +129,27 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
     assert second.returncode == 0, second.stdout
     assert "resumed after step 4" in second.stdout
     assert [step["step"] for step in steps(output)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_two_nodes_that_share_only_the_runs_folder():
+    with closing(Nodes()) as nodes:
+        model = make_model(nodes.local / "model", spare=0)
+        project = make_project(nodes.local / "project", model)
+        nodes.start_head(cpus=1)
+        nodes.add(cpus=1, copies=[model])
+        # Each node has room for just one rank and one rollout actor.
+        spread = ["train.ranks=2", "rollout.actors=2", "resources={learner: {cpus: 0.6}, rollout: {cpus: 0.4}}"]
+
+        def train(name, *overrides):
+            command = [sys.executable, "-m", "verbatim", "train", project, f"run.dir={nodes.shared / name}", *overrides]
+            result = run(*command, "guard.probe_every=2", env=nodes.environment, cwd=project.parent)
+            assert result.returncode == 0, result.stdout
+            return steps(nodes.shared / name)
+
+        whole = ["model.lora=null", "train.lr=1e-3", "model.tags=['<mod>']"]
+        found = train("lora", *spread, "train.max_staleness=1", "model.tags=['<mod>']") + train(
+            "whole", *spread, *whole
+        )
+        assert len(train("whole", *whole, "train.steps=5")) == 5
+    assert all(step["grad_norm"] > 0 for step in found)
+    assert [step["sampling/probe_logp_difference/max"] < 1e-3 for step in found[1::2]] == [True] * 4

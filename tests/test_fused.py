@@ -64,7 +64,7 @@ def test_fused_kernels_give_the_cpus_logprobs_and_gradients(model_folder, archit
         policy = Policy(model, ID_COUNT, 0.7, torch.float32)
         assert device == "cpu" or policy.fuse_kernels() is None
         policy.checkpoint_layers()
-        logprobs = torch.cat([logprobs for _, logprobs, _ in policy.run(policy.micro_batches(awkward_groups(), 40))])
+        logprobs = torch.cat([logprobs for _, (logprobs, _) in policy.run(policy.micro_batches(awkward_groups(), 40))])
         logprobs.square().sum().backward()
         found.append((logprobs.detach().cpu(), gradient(model).cpu(), model.state_dict()))
     (expected, slope, _), (logprobs, own, _) = found

@@ -73,6 +73,7 @@ def assert_matches_own_forward(policy, reference, budget):
 @pytest.mark.parametrize("architecture", [*SHARING, "hybrid"])
 def test_logprobs_and_gradients_equal_the_models_own(model_folder, monkeypatch, architecture, lora):
     monkeypatch.setattr(attention, "BUNDLE_TOKENS", 12)  # so that branches go both alone and together
+    monkeypatch.setattr(attention, "SHORTEST_APART", 4)
     use_lean_lora(model := load(model_folder(architecture), lora))
     policy = Policy(model, ID_COUNT, 0.7, torch.float32)
     policy.chunk_tokens = 7

@@ -20,9 +20,8 @@ from actors.engines.decoders import CachedDecoder, Context, Decoder, NativeDecod
 from actors.engines.sampling import draw
 from common.adapters import load_lora, rows_for_engine
 from common.attention import NAME, adopt_layouts, same_logprobs
-from common.cpu_linear import pack_weights
 from common.hardware import GB
-from common.lora import use_lean_lora
+from common.lora import pack_for_sampling, use_lean_lora
 from common.models import Model, cached_values_per_token, grow, load_model, write_rows
 from common.source import ADAPTER_FILE
 
@@ -89,8 +88,6 @@ class TorchEngine:
             expected = model(ids, use_cache=False).logits[[0, 1], [7, 4]].float().log_softmax(-1)
         self.why_native = adopt_layouts(model, agrees)
         self._model, self._most_rows = model, settings.rollout.max_sequences
-        if settings.model.lora:  # these weights stay for the whole run
-            pack_weights(model.get_decoder())
         if cache_gb := settings.rollout.cache_gb:
             row_bytes = cached_values_per_token(model.config) * self._dtype.itemsize * settings.max_length
             self._most_rows = max(1, min(self._most_rows, int(cache_gb * GB // row_bytes)))
@@ -116,6 +113,7 @@ class TorchEngine:
                 use_lean_lora(self._model)
             load_lora(self._model, load_file(folder / ADAPTER_FILE))
             write_rows(self._model, rows_for_engine(folder))
+            pack_for_sampling(self._model)
         self._version = version
 
     async def _serve(self) -> None:

@@ -1,0 +1,92 @@
+"""Ray nodes on this machine, each with files of its own."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+RAY = str(Path(sys.executable).with_name("ray"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, process, timeout=240):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+class Nodes:
+    """`local` is another folder on each node, and holds its home and its temporary files. `shared` is one folder."""
+
+    def __init__(self):
+        self._base = Path(tempfile.mkdtemp())  # short, as Ray's sockets are in it
+        self.local, self.shared = self._base / "local", self._base / "shared"
+        for folder in (self.local, self.shared):
+            folder.mkdir()
+        (self.local / "ray_bootstrap_config.yaml").write_text("{}")  # see verbatim/cluster.py
+        self.port, self.dashboard_port, self.processes = free_port(), free_port(), []
+        self.environment = os.environ | {
+            "HOME": str(self.local),
+            "TMPDIR": str(self.local),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PYTHONPATH": str(ROOT),
+            "RAY_ADDRESS": f"127.0.0.1:{self.port}",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+
+    def start_head(self, cpus):
+        return self._start(
+            [], "--head", f"--port={self.port}", f"--dashboard-port={self.dashboard_port}", f"--num-cpus={cpus}"
+        )
+
+    def add(self, cpus, copies=()):
+        """Of the head's local folder, the node has only its own copies of these, as of a model in a cache."""
+        own = Path(tempfile.mkdtemp(dir=self._base))
+        for folder in copies:
+            shutil.copytree(folder, own / folder.relative_to(self.local))
+        mounts = 'mount --bind "$1" "$2"; mount -t tmpfs own /dev/shm; shift 2; exec "$@"'
+        as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+        apart = ["unshare", *as_root, "--mount", "bash", "-ec", mounts, "node", own, self.local]
+        return self._start(apart, f"--address=127.0.0.1:{self.port}", f"--num-cpus={cpus}")
+
+    def kill(self, node):
+        family = [psutil.Process(node.pid), *psutil.Process(node.pid).children(recursive=True)]
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        node.wait()
+        self.processes.remove(node)
+
+    def close(self):
+        for node in self.processes[::-1]:
+            self.kill(node)
+        shutil.rmtree(self._base, ignore_errors=True)
+
+    def _start(self, prefix, *options):
+        log = self._base / f"{secrets.token_hex(4)}.log"
+        with log.open("w") as file:
+            command = [*prefix, RAY, "start", "--block", "--object-store-memory=200000000", *options]
+            node = subprocess.Popen(
+                command, env=self.environment | {"PYTHONUNBUFFERED": "1"}, cwd="/", stdout=file, stderr=file
+            )
+        self.processes.append(node)
+        wait_until(lambda: "Ray runtime started" in log.read_text(), node)
+        return node
