@@ -94,7 +94,7 @@ class Player:
     async def _generate(self, task: GroupTask, ids: Sequence[int], seeds: tuple[int, ...], most: int) -> list[Sample]:
         watch = self._has_stop_string if self.config.rollout.stop else None
         return await self.engine.generate(
-            Request(tuple(ids), seeds, most, task.temperature, watch, task.top_p, task.top_k)
+            Request(tuple(ids), seeds, most, task.temperature, watch, task.id.step, task.top_p, task.top_k)
         )
 
     def _has_stop_string(self, ids: Sequence[int]) -> bool:

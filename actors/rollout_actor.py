@@ -30,7 +30,7 @@ class RolloutActor:
     def __init__(self, config: Config, hardware: Hardware) -> None:
         self._config, self._hardware = config, hardware
         self._scratch = Path(tempfile.mkdtemp(prefix="verbatim-rollout-"))
-        self._weights: Path | None = None
+        self._adapter: Path | None = None
         self._arriving: Path | None = None
         self._engine: Any = None
         # vLLM reads these when it is imported. Its defaults suit a server that has the machine to itself.
@@ -129,9 +129,10 @@ class RolloutActor:
         await asyncio.to_thread(_append, folder, bucket)
         if bucket.is_last:
             await self._engine.load(folder, bucket.version)
-            if self._weights:
-                await asyncio.to_thread(shutil.rmtree, self._weights)
-            self._weights, self._arriving = folder, None
+            unused, self._adapter = (self._adapter, folder) if self._config.model.lora else (folder, None)
+            self._arriving = None
+            if unused:
+                await asyncio.to_thread(shutil.rmtree, unused)
 
     async def pause(self) -> None:
         await self._engine.pause()

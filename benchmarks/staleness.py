@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import verbatim
@@ -38,11 +39,11 @@ def main():
     describe_machine("torch", "ray")
     with tempfile.TemporaryDirectory() as folder:
         make_model(f"{folder}/model")
-        ratios = []
-        for seed in seeds:
-            slow, fast = (alone(time_run, folder, seed, staleness) for staleness in (0, 2))
-            ratios.append(slow / fast)
-            print(f"seed {seed}: {slow:.0f} s synchronous, {fast:.0f} s at max_staleness 2", flush=True)
+        with ThreadPoolExecutor(len(seeds)) as pool:  # side by side, as a run is nearly all waiting
+            slow, fast = (list(pool.map(lambda seed, s=s: alone(time_run, folder, seed, s), seeds)) for s in (0, 2))
+    for seed, *seconds in zip(seeds, slow, fast, strict=True):
+        print("seed {}: {:.0f} s synchronous, {:.0f} s at max_staleness 2".format(seed, *seconds))
+    ratios = [before / after for before, after in zip(slow, fast, strict=True)]
     print(f"{spread(ratios, '.2f')} times sooner")
 
 

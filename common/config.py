@@ -308,6 +308,8 @@ class Config(Section):
             )
         if rollout.weight_transfer == "nccl" and self.model.lora:
             raise ValueError("rollout.weight_transfer: nccl sends all weights, so it needs model.lora: null")
+        if rollout.weight_transfer == "nccl" and {resources.learner.gpus, resources.rollout.gpus} - {None, 1}:
+            raise ValueError("rollout.weight_transfer: nccl needs whole GPUs for the learner and for the engines")
         return self
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """A checkpoint is one folder: the weights, the optimiser, the tokenizer, and a manifest of their hashes.
 
-Its files hold whole tensors, so transformers and PEFT load it, and so do any number of ranks. The ranks take turns to
-write a file, and each reads only its own rows back.
+Its files hold whole tensors, so transformers and PEFT load it, and so do any number of ranks. The ranks share the
+writing of the files, and each reads only its own rows back.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from common.errors import InputError
 from common.files import atomically, partial_path, write_durably
 from common.frozen import FrozenTokenizer
 from common.manifest import Manifest
-from learner.export import Files, as_bytes
+from learner.export import Content, Files, as_bytes, on_cpu
 from learner.ranks import Ranks
 
 
@@ -22,11 +22,15 @@ def save(folder: Path, step: int, files: Files, tokenizer: FrozenTokenizer, base
         if not ranks.index:
             partial.mkdir()
         ranks.gather(None)
-        hashes = {}
+        hashes: dict[str, str] = {}
+        own: list[tuple[str, Content]] = []
         for number, (name, content) in enumerate(files):
             if number % ranks.count == ranks.index:
-                write_durably(partial / name, data := as_bytes(content))
-                hashes[name] = hashlib.sha256(data).hexdigest()
+                own.append((name, on_cpu(content)))
+            del content  # before the next is gathered
+            if number % ranks.count == ranks.count - 1:  # each has one, so all write at once
+                hashes |= _write(partial, own)
+        hashes |= _write(partial, own)
         hashes = {name: digest for part in ranks.gather(hashes) for name, digest in part.items()}
         if not ranks.index:
             tokenizer.write(partial)
@@ -41,3 +45,13 @@ def verify(folder: Path, tokenizer: FrozenTokenizer, base: str, ranks: Ranks) ->
     if manifest.base_model != base:
         raise InputError(f"{folder} was trained from other weights than model.name has now; use another run.dir")
     return manifest.step
+
+
+def _write(folder: Path, files: list[tuple[str, Content]]) -> dict[str, str]:
+    """Empties the list. Returns the hashes."""
+    hashes = {}
+    while files:
+        name, content = files.pop()
+        write_durably(folder / name, data := as_bytes(content))
+        hashes[name] = hashlib.sha256(data).hexdigest()
+    return hashes

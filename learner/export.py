@@ -31,12 +31,13 @@ Content = bytes | dict[str, Tensor]  # tensors become bytes only on the rank tha
 Files = Iterator[tuple[str, Content]]
 
 
+def on_cpu(content: Content) -> Content:
+    return content if isinstance(content, bytes) else {name: t.cpu().contiguous() for name, t in content.items()}
+
+
 def as_bytes(content: Content) -> bytes:
-    if isinstance(content, bytes):
-        return content
-    # Copies, because safetensors refuses views of one tensor, as a fused layer's parts are.
-    tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in content.items()}
-    return save(tensors, {"format": "pt"})
+    content = on_cpu(content)
+    return content if isinstance(content, bytes) else save(content, {"format": "pt"})
 
 
 def for_engines(model: Model, dtype: torch.dtype) -> Files:

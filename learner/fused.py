@@ -13,11 +13,14 @@ from common.models import attention_shape
 from learner.head import Distribution
 
 BLOCK = 128  # FlexAttention skips the blocks of this size in which no query sees any key
+RECOMPILATIONS = 64  # torch allows 8, and one model takes 5
 
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)  # every micro-batch has another length
+    """Every micro-batch has another length. It fails rather than fall back to a form that needs quadratic memory."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILATIONS)
+    return torch.compile(function, dynamic=True, fullgraph=True)
 
 
 class FlexLayout:
@@ -54,6 +57,8 @@ class FlexLayout:
             block_mask=self.mask(layer.window),
             scale=layer.scale,
             enable_gqa=True,
+            # For short batches torch would take its decoding kernel, which fails on many grouped heads.
+            kernel_options={"BACKEND": "TRITON"},
             return_aux=AuxRequest(lse=layer.sinks is not None),
         )
         if layer.sinks is None:
@@ -62,6 +67,8 @@ class FlexLayout:
         return (output * torch.sigmoid(extra.lse - layer.sinks.float().view(1, -1, 1))[..., None]).to(output.dtype)
 
     def mask(self, window: int | None) -> BlockMask:
+        if window in self._masks:
+            return self._masks[window]
         start, prefix_end, branch_start, position = self._start, self._prefix_end, self._branch_start, self._position
         reach = torch.tensor(window or 2**30, device=start.device)  # a tensor, so that one kernel serves every window
 
@@ -69,9 +76,8 @@ class FlexLayout:
             is_its_own = (key >= branch_start[query]) | ((key >= start[query]) & (key < prefix_end[query]))
             return is_its_own & (key <= query) & (position[query] - position[key] < reach)
 
-        if window not in self._masks:
-            size = self.positions.shape[1]
-            self._masks[window] = compiled(create_block_mask)(sees, None, None, size, size, start.device, BLOCK)
+        size = self.positions.shape[1]
+        self._masks[window] = compiled(create_block_mask)(sees, None, None, size, size, start.device, BLOCK)
         return self._masks[window]
 
 
@@ -100,4 +106,8 @@ def why_unusable(config: Any, distribution: Distribution, dtype: torch.dtype, de
         scores = distribution.score(logits, targets), compiled(Distribution.score)(distribution, logits, targets)
         return None if agree(scores[0][0], scores[1][0], [logits]) else "the compiled head differs from the plain one"
     except Exception as error:  # compilers fail in many ways, and the plain kernels need none
-        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        return described(error)
+
+
+def described(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

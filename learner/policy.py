@@ -58,15 +58,31 @@ class Policy(torch.nn.Module):
 
     def fuse_kernels(self) -> str | None:
         """Returns why they cannot be used, if they cannot."""
-        reason = fused.why_unusable(self.model.config.get_text_config(), self.distribution, self.dtype, self.device)
-        if not reason:
+        plain = self._layout, self._score
+        [batch] = self._lay_out([self._trial(50)[1]], 150)
+
+        @torch.no_grad()
+        def trial() -> bool:
+            expected = self(batch)[0]
             self._layout, self._score = fused.FlexLayout, partial(fused.compiled(Distribution.score), self.distribution)
+            return self._agree(self(batch)[0], expected)
+
+        config = self.model.config.get_text_config()
+        # The ranks try the model together, so first they must all have got that far.
+        reasons = self.ranks.gather(fused.why_unusable(config, self.distribution, self.dtype, self.device))
+        if not (reason := next(filter(None, reasons), None)):
+            try:
+                reason = None if trial() else "the model's logprobs differ with them"
+            except Exception as error:  # the model may ask for more: sinks, a window, narrower values
+                reason = fused.described(error)
+        if reason:
+            self._layout, self._score = plain
         return reason
 
     def micro_batches(self, groups: Sequence[Sequence[Example]], budget: int) -> list[MicroBatch | None]:
         """This rank's share of the first rank's groups. All get equally many, so some may be None."""
         count = self.ranks.count
-        batches = (pad if self.why_unshared else pack)(groups, budget, count)
+        batches = self._lay_out(groups, budget, count)
         # Ranks wait for each other in every layer, so those that run together should be equally long.
         ordered: list[MicroBatch | None] = [*sorted(batches, key=lambda batch: -batch.input_ids.size)]
         ordered += [None] * (-len(ordered) % count)
@@ -79,7 +95,7 @@ class Policy(torch.nn.Module):
                 yield batch, self(batch)
                 continue
             # The other ranks need this one's shards, and it needs their gradients.
-            [filler] = (pad if self.why_unshared else pack)([_group(np.zeros((1, 3), np.int64), 2)], 2)
+            [filler] = self._lay_out([_group(np.zeros((1, 3), np.int64), 2)], 2)
             if (logprobs := self(filler)[0]).requires_grad:
                 (logprobs.sum() * 0).backward()
 
@@ -105,23 +121,30 @@ class Policy(torch.nn.Module):
         # Its cache would hold a second copy of every weight that trains.
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
+    def _lay_out(self, groups: Sequence[Sequence[Example]], budget: int, ranks: int = 1) -> list[MicroBatch]:
+        return (pad if self.why_unshared else pack)(groups, budget, ranks)
+
+    def _trial(self, length: int) -> tuple[np.ndarray, list[Example]]:
+        """Three random rows whose first half is their prompt."""
+        ids = np.random.default_rng(0).integers(self.distribution.id_count, size=(3, length))
+        ids[:, : length // 2] = ids[0, : length // 2]
+        return ids, _group(ids, length // 2)
+
+    def _agree(self, found: Tensor, expected: Tensor) -> bool:
+        weight = min(self.distribution.temperature, 1)  # a low one magnifies rounding, which is not being tested
+        return all(self.ranks.gather(same_logprobs(found * weight, expected * weight, self.dtype)))
+
     def _compare_with_own_forward(self) -> str | None:
         """Checks the head, and adopts shared prefixes if they are right. Otherwise returns why they are not."""
-        prefix, length = 6, 12
-        ids = np.random.default_rng(0).integers(self.distribution.id_count, size=(3, length))
-        ids[:, :prefix] = ids[0, :prefix]
-        group = _group(ids, prefix)
-
+        prefix = 6
+        ids, group = self._trial(2 * prefix)
         inputs = torch.as_tensor(ids, device=self.device)
         with self._autocast():
             logits = self.model(input_ids=inputs, use_cache=False).logits[:, prefix - 1 : -1].float()
         expected = self.distribution.normalise(logits).gather(2, inputs[:, prefix:, None]).flatten()
 
         def agrees(batches: list[MicroBatch]) -> bool:
-            # A low temperature magnifies rounding, which is not what is being tested.
-            weight = min(self.distribution.temperature, 1)
-            found = self.forward(batches[0])[0]
-            return all(self.ranks.gather(same_logprobs(found * weight, expected * weight, self.dtype)))
+            return self._agree(self.forward(batches[0])[0], expected)
 
         if not agrees(pad([group], ids.size)):
             raise InputError(

@@ -15,6 +15,18 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 RAY = str(Path(sys.executable).with_name("ray"))
+STORE = 200_000_000
+# `ray start` refuses to join a cluster that is kept on loopback.
+WORKER = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+address, cpus, store = sys.argv[1:]
+settings = RayParams(gcs_address=address, num_cpus=int(cpus), object_store_memory=int(store))
+node = Node(settings, head=False)
+print("Ray runtime started")
+signal.pause()
+"""
 
 
 def free_port():
@@ -53,8 +65,9 @@ class Nodes:
         }
 
     def start_head(self, cpus):
+        ports = f"--port={self.port}", f"--dashboard-port={self.dashboard_port}"
         return self._start(
-            [], "--head", f"--port={self.port}", f"--dashboard-port={self.dashboard_port}", f"--num-cpus={cpus}"
+            RAY, "start", "--head", "--block", *ports, f"--num-cpus={cpus}", f"--object-store-memory={STORE}"
         )
 
     def add(self, cpus, copies=()):
@@ -65,10 +78,10 @@ class Nodes:
         mounts = 'mount --bind "$1" "$2"; mount -t tmpfs own /dev/shm; shift 2; exec "$@"'
         as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
         apart = ["unshare", *as_root, "--mount", "bash", "-ec", mounts, "node", own, self.local]
-        return self._start(apart, f"--address=127.0.0.1:{self.port}", f"--num-cpus={cpus}")
+        return self._start(*apart, sys.executable, "-c", WORKER, self.environment["RAY_ADDRESS"], str(cpus), str(STORE))
 
     def kill(self, node):
-        family = [psutil.Process(node.pid), *psutil.Process(node.pid).children(recursive=True)]
+        family = [] if node.poll() is not None else [psutil.Process(node.pid), *psutil.Process(node.pid).children(True)]
         for member in family:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
@@ -80,13 +93,15 @@ class Nodes:
             self.kill(node)
         shutil.rmtree(self._base, ignore_errors=True)
 
-    def _start(self, prefix, *options):
+    def _start(self, *command):
         log = self._base / f"{secrets.token_hex(4)}.log"
         with log.open("w") as file:
-            command = [*prefix, RAY, "start", "--block", "--object-store-memory=200000000", *options]
             node = subprocess.Popen(
                 command, env=self.environment | {"PYTHONUNBUFFERED": "1"}, cwd="/", stdout=file, stderr=file
             )
         self.processes.append(node)
-        wait_until(lambda: "Ray runtime started" in log.read_text(), node)
+        try:
+            wait_until(lambda: "Ray runtime started" in log.read_text(), node)
+        except AssertionError:
+            raise AssertionError(log.read_text()) from None
         return node

@@ -270,6 +270,13 @@ def test_rows_join_a_running_batch_within_the_cache(model_folder, frozen, tmp_pa
         assert first.logprobs == pytest.approx(second.logprobs, abs=1e-4)
 
 
+def test_the_earliest_steps_requests_get_room_first(model_folder, frozen, tmp_path):
+    order = []
+    with closing(Pair("torch", model_folder(), frozen, tmp_path, {"max_sequences": 1})) as pair:
+        pair.generate(*(Request(PROMPT, (1,), 1, 1.0, lambda ids, s=s: order.append(s), s) for s in (3, 1, 2, 1)))
+    assert order == [1, 1, 2, 3]
+
+
 @VLLM
 @pytest.mark.usefixtures("make_pair")
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "all-weights"])

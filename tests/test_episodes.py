@@ -191,7 +191,7 @@ def test_the_learners_context_for_each_token_is_what_the_engine_was_given(play, 
                 contexts += [prefix + branch[: index + 1] for index in range(length)]
         trained.update((tuple(contexts[s]), t) for s, t in zip(batch.sources, batch.targets.tolist(), strict=True))
     assert trained == played.engine.given
-    assert Trainer(played.config, frozen, "cpu", 170).probe(group, "it")["max"] < 1e-3
+    assert Trainer(played.config, frozen, "cpu", 170).probe([group], "it")["max"] < 1e-3
 
     # The hard cases did occur.
     sampled = [answer.token_ids for answer in played.report.answers]

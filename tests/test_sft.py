@@ -147,4 +147,4 @@ def test_the_loss_and_the_tags_probabilities_are_the_models_own(model_folder, bu
 
 def test_grpo_refuses_written_tokens(make_trainer, frozen):
     with pytest.raises(RunError, match="written and not sampled"):
-        make_trainer().probe(written_groups(frozen)[0], "it")
+        make_trainer().probe(written_groups(frozen), "it")

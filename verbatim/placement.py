@@ -35,7 +35,8 @@ def bundles(config: Config, command: Command, cpus: float, gpus: float) -> tuple
     workers = config.rollout.tensor_parallel
     default_cpus = min(1, max(0.01, _round_down(cpus / (ranks + actors))))
     default_gpus = _round_down(1 / math.ceil((ranks + actors) / gpus)) if gpus else 0
-    if gpus and (ranks > 1 or (actors and workers > 1)):  # NCCL refuses two of a group's members on one GPU
+    sends_by_nccl = ranks and actors and config.rollout.weight_transfer == "nccl"
+    if sends_by_nccl or (gpus and (ranks > 1 or (actors and workers > 1))):  # NCCL refuses two members on one GPU
         default_gpus = 1
 
     def bundle(request: Request, devices: int) -> Bundle:

@@ -138,7 +138,7 @@ class Team:
         is_last = False
         while not is_last:
             made, bucket = self._learner.next_bucket.remote()
-            is_last, *_ = self._wait("a weight update", {"the learner": made} | receiving)
+            is_last, *_ = self._wait("a weight update", {"the learner": made} | receiving, watched=lending)
             receiving = self._each_rollout("receive", bucket)
         self._wait("a weight update", receiving | lending)
 
@@ -190,14 +190,17 @@ class Team:
             for rank, (name, actor) in enumerate(self._ranks.items())
         }
 
-    def _wait(self, doing: str, calls: Calls) -> list[Any]:
-        """The results in the order of the calls. The first failure ends the wait. Later steps' groups go on."""
+    def _wait(self, doing: str, calls: Calls, watched: Calls | None = None) -> list[Any]:
+        """The results in the order of the calls. Later steps' groups go on meanwhile.
+
+        The first failure ends the wait, also that of a `watched` call, which is not waited for.
+        """
         deadline = Deadline(doing, self._config.run.timeout_s)
-        pending = {reference: name for name, reference in calls.items()}
-        results = {}
-        while pending:
+        pending = {reference: name for name, reference in {**calls, **(watched or {})}.items()}
+        results: dict[str, Any] = {}
+        while missing := [name for name in calls if name not in results]:
             streams = self._dispatcher.streams if self._dispatcher else []
-            ready = deadline.first_of([*pending, *streams], " and ".join(pending.values()))
+            ready = deadline.first_of([*pending, *streams], " and ".join(missing))
             if self._dispatcher and ready in streams:
                 self._dispatcher.read(ready)
                 continue

@@ -29,6 +29,7 @@ class Request:
     max_tokens: int
     temperature: float  # 0 takes the likeliest token
     is_complete: Callable[[Sequence[int]], bool] | None = None  # sees the sample after each token, and can end it
+    step: int = 0  # of the requests that wait for room, the earliest step's go first
     # For evaluation only: the learner knows nothing of these.
     top_p: float = 1
     top_k: int | None = None
@@ -59,7 +60,7 @@ class Engine(Protocol):
         """Logprobs are those of the distribution that was sampled: after temperature, over the allowed IDs."""
 
     async def load(self, folder: Path, version: int) -> None:
-        """Takes an adapter and its rows, or a whole model. The folder stays until the next load.
+        """Takes an adapter and its rows, or a whole model. An adapter's folder stays until the next load.
 
         Open requests go on, from a cache that is computed anew with these weights.
         """

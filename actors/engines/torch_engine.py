@@ -43,7 +43,8 @@ class TorchEngine:
         self._settings = settings
         self._dtype: torch.dtype = getattr(torch, settings.model.compute_dtype(settings.hardware.device))
         self._version = 0
-        self._waiting: dict[tuple[int, ...], list[_Row]] = {}  # by prompt, so that equal ones share a prefill
+        # By step and prompt, so that equal prompts share a prefill.
+        self._waiting: dict[tuple[int, tuple[int, ...]], list[_Row]] = {}
         self._pump: asyncio.Task[None] | None = None
         self._live: list[_Row] = []
         self._decoder: Decoder | None = None
@@ -57,7 +58,7 @@ class TorchEngine:
     async def generate(self, request: Request) -> list[Sample]:
         new_future = asyncio.get_running_loop().create_future
         rows = [_Row(request, Sample(), np.random.default_rng(seed), new_future()) for seed in request.seeds]
-        self._waiting.setdefault(request.prompt_ids, []).extend(rows)
+        self._waiting.setdefault((request.step, request.prompt_ids), []).extend(rows)
         if not self._pump or self._pump.done():
             self._pump = asyncio.create_task(self._serve())
         return await asyncio.gather(*(row.done for row in rows))
@@ -136,17 +137,17 @@ class TorchEngine:
         self._thread.submit(self._settings.hardware.release_memory)
 
     def _admit(self) -> list[_Row]:
-        """The oldest rows that fit. A prompt's rows are parted only if they could never fit together."""
+        """The most urgent rows that fit. A prompt's rows are parted only if they could never fit together."""
         joining: list[_Row] = []
         while self._waiting and not (self.why_native and (self._live or joining)):
-            prompt, rows = next(iter(self._waiting.items()))
+            key, rows = min(self._waiting.items(), key=lambda entry: entry[0][0])
             room = self._most_rows - len(self._live) - len(joining)
             if room < min(len(rows), self._most_rows):
                 break
             joining += rows[:room]
             del rows[:room]
             if not rows:
-                del self._waiting[prompt]
+                del self._waiting[key]
         return joining
 
     @torch.inference_mode()

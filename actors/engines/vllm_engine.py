@@ -110,7 +110,7 @@ class VllmEngine:
         )
         sample, name = Sample(), uuid.uuid4().hex
         stream = self._llm.generate(
-            tokens_input(list(request.prompt_ids)), parameters, name, lora_request=self._adapter
+            tokens_input(list(request.prompt_ids)), parameters, name, lora_request=self._adapter, priority=request.step
         )
         async with aclosing(stream):  # leaving early aborts the request
             async for output in stream:
@@ -141,6 +141,7 @@ def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngin
         dtype=model.compute_dtype(hardware.device),
         max_model_len=settings.max_length,
         max_num_seqs=rollout.max_sequences,
+        scheduling_policy="priority",
         skip_tokenizer_init=True,
         language_model_only=True,
         generation_config="vllm",
@@ -171,7 +172,7 @@ def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngin
 
 def _user_arguments(given: dict[str, Any]) -> dict[str, Any]:
     ours = {"model", "revision", "trust_remote_code", "load_format", "dtype", "max_model_len", "skip_tokenizer_init"}
-    ours |= {"logprobs_mode", "enable_lora", "worker_extension_cls", "masked_token_ids"}
+    ours |= {"logprobs_mode", "enable_lora", "worker_extension_cls", "masked_token_ids", "scheduling_policy"}
     moved = {"tensor_parallel_size": "tensor_parallel", "kv_cache_memory_bytes": "cache_gb"}
     for name in given:
         if name not in ARGUMENTS:
