@@ -48,7 +48,6 @@ def test_overrides_are_yaml_with_no_surprises(project):
         ("train.steps=true", "train.steps: expected a number"),
         ("train.loss=ppo", "'dapo', 'grpo'"),
         ("train.max_staleness=-1", "greater than or equal to 0"),
-        ("rollout.weight_transfer=nccl", "model.lora: null|need vLLM"),
         ("train=3", "expected a section"),
         ("train.steps", "key=value"),
         ("--train.steps=2", "no dashes"),
@@ -88,6 +87,19 @@ def test_recipes_are_valid(recipe, project):
     data = [f"data.{name}={project.parent / name}.jsonl" for name in ("train", "eval")]
     config = load_config(recipe, [*data, "model.name=any"], None)
     assert bool(config.reward_weights) != recipe.stem.endswith("sft")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["rollout.tensor_parallel=2"], "need vLLM"),
+        (["rollout.engine=vllm", "rollout.weight_transfer=nccl"], "needs model.lora: null"),
+        (["train.ranks=2", "resources.learner.gpus=0.5"], "needs a whole GPU"),
+    ],
+)
+def test_settings_that_exclude_each_other(project, overrides, message):
+    with pytest.raises(InputError, match=message):
+        load_config(project, overrides)
 
 
 def test_every_key_is_documented():
