@@ -9,12 +9,11 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors.reward_worker import Call, Outcome, RewardWorker, Score
 from actors.user_code import UserCode
+from actors.workers import start_worker
 from common.config import ScoringConfig
-from common.errors import InputError
 
 RemoteWorker: Any = ray.remote(RewardWorker)
 ASYNC_GRACE_S = 5  # an async function is timed by its worker, unless it blocks the loop
@@ -22,10 +21,15 @@ ASYNC_GRACE_S = 5  # an async function is timed by its worker, unless it blocks 
 
 class RewardPool:
     def __init__(
-        self, rewards: Mapping[str, UserCode], columns: Sequence[str], config: ScoringConfig, scratch: Path
+        self,
+        rewards: Mapping[str, UserCode],
+        columns: Sequence[str],
+        config: ScoringConfig,
+        scratch: Path,
+        replaced: list[str] | None = None,
     ) -> None:
         self._setup = rewards, columns, scratch, ",".join(map(str, ray.get_gpu_ids()))
-        self._config = config
+        self._config, self._replaced = config, [] if replaced is None else replaced
         self._async: set[str] = set()
         self._waiting: deque[tuple[Call, asyncio.Future[Outcome | str]]] = deque()
         self._idle: list[Any] = []
@@ -74,6 +78,7 @@ class RewardPool:
         except RayActorError:
             cause = "its process died"
         ray.kill(worker)
+        self._replaced.append("reward")
         worker = await self._new_worker()
         if len(calls) == 1:
             return worker, [cause]
@@ -84,12 +89,5 @@ class RewardPool:
         return worker, outcomes
 
     async def _new_worker(self) -> Any:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        worker = RemoteWorker.options(num_cpus=0, scheduling_strategy=here).remote()
-        try:
-            self._async = await worker.load.remote(*self._setup)
-        except RayTaskError as error:
-            raise error.cause from None
-        except RayActorError:
-            raise InputError("a reward worker died while it imported the reward functions") from None
+        worker, self._async = await start_worker(RemoteWorker, "reward functions", *self._setup)
         return worker

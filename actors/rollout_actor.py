@@ -5,12 +5,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import ray
 
+from actors.delivery import push
 from actors.engines import EngineSettings, create_engine
 from actors.reward_pool import RewardPool
 from actors.tasks import GroupReport, GroupTask
@@ -27,20 +29,23 @@ from common.trajectory import Episode, Group, to_table
 
 @ray.remote
 class RolloutActor:
-    def __init__(self, config: Config, hardware: Hardware) -> None:
+    def __init__(self, config: Config, hardware: Hardware, name: str) -> None:
         self._config, self._hardware = config, hardware
-        self._scratch = Path(tempfile.mkdtemp(prefix="verbatim-rollout-"))
+        self._scratch = Path(tempfile.gettempdir(), f"verbatim-rollout-{name}")
+        shutil.rmtree(self._scratch, ignore_errors=True)  # what the actor that this one replaces left
+        self._scratch.mkdir(0o700)
+        self._replaced: list[str] = []  # workers, since the last report
         self._adapter: Path | None = None
         self._arriving: Path | None = None
         self._engine: Any = None
         # vLLM reads these when it is imported. Its defaults suit a server that has the machine to itself.
-        for name, value in {
+        for variable, value in {
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_LOGGING_LEVEL": "WARNING",
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         }.items():
-            os.environ.setdefault(name, value)
+            os.environ.setdefault(variable, value)
         if not config.rollout.cache_gb:
             os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
         if hardware.threads:
@@ -56,8 +61,8 @@ class RolloutActor:
         )
         self._copies_environment = bool(toolkit.environments) and may_read
         columns = [*columns, *["environments"] * self._copies_environment]
-        self._rewards = RewardPool(rewards, columns, self._config.scoring, self._scratch / "code")
-        self._tools = ToolPool(toolkit, self._config.episode.timeout_s, self._scratch / "code")
+        self._rewards = RewardPool(rewards, columns, self._config.scoring, self._scratch / "code", self._replaced)
+        self._tools = ToolPool(toolkit, self._config.episode.timeout_s, self._scratch / "code", self._replaced)
         await asyncio.gather(
             *(pool.start() for pool, used in ((self._rewards, rewards), (self._tools, toolkit)) if used)
         )
@@ -89,6 +94,7 @@ class RolloutActor:
                 frozen.rows_needed,
             )
         )
+        self._watch = asyncio.create_task(self._end_with_engine())
         if adapter:
             adapter.write_for_engine(self._scratch / "adapter")
             await self._engine.load(self._scratch / "adapter", 0)
@@ -100,15 +106,19 @@ class RolloutActor:
         self._player = Player(config, tokenizer, self._engine, self._rewards, dialogue)
         return self._engine.name
 
+    async def start_over(self, code: tuple[Any, ...], *arguments: Any) -> None:
+        await self.load_code(*code)
+        await self.start(*arguments)
+
     async def collect(self, tasks: Sequence[GroupTask]) -> AsyncIterator[tuple[GroupId, GroupReport]]:
         """Each group's report, once the learner has the group. One that will be refilled is not sent."""
 
         async def deliver(task: GroupTask) -> tuple[GroupId, GroupReport]:
             group, report = await self._player.play(task)
             if not (task.may_refill and report.is_flat):
-                table = ray.put(self._table(group))  # held until the learner answers, or the object would be freed
-                await self._learner.push.remote(table)
-            return task.id, report
+                await push(self._learner, self._table(group))
+            replaced, self._replaced[:] = tuple(self._replaced), []
+            return task.id, replace(report, replaced=replaced)
 
         for delivered in asyncio.as_completed([asyncio.create_task(deliver(task)) for task in tasks]):
             yield await delivered
@@ -116,11 +126,14 @@ class RolloutActor:
     async def evaluate(self, tasks: Sequence[GroupTask]) -> list[GroupReport]:
         return [report for _, report in await asyncio.gather(*map(self._player.play, tasks))]
 
-    async def probe(self, task: GroupTask) -> pa.Table:
+    @ray.method(num_returns=2)
+    async def probe(self, task: GroupTask) -> tuple[bool, pa.Table]:
+        """The first value tells the run loop that it worked, without the tokens."""
         from actors.episodes import to_row
 
         prompt, samples = await self._player.sample(task)
-        return self._table(Group(task.id, task.row.id, tuple(Episode((to_row(prompt, sample),)) for sample in samples)))
+        episodes = tuple(Episode((to_row(prompt, sample),)) for sample in samples)
+        return True, self._table(Group(task.id, task.row.id, episodes))
 
     async def receive(self, bucket: Bucket) -> None:
         """Sampling goes on while the weights gather in a folder on this node, until the engine loads it."""
@@ -146,7 +159,13 @@ class RolloutActor:
     async def close(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
         if self._engine:
+            self._watch.cancel()
             self._engine.close()
+
+    async def _end_with_engine(self) -> None:
+        """A call into a dead engine may never return. The actor's own death ends them all, and gets it replaced."""
+        await self._engine.until_dead()
+        os._exit(1)
 
     def _table(self, group: Group) -> pa.Table:
         return to_table(group, self._tokenizer.frozen.fingerprint)

@@ -62,6 +62,7 @@ class GroupReport:
     answers: list[Answer]
     generation_s: float  # with the waits for tools
     rewards_s: float
+    replaced: tuple[str, ...] = ()  # "reward" or "tool", for each worker that its actor has had to replace
 
     @property
     def is_flat(self) -> bool:

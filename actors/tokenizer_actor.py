@@ -3,12 +3,14 @@
 In SFT there is nothing to sample, so the trajectories come from here too.
 """
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import ray
 
+from actors.delivery import push
 from common.config import History, ModelConfig
 from common.data import PromptRow
 from common.errors import InputError
@@ -31,6 +33,9 @@ class TokenizerActor:
         config = read_model_config(Source.of(model).base).get_text_config()
         self._rows = max(config.vocab_size, self._tokenizer.frozen.rows_needed)
         return getattr(config, "max_position_embeddings", None)
+
+    def is_alive(self) -> bool:
+        return True
 
     def frozen(self) -> FrozenTokenizer:
         return self._tokenizer.frozen
@@ -59,7 +64,10 @@ class TokenizerActor:
         return require_turns(self._tokenizer, tools, user)
 
     def demonstrate(self, rows: Mapping[GroupId, PromptRow], learner: Any) -> None:
-        ray.get([learner.push.remote(self._table(group, row)) for group, row in rows.items()])
+        async def push_all() -> None:
+            await asyncio.gather(*(push(learner, self._table(group, row)) for group, row in rows.items()))
+
+        asyncio.run(push_all())
 
     def tables(self, rows: Sequence[PromptRow]) -> list[pa.Table]:
         return [self._table(GroupId(0, slot), row) for slot, row in enumerate(rows)]

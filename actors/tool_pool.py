@@ -7,10 +7,9 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors.tool_worker import Failure, Toolkit, ToolWorker
-from common.errors import InputError
+from actors.workers import start_worker
 
 RemoteWorker: Any = ray.remote(ToolWorker)
 MAX_CALLS = 100_000  # at once; Ray's default of 1,000 would make one episode wait for others
@@ -18,21 +17,15 @@ GRACE_S = 5  # the worker times each function itself, unless one blocks its loop
 
 
 class ToolPool:
-    def __init__(self, toolkit: Toolkit, timeout: float, scratch: Path) -> None:
+    def __init__(self, toolkit: Toolkit, timeout: float, scratch: Path, replaced: list[str] | None = None) -> None:
         self.toolkit, self._timeout, self._scratch = toolkit, timeout, scratch
+        self._replaced = [] if replaced is None else replaced
         self._replacing = asyncio.Lock()
         self.worker: Any = None
 
     async def start(self) -> None:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        worker = RemoteWorker.options(num_cpus=0, max_concurrency=MAX_CALLS, scheduling_strategy=here).remote()
-        try:
-            await worker.load.remote(self.toolkit, self._scratch, ",".join(map(str, ray.get_gpu_ids())), self._timeout)
-        except RayTaskError as error:
-            raise error.cause from None
-        except RayActorError:
-            raise InputError("the tool worker died while it imported the tools") from None
-        self.worker = worker
+        setup = self.toolkit, self._scratch, ",".join(map(str, ray.get_gpu_ids())), self._timeout
+        self.worker, _ = await start_worker(RemoteWorker, "tools", *setup, max_concurrency=MAX_CALLS)
 
     async def ask(self, worker: Any, method: str, *arguments: Any) -> Any:
         try:  # `open` and `close` each run two of the user's functions
@@ -43,6 +36,7 @@ class ToolPool:
             async with self._replacing:
                 if worker is self.worker:
                     ray.kill(worker)
+                    self._replaced.append("tool")
                     await self.start()
             return Failure("the tool's process was lost", "the tools' process died, or was blocked")
 

@@ -205,15 +205,26 @@ class ResourcesConfig(Section):
     timeout_s: Positive = 300
 
 
+class WandbConfig(Section):
+    project: Text
+    entity: Text | None = None
+    name: Text | None = None
+
+
 class MetricsConfig(Section):
     host: Text = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] | None = 9464
+    linger_s: NonNegative = 0
+    tensorboard: bool = False
+    wandb: WandbConfig | None = None
 
 
 class RunConfig(Section):
     dir: Path
     seed: NonNegativeInt = 0
     checkpoint_every: PositiveInt = 50
+    keep_checkpoints: PositiveInt | None = 3
+    max_restarts: NonNegativeInt = 3
     timeout_s: Positive = 3600
 
 

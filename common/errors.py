@@ -1,5 +1,7 @@
 """Failures that reach the user as a message and an exit status, with no traceback."""
 
+from pathlib import Path
+
 
 class VerbatimError(Exception):
     exit_status = 1
@@ -21,3 +23,22 @@ class FingerprintError(RunError):
 
 class GapError(RunError):
     """The sampler and the learner give the same tokens different probabilities."""
+
+
+class LostError(RunError):
+    """A process died. A new one may do better."""
+
+
+class LearnerLostError(LostError):
+    """Raised by an actor that could not reach the learner, so that the blame does not fall on itself."""
+
+
+class DamagedError(InputError):
+    """A checkpoint whose files are not those that were saved."""
+
+    def __init__(self, message: str, folder: Path) -> None:
+        super().__init__(message, folder)
+        self.folder = folder
+
+    def __str__(self) -> str:
+        return self.args[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.errors import InputError
+from common.errors import DamagedError, InputError
 from common.files import sha256
 
 FORMAT = 1
@@ -26,16 +26,15 @@ class Manifest:
     @classmethod
     def verified(cls, folder: Path, is_checked: Callable[[str], bool]) -> "Manifest":
         """Checks the hashes of the files with these names."""
-        remedy = "Restore it from a copy"
-        if folder.parent.name == "checkpoints":
-            remedy = "Move this checkpoint out of the run's folder to use the one before it"
         try:
             fields = json.loads((folder / FILE_NAME).read_bytes())
             if fields["format"] != FORMAT:
                 raise InputError(f"{folder}: format {fields['format']} is newer than this release reads")
             for name, expected in fields["files"].items():
                 if is_checked(name) and sha256(folder / name) != expected:
-                    raise InputError(f"{folder / name} is damaged: its hash is not the one that was saved. {remedy}")
+                    raise DamagedError(f"{folder / name} is damaged: its hash is not the one that was saved", folder)
             return cls(fields["step"], fields["fingerprint"], fields["base_model"])
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{folder} is damaged: {error}. {remedy}") from None
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DamagedError(f"{folder} is damaged: {error}", folder) from None
+        except OSError as error:  # which may pass
+            raise InputError(f"cannot read {folder}: {error}") from None

@@ -6,6 +6,7 @@ Every rank gets every call. Groups come to the first alone, and its answer is th
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -14,7 +15,7 @@ import ray
 from common.config import Config
 from common.errors import InputError
 from common.files import atomically
-from common.frozen import FILE_NAME, FrozenTokenizer
+from common.frozen import FrozenTokenizer
 from common.hardware import GB, Hardware
 from common.messages import Bucket, Likelihood, StepResult
 from common.run_layout import archive_path, checkpoint_path
@@ -35,6 +36,17 @@ class LearnerActor:
     def gpu_bytes(self) -> int:
         return self._hardware.gpu_bytes()
 
+    def leave_mark(self, token: str) -> Path:
+        folder = self._config.run.dir
+        try:
+            (mark := folder / f".{token}-{self._rank}").touch()
+        except OSError as error:
+            raise InputError(
+                f"run.dir: learner rank {self._rank}, on node {ray.util.get_node_ip_address()}, cannot write to "
+                f"{folder}: {error.strerror}. It must be on a volume that every learner's node shares"
+            ) from None
+        return mark
+
     def open_meeting(self) -> tuple[str, int]:
         from learner.ranks import Meeting
 
@@ -51,8 +63,6 @@ class LearnerActor:
         config, device = self._config, self._hardware.device
         self._hardware.prepare()
         self._tokenizer: FrozenTokenizer = ray.get(tokenizer_actor.frozen.remote())
-        if step:
-            self._require_folder()
         ranks = Ranks(self._rank, config.train.ranks)
         if address:
             ranks.join(self._meeting or Meeting(*address), device, config.run.timeout_s)
@@ -63,7 +73,6 @@ class LearnerActor:
         return self._trainer.warnings
 
     def begin(self) -> None:
-        self._require_folder()
         self._trainer.save_start()
 
     @ray.method(concurrency_group="inbox")
@@ -120,7 +129,3 @@ class LearnerActor:
 
     def save(self) -> None:
         self._trainer.save(checkpoint_path(self._config.run.dir, self._trainer.version))
-
-    def _require_folder(self) -> None:
-        if not ((folder := self._config.run.dir) / FILE_NAME).exists():
-            raise InputError(f"run.dir: the node of learner rank {self._rank} cannot see {folder}; use a shared volume")

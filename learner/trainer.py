@@ -107,6 +107,7 @@ class Trainer:
             "trained_tokens": tokens,
             **{name: sum(part.sums[name] for part in parts) / tokens for name in parts[0].sums},
             **{f"sampling/sampling_logp_difference/{name}": value for name, value in gap.items()},
+            "sampling/logp_difference_limit": self.gap_limit.mean,
         }
 
     @torch.no_grad()

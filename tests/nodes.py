@@ -46,8 +46,8 @@ class Nodes:
     """`local` is another folder on each node, and holds its home and its temporary files. `shared` is one folder."""
 
     def __init__(self):
-        self._base = Path(tempfile.mkdtemp())  # short, as Ray's sockets are in it
-        self.local, self.shared = self._base / "local", self._base / "shared"
+        self.base = Path(tempfile.mkdtemp())  # short, as Ray's sockets are in it
+        self.local, self.shared = self.base / "local", self.base / "shared"
         for folder in (self.local, self.shared):
             folder.mkdir()
         (self.local / "ray_bootstrap_config.yaml").write_text("{}")  # see verbatim/cluster.py
@@ -72,7 +72,7 @@ class Nodes:
 
     def add(self, cpus, copies=()):
         """Of the head's local folder, the node has only its own copies of these, as of a model in a cache."""
-        own = Path(tempfile.mkdtemp(dir=self._base))
+        own = Path(tempfile.mkdtemp(dir=self.base))
         for folder in copies:
             shutil.copytree(folder, own / folder.relative_to(self.local))
         mounts = 'mount --bind "$1" "$2"; mount -t tmpfs own /dev/shm; shift 2; exec "$@"'
@@ -80,9 +80,11 @@ class Nodes:
         apart = ["unshare", *as_root, "--mount", "bash", "-ec", mounts, "node", own, self.local]
         return self._start(*apart, sys.executable, "-c", WORKER, self.environment["RAY_ADDRESS"], str(cpus), str(STORE))
 
+    def family(self, node):
+        return [] if node.poll() is not None else [psutil.Process(node.pid), *psutil.Process(node.pid).children(True)]
+
     def kill(self, node):
-        family = [] if node.poll() is not None else [psutil.Process(node.pid), *psutil.Process(node.pid).children(True)]
-        for member in family:
+        for member in self.family(node):
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         node.wait()
@@ -91,10 +93,10 @@ class Nodes:
     def close(self):
         for node in self.processes[::-1]:
             self.kill(node)
-        shutil.rmtree(self._base, ignore_errors=True)
+        shutil.rmtree(self.base, ignore_errors=True)
 
     def _start(self, *command):
-        log = self._base / f"{secrets.token_hex(4)}.log"
+        log = self.base / f"{secrets.token_hex(4)}.log"
         with log.open("w") as file:
             node = subprocess.Popen(
                 command, env=self.environment | {"PYTHONUNBUFFERED": "1"}, cwd="/", stdout=file, stderr=file

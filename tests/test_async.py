@@ -17,11 +17,8 @@ def archive(result):
     return pq.read_table(result.dir / "trajectories").to_pylist()
 
 
-@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
-def test_reward_rises_within_the_bound_on_staleness(project, engine):
-    result = verbatim.train(
-        project, ["train.steps=20", "train.max_staleness=2", "train.lr=1e-2", f"rollout.engine={engine}"]
-    )
+def test_reward_rises_within_the_bound_on_staleness(project):
+    result = verbatim.train(project, ["train.steps=20", "train.max_staleness=2", "train.lr=1e-2"])
     before, after = (evaluation["eval_reward"] for evaluation in result.evaluations)
     assert after > before + 0.1
     rows = archive(result)

@@ -16,7 +16,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
+from common.run_layout import checkpoint_steps
 from tests.conftest import make_project
 from tests.nodes import RAY, ROOT, Nodes, free_port, wait_until
 from tests.tiny import make_model
@@ -77,7 +79,7 @@ def test_its_own_ray_stays_on_loopback_and_ends_with_ctrl_c(project, tmp_path):
         try:
             wait_until((tmp_path / "run/checkpoints/step-000002").exists, process)
             with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
-                assert b"\nverbatim_reward_mean 0." in response.read()
+                assert b'\nverbatim_reward_mean{run="run"} 0.' in response.read()
             family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
             listeners = [c.laddr.ip for member in family for c in member.net_connections() if c.status == "LISTEN"]
         finally:
@@ -89,10 +91,12 @@ def test_its_own_ray_stays_on_loopback_and_ends_with_ctrl_c(project, tmp_path):
     assert len(listeners) > 5
     assert set(listeners) <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert status == 130
+    assert checkpoint_steps(tmp_path / "run")[-1] == len(steps(tmp_path / "run"))
     assert not psutil.wait_procs(family, timeout=30)[1]
 
 
-def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checkout, tmp_path_factory):
+def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checkout, tmp_path_factory, model_folder):
+    volume = tmp_path_factory.mktemp("volume")
     shutil.copytree(project.parent, checkout / "mine")
     home, output, port = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("output"), free_port()
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # see verbatim/cluster.py
@@ -119,6 +123,12 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
         first = submit(f"run.dir={output}")
         (checkout / "changed.txt").write_text("so that the job unpacks to another folder")
         second = submit(f"run.dir={output}", "train.steps=6")
+        # The RayJob's entrypoint, with its image's and its volume's folders here, and a model that needs no download.
+        entry = yaml.safe_load((ROOT / "k8s/base/rayjob.yaml").read_text())["spec"]["entrypoint"]
+        entry = entry.replace("/app/", f"{checkout}/").replace("/runs/", f"{volume}/").split()
+        small = [f"model.name={model_folder()}", "train.steps=2", "guard.dead_signal=warn", "metrics.linger_s=0"]
+        small += ["metrics.host=127.0.0.1", "metrics.port=0", "rollout.engine=torch"]
+        third = job("submit", "--working-dir", ".", "--", *entry, *small)
     finally:
         head.terminate()
         head.wait(60)
@@ -129,6 +139,8 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
     assert second.returncode == 0, second.stdout
     assert "resumed after step 4" in second.stdout
     assert [step["step"] for step in steps(output)] == [1, 2, 3, 4, 5, 6]
+    assert third.returncode == 0, third.stdout
+    assert len(steps(volume / "quickstart")) == 2
 
 
 def test_two_nodes_that_share_only_the_runs_folder():

@@ -3,6 +3,7 @@
 import json
 import shutil
 import urllib.request
+import uuid
 from contextlib import closing
 
 import pyarrow.parquet as pq
@@ -14,7 +15,6 @@ import verbatim
 from actors.rollout_actor import RolloutActor
 from actors.tokenizer_actor import TokenizerActor
 from actors.tool_worker import Toolkit
-from common.config import MetricsConfig
 from common.config_file import load_config
 from common.errors import FingerprintError, GapError, InputError, RunError
 from common.hardware import Hardware
@@ -22,9 +22,9 @@ from common.messages import Bucket
 from common.run_layout import archive_steps, checkpoint_path
 from tests.conftest import make_project
 from verbatim.exporter import Exporter
+from verbatim.fleet import Fleet
 from verbatim.placement import bundles
 from verbatim.run_folder import RunFolder
-from verbatim.team import Team
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -105,7 +105,7 @@ def test_a_crashed_run_resumes_to_the_same_weights(finished, tmp_path, capsys):
 
 
 def test_a_failed_last_evaluation_loses_no_training(project, monkeypatch):
-    evaluate = Team.evaluate
+    evaluate = Fleet.evaluate
 
     def fail_after_training(team, tasks):
         if tasks[0].id.step:
@@ -113,7 +113,7 @@ def test_a_failed_last_evaluation_loses_no_training(project, monkeypatch):
         return evaluate(team, tasks)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="no answer"):
-        patch.setattr(Team, "evaluate", fail_after_training)
+        patch.setattr(Fleet, "evaluate", fail_after_training)
         verbatim.train(project, ["train.steps=1"])
     saved = contents(checkpoint_path(project.parent / "run", 1))
     result = verbatim.train(project, ["train.steps=1"])
@@ -139,7 +139,7 @@ def test_another_run_is_never_overwritten(finished):
 
 def test_the_endpoint_serves_a_steps_metrics(finished):
     step = finished[1].metrics[0] | {"sampling/sampling_logp_difference/max": None}
-    with closing(Exporter(MetricsConfig(port=0))) as exporter:
+    with Exporter(load_config(finished[0], [*SETTINGS, "metrics.port=0"]), {}) as exporter:
         exporter.publish(step)
         with urllib.request.urlopen(exporter.url) as response:
             families = text_string_to_metric_families(response.read().decode())
@@ -154,12 +154,12 @@ def test_the_endpoint_serves_a_steps_metrics(finished):
 
 def test_a_lost_weight_update_stops_the_run(project, monkeypatch):
     def mislabel(team):  # the engines get the first weights for ever, under each new version number
-        weights = ray.get(team._learner.next_bucket.remote()[1])
+        weights = ray.get(team._ranks["the learner"].next_bucket.remote()[1])
         first = team.__dict__.setdefault("first", weights)
         update = Bucket(weights.version, weights.fingerprint, first.pieces)
-        ray.get([actor.receive.remote(update) for actor in team._rollouts.values()])
+        ray.get([actor.receive.remote(update) for actor in team.actors.values()])
 
-    monkeypatch.setattr(Team, "update_engines", mislabel)
+    monkeypatch.setattr(Fleet, "update", mislabel)
     with pytest.raises(GapError, match="step 3"):
         verbatim.train(project, ["model.lora=null", "rollout.actors=2", "data.eval=null"])
     assert archive_steps(project.parent / "run") == [1, 2]
@@ -167,7 +167,7 @@ def test_a_lost_weight_update_stops_the_run(project, monkeypatch):
 
 def test_weights_with_another_fingerprint_are_refused(project):
     config = load_config(project)
-    tokenizer, rollout = TokenizerActor.remote(), RolloutActor.remote(config, Hardware())
+    tokenizer, rollout = TokenizerActor.remote(), RolloutActor.remote(config, Hardware(), uuid.uuid4().hex)
     ray.get([tokenizer.start.remote(config.model, None), rollout.load_code.remote({}, Toolkit(), [])])
     ray.get(rollout.start.remote(tokenizer, None, 64, config.rollout))
     with pytest.raises(FingerprintError, match="version 1 of the weights"):

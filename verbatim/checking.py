@@ -134,11 +134,11 @@ def _try_rewards(
     if count:
         prompts = Prompts(config.changed(train={"groups_per_step": count}), prepared.train, [])
         if config.model.lora or prepared.tokenizer.tags:
-            team.update_engines()
-        [gap] = team.probe(prompts.for_probe(0))
-        printer.say(f"sampler    agrees with the learner: their logprobs differ by {gap['mean']:.0e}")
+            team.fleet.update()
+        for gap in team.fleet.probe(prompts.for_probe(0)):
+            printer.say(f"sampler    agrees with the learner: their logprobs differ by {gap['mean']:.0e}")
         tasks = [replace(prompts.for_group(GroupId(1, slot)), wants_answers=True) for slot in range(count)]
-        reports, row = team.evaluate(tasks), tasks[0].row
+        reports, row = team.fleet.evaluate(tasks), tasks[0].row
     for part in reports[0].answers[0].rows if reports else to_rows([Turn(prompt_ids(tokenizer, row), [])]):
         _show_tokens(printer, tokenizer, row, part.token_ids.tolist(), part.loss_mask.tolist())
     if not reports:

@@ -54,7 +54,7 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
                     printer.doing(f"sampling {model.name}")
                     team.load_models(prepared.max_length, 0)
                     rows = prepared.held_out
-                    reports = team.evaluate(Prompts(own, [], rows).for_evaluation(0, len(rows)))
+                    reports = team.fleet.evaluate(Prompts(own, [], rows).for_evaluation(0, len(rows)))
                 printer.reward_errors(reports)
                 found.append({row.id: report for row, report in zip(rows, reports, strict=True)})
                 fingerprints.append(prepared.tokenizer.fingerprint)

@@ -18,18 +18,24 @@ TaskFor = Callable[[GroupId], GroupTask]
 @dataclass(frozen=True)
 class _Sent:
     actor: str
+    batch: list[GroupTask]
     tasks: dict[GroupId, GroupTask]  # those that have not been reported yet
 
 
 class Dispatcher:
     """It has no thread: whoever waits for anything also waits on `streams`, and passes the ready one to `read`."""
 
-    def __init__(self, config: Config, actors: Mapping[str, Any], task_for: TaskFor) -> None:
-        self._actors, self._task_for, self._slots = actors, task_for, config.train.groups_per_step
+    def __init__(self, config: Config, actors: Mapping[str, Any]) -> None:
+        """`actors` are those that serve, and change as they are lost and replaced."""
+        self._actors, self._slots = actors, config.train.groups_per_step
         # With a choice of actors, each gets only enough to keep its engine full, and the rest go to whichever is free
         # first. Episodes that wait for tools take no place in an engine, so those all start at once.
         enough = max(2, 2 * config.rollout.max_sequences // config.rollout.group_size)
-        self._most = enough if len(actors) > 1 and not config.has_turns else float("inf")
+        self._most = enough if config.rollout.actors > 1 and not config.has_turns else float("inf")
+        # Such a run repeats bit for bit, but only if its engine's batches do.
+        self._repeats_batches = config.rollout.actors == 1 and not (
+            config.train.max_staleness or config.train.max_refills
+        )
         self._queue: deque[GroupTask] = deque()
         self._sent: dict[Any, _Sent] = {}
         self._load: Counter[str] = Counter()
@@ -40,11 +46,27 @@ class Dispatcher:
     def streams(self) -> list[Any]:
         return list(self._sent)
 
-    def admit(self, steps: Iterable[int]) -> None:
+    def admit(self, steps: Iterable[int], task_for: TaskFor) -> None:
+        self._task_for = task_for
         for step in (step for step in steps if step not in self._open):
             self._open[step] = set(range(self._slots))
             self._queue += (self._task_for(GroupId(step, slot)) for slot in range(self._slots))
-        self._send()
+        self.send()
+
+    def actor_of(self, stream: Any) -> str:
+        return self._sent[stream].actor
+
+    def take_back(self, actor: str) -> None:
+        """Its open groups are queued again. If the learner did get one, the new one replaces it."""
+        for stream, sent in list(self._sent.items()):
+            if sent.actor == actor:
+                for task in sent.batch if self._repeats_batches else sent.tasks.values():
+                    self._queue.append(task)
+                    self._open[task.id.step].add(task.id.slot)
+                del self._sent[stream]
+        self._queue = deque(sorted(self._queue, key=lambda task: task.id))
+        del self._load[actor]
+        self.send()
 
     def read(self, stream: Any) -> None:
         sent = self._sent[stream]
@@ -59,7 +81,7 @@ class Dispatcher:
             self._queue.appendleft(self._task_for(group._replace(refill=group.refill + 1)))
         else:
             self._open[group.step].remove(group.slot)
-        self._send()
+        self.send()
 
     def is_whole(self, step: int) -> bool:
         return not self._open[step]
@@ -76,10 +98,12 @@ class Dispatcher:
         del self._open[step]
         return [report for _, report in sorted(self._reports.pop(step).items())]
 
-    def _send(self) -> None:
+    def send(self) -> None:
         shares: dict[str, list[GroupTask]] = defaultdict(list)
-        while self._queue and self._load[name := min(self._actors, key=self._load.__getitem__)] < self._most:
+        while self._queue and self._actors:
+            if self._load[name := min(self._actors, key=self._load.__getitem__)] >= self._most:
+                break
             shares[name].append(self._queue.popleft())
             self._load[name] += 1
         for name, tasks in shares.items():  # in one message, so that they start as one batch
-            self._sent[self._actors[name].collect.remote(tasks)] = _Sent(name, {task.id: task for task in tasks})
+            self._sent[self._actors[name].collect.remote(tasks)] = _Sent(name, tasks, {task.id: task for task in tasks})

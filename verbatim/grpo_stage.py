@@ -14,7 +14,7 @@ from verbatim.startup import Prepared
 from verbatim.team import Team
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grpo:
     config: Config
     prepared: Prepared
@@ -29,20 +29,21 @@ class Grpo:
 
     def begin(self) -> None:
         if self.folder.step or self.config.model.lora or self.prepared.tokenizer.tags:  # engines load the base alone
-            self.team.update_engines()
+            self.team.fleet.update()
         self.probe(self.folder.step)
 
-    def train(self, step: int, tokens_before: int) -> Metrics:
-        started = time.perf_counter()
-        train = self.config.train
+    def gather(self, step: int) -> None:
+        self._started, train = time.perf_counter(), self.config.train
+        self.team.keep_tokenizer()
         # The engines have version `step` - 1 by now, which is new enough for this many steps.
-        reports = self.team.collect(
-            range(step, min(step + train.max_staleness, train.steps) + 1), self.prompts.for_group
-        )
-        collected = time.perf_counter()
+        steps = range(step, min(step + train.max_staleness, train.steps) + 1)
+        self._reports = self.team.fleet.collect(steps, self.prompts.for_group)
+
+    def train(self, step: int, tokens_before: int) -> Metrics:
+        started, reports, collected = self._started, self._reports, time.perf_counter()
         result = self.team.train_step(step)
         trained = time.perf_counter()
-        self.team.update_engines()
+        self.team.fleet.update()
         ended = time.perf_counter()
 
         self.display.reward_errors(reports)
@@ -52,7 +53,7 @@ class Grpo:
             "step": step,
             **summarise(reports, self.config.max_reward),
             **result.metrics,
-            "refilled_groups": len(reports) - train.groups_per_step,
+            "refilled_groups": len(reports) - self.config.train.groups_per_step,
             "skipped": result.skipped,
             "num_tokens": tokens_before + sum(report.tokens for report in reports),
             "sampled_tokens": sampled,
@@ -67,17 +68,18 @@ class Grpo:
         # The step itself measures the gap, but only on the groups that it trains and for all engines at once.
         if step == self.folder.step + 1 or step % self.config.guard.probe_every == 0 or not metrics["trained_tokens"]:
             metrics |= self.probe(step)
+        metrics["dead_signal"] = int(self.guard.is_dead(metrics))
         self.display.grpo_step(metrics)
         return metrics
 
     def probe(self, step: int) -> Metrics:
-        gaps = self.team.probe(self.prompts.for_probe(step))
-        return {f"sampling/probe_logp_difference/{name}": max(gap[name] for gap in gaps) for name in ("mean", "max")}
+        gaps = self.team.fleet.probe(self.prompts.for_probe(step))
+        return {f"sampling/probe_logp_difference/{n}": max(gap[n] for gap in gaps) for n in ("mean", "max") if gaps}
 
     def evaluate(self, step: int) -> Metrics:
         self.display.doing("evaluating")
         tasks = self.prompts.for_evaluation(step, self.config.eval.show)
-        reports = self.team.evaluate(tasks)
+        reports = self.team.fleet.evaluate(tasks)
         summary = logged_by_rewards(reports) | summarise(reports, self.config.max_reward)
         examples = [
             {"prompt": task.row.prompt, "completion": report.answers[0].text, "reward": report.rewards[0]}

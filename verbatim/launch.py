@@ -1,15 +1,24 @@
-"""Starts or resumes a training run."""
+"""Starts or resumes a training run, and takes it back to its last checkpoint when the learner is lost."""
 
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from common.config import Command, Config
+from common.errors import DamagedError, LostError
 from common.source import Source
-from verbatim import cluster, startup
+from verbatim import cluster, startup, stopping, trackers
 from verbatim.display import Display
 from verbatim.exporter import Exporter
+from verbatim.restarts import Restarts
 from verbatim.run_folder import RunFolder
 from verbatim.signal_guard import SignalGuard
+
+if TYPE_CHECKING:
+    from verbatim.team import Team
+
+WHOLE_RUN = "the run"
 
 
 def launch(config: Config, config_folder: Path, command: Command) -> RunFolder:
@@ -17,6 +26,7 @@ def launch(config: Config, config_folder: Path, command: Command) -> RunFolder:
     source = Source.of(config.model)
     config = config.model_copy(update={"model": source.continued()})
     inputs = startup.read_inputs(config, config_folder, command, startup.known_tags([config.model]))
+    trackers.require_installed(config.metrics)
 
     with ExitStack() as stack:
         folder = stack.enter_context(closing(RunFolder(config, command)))
@@ -26,47 +36,81 @@ def launch(config: Config, config_folder: Path, command: Command) -> RunFolder:
                 SignalGuard(config, folder, inputs.rewards, display).at_end()
             display.say(f"{folder.path} has finished {folder.step} steps. Raise train.steps to go on.")
             return folder
-        exporter = stack.enter_context(closing(Exporter(config.metrics)))
+        restarts = Restarts(config.run.max_restarts, display)
+        exporter = stack.enter_context(Exporter(config, restarts.counts))
 
         display.doing("starting Ray")
         is_our_own = stack.enter_context(cluster.connected())
-        team = stack.enter_context(startup.placed(config, command, not is_our_own, display))
-        prepared = startup.prepare(team, config, inputs, folder.stored_tokenizer(), display)
-        tokenizer = prepared.tokenizer
+        from verbatim.placement import reserved  # these need Ray, which a finished run does not wait for
+        from verbatim.team import Team
 
+        stack.enter_context(stopping.on_signals())  # after Ray has put its own handlers in
+        display.doing("reserving resources")
+        slots = stack.enter_context(reserved(config, command, not is_our_own))
+        while True:
+            began_after = folder.step
+            try:
+                with closing(Team(config, slots, restarts)) as team:
+                    _Attempt(config, command, source, inputs, folder, display, exporter).run(team)
+                display.say(f"weights: {folder.last_checkpoint}")
+                return folder
+            except LostError as error:
+                if folder.rewind() > began_after:
+                    restarts.forgive([WHOLE_RUN])
+                restarts.allow("run", WHOLE_RUN, error, f"All actors start again, after step {folder.step}")
+                slots.wait_until_placed()
+            except DamagedError as error:
+                if not (place := folder.set_aside(error.folder)):
+                    raise DamagedError(f"{error}. Restore it from a copy", error.folder) from None
+                display.warn(f"{error}\nIt was moved to {place}, and the run goes back to step {folder.step}")
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    config: Config
+    command: Command
+    source: Source
+    inputs: startup.Inputs
+    folder: RunFolder
+    display: Display
+    exporter: Exporter
+
+    def run(self, team: "Team") -> None:
+        from verbatim.grpo_stage import Grpo
+        from verbatim.loop import Stage, run
+        from verbatim.sft_stage import Sft
+
+        config, folder, display = self.config, self.folder, self.display
+        prepared = startup.prepare(team, config, self.inputs, folder.stored_tokenizer(), display)
+        team.require_shared_folder()
         display.doing("loading the model")
-        folder.store_tokenizer(tokenizer)
+        folder.store_tokenizer(prepared.tokenizer)
         warnings, engine = team.load_models(prepared.max_length, folder.step)
         folder.begin()
         if not folder.step:
             team.begin()
-
-        device = team.slots.learners[0].hardware.device
-        display.say(f"run       {folder.path}" + (f", resumed after step {folder.step}" if folder.step else ""))
-        display.say(
-            f"model     {config.model.name}" + (f", an adapter on {source.base.name}" if source.adapter else "")
-        )
-        display.say(
-            f"tokenizer {tokenizer.fingerprint[:16]}" + ", with " * bool(tokenizer.tags) + " ".join(tokenizer.tags)
-        )
-        ranks = f"{config.train.ranks} ranks on " * (config.train.ranks > 1)
-        display.say(f"learner   {ranks}{device}, {config.model.compute_dtype(device)}, {len(prepared.train)} rows")
-        if engine:
-            display.say(f"rollouts  {config.rollout.actors} x {engine} on {team.slots.rollouts[0].hardware.device}")
-        if exporter.url:
-            display.say(f"metrics   {exporter.url}")
+        self._introduce(team, prepared, engine)
         for warning in warnings:
             display.warn(warning)
 
-        from verbatim.grpo_stage import Grpo  # these need Ray, which a finished run does not wait for
-        from verbatim.loop import Stage, run
-        from verbatim.sft_stage import Sft
-
         stage: Stage
-        if command == "sft":
+        if self.command == "sft":
             stage = Sft(config, prepared, team, folder, display)
         else:
-            stage = Grpo(config, prepared, team, folder, display, SignalGuard(config, folder, inputs.rewards, display))
-        run(stage, config, team, folder, exporter)
-        display.say(f"weights: {folder.last_checkpoint}")
-        return folder
+            guard = SignalGuard(config, folder, self.inputs.rewards, display)
+            stage = Grpo(config, prepared, team, folder, display, guard)
+        with trackers.opened(config, folder.step, display) as sinks:
+            run(stage, config, team, folder, display, [self.exporter.publish, *sinks])
+
+    def _introduce(self, team: "Team", prepared: startup.Prepared, engine: str | None) -> None:
+        config, folder, say, tokenizer = self.config, self.folder, self.display.say, prepared.tokenizer
+        device, ranks = team.slots.learners[0].hardware.device, config.train.ranks
+        say(f"run       {folder.path}" + (f", resumed after step {folder.step}" if folder.step else ""))
+        say(f"model     {config.model.name}" + f", an adapter on {self.source.base.name}" * bool(self.source.adapter))
+        say(f"tokenizer {tokenizer.fingerprint[:16]}" + ", with " * bool(tokenizer.tags) + " ".join(tokenizer.tags))
+        place = f"{ranks} ranks on " * (ranks > 1) + device
+        say(f"learner   {place}, {config.model.compute_dtype(device)}, {len(prepared.train)} rows")
+        if engine:
+            say(f"rollouts  {config.rollout.actors} x {engine} on {team.slots.rollouts[0].hardware.device}")
+        if self.exporter.url:
+            say(f"metrics   {self.exporter.url}")

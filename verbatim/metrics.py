@@ -54,6 +54,8 @@ def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metri
         values = [value for report in reports for value in report.reward_values[name]]
         metrics[f"rewards/{name}/mean"] = _of(fmean, values)
         metrics[f"rewards/{name}/std"] = _of(stdev, values, least=2)
+        within = (_of(variance, report.reward_values[name], least=2) for report in reports)
+        metrics[f"rewards/{name}/variance_within_groups"] = _of(fmean, within)
         metrics[f"rewards/{name}/errors"] = sum(failed == name for report in reports for failed, _ in report.errors)
     return metrics
 

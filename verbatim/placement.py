@@ -1,7 +1,8 @@
 """Decides what the learner and each rollout actor reserve, and reserves all of it or none."""
 
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from common.config import Command, Config, Request
 from common.errors import RunError
 from common.hardware import Hardware
+from verbatim import stopping
 
 Bundle = dict[str, float]
 
@@ -26,6 +28,7 @@ class Slot:
 class Slots:
     learners: list[Slot]  # by rank; an evaluation has none
     rollouts: list[Slot]  # and SFT has none of these
+    wait_until_placed: Callable[[], None]  # Ray places a dead node's part again, once there is room
 
 
 def bundles(config: Config, command: Command, cpus: float, gpus: float) -> tuple[list[Bundle], list[Bundle]]:
@@ -52,10 +55,17 @@ def reserved(config: Config, command: Command, can_grow: bool) -> Iterator[Slots
     total = ray.cluster_resources()
     learners, rollouts = bundles(config, command, total.get("CPU", 0), total.get("GPU", 0))
     group = placement_group(learners + rollouts)
+    timeout = config.resources.timeout_s if can_grow else min(config.resources.timeout_s, 10)
+
+    def wait_until_placed() -> None:
+        deadline = time.monotonic() + timeout
+        while not group.wait(1):
+            stopping.check()
+            if time.monotonic() > deadline:
+                raise RunError(_shortfall(learners, rollouts, timeout))
+
     try:
-        timeout = config.resources.timeout_s if can_grow else min(config.resources.timeout_s, 10)
-        if not group.wait(timeout):
-            raise RunError(_shortfall(learners, rollouts, timeout))
+        wait_until_placed()
         nodes = [node for _, node in sorted(placement_group_table(group)["bundles_to_node_id"].items())]
         cores = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
         slots = []
@@ -68,7 +78,7 @@ def reserved(config: Config, command: Command, can_grow: bool) -> Iterator[Slots
             strategy = PlacementGroupSchedulingStrategy(group, index)
             options = {"num_cpus": bundle["CPU"], "num_gpus": gpus, "scheduling_strategy": strategy}
             slots.append(Slot(options, Hardware("cuda" if gpus else "cpu", threads, gpus)))
-        yield Slots(slots[: len(learners)], slots[len(learners) :])
+        yield Slots(slots[: len(learners)], slots[len(learners) :], wait_until_placed)
     finally:
         remove_placement_group(group)
 

@@ -4,8 +4,10 @@ import fcntl
 import json
 import os
 import shutil
+import time
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import yaml
 from common import frozen
 from common.config import Command, Config
 from common.errors import InputError, RunError
-from common.files import write_atomically
+from common.files import partial_path, write_atomically
 from common.frozen import FrozenTokenizer
 from common.run_layout import (
     COMPARISONS,
@@ -61,20 +63,44 @@ class RunFolder:
             record["step"] != self.step for record in self.evaluations()
         )
 
+    def rewind(self) -> int:
+        """The next attempt starts from the last checkpoint."""
+        self._remove_unfinished()
+        self.step = max(checkpoint_steps(self.path), default=0)
+        return self.step
+
+    def set_aside(self, damaged: Path) -> Path | None:
+        """If it is the checkpoint to resume from, and an earlier one can take its place. Nothing is deleted."""
+        if damaged != checkpoint_path(self.path, self.step) or len(checkpoint_steps(self.path)) < 2:
+            return None
+        place = damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{int(time.time())}"))
+        self.rewind()
+        return place
+
+    def prune(self) -> None:
+        """Called once a new checkpoint is on the disk. Each old one goes whole, under a name that nothing reads."""
+        keep = self._config.run.keep_checkpoints
+        for path in (
+            checkpoint_path(self.path, step) for step in (checkpoint_steps(self.path)[:-keep] if keep else [])
+        ):
+            with suppress(OSError):  # it is tried again after the next one
+                path.rename(partial_path(path))
+        self._remove_unfinished()
+
     def stored_tokenizer(self) -> FrozenTokenizer | None:
         return FrozenTokenizer.read(self.path) if self.step else None
 
     def store_tokenizer(self, tokenizer: FrozenTokenizer) -> None:
         if not self.step:
-            write_atomically(self.path / frozen.FILE_NAME, tokenizer.data)
+            self._write(frozen.FILE_NAME, tokenizer.data)
 
     def begin(self) -> None:
         """Drops the records of steps after the checkpoint, which has loaded by now. Those steps are trained again."""
         settings = yaml.safe_dump(self._config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / "config.yaml", settings.encode())
+        self._write("config.yaml", settings.encode())
         for name in (METRICS, EVALUATIONS):
             kept = [record for record in self._read(name) if self.step and record["step"] <= self.step]
-            write_atomically(self.path / name, "".join(map(_line, kept)).encode())
+            self._write(name, "".join(map(_line, kept)).encode())
         for step in archive_steps(self.path):
             if step > self.step:
                 archive_path(self.path, step).unlink()
@@ -93,6 +119,10 @@ class RunFolder:
     def evaluations(self) -> list[dict[str, Any]]:
         return self._read(EVALUATIONS)
 
+    def _remove_unfinished(self) -> None:
+        for path in self.path.glob("checkpoints/.*.partial"):
+            shutil.rmtree(path, ignore_errors=True)
+
     def _claim(self, command: Command) -> None:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -101,8 +131,10 @@ class RunFolder:
         except OSError as error:  # some network file systems have no locks
             warnings.warn(f"cannot lock {self.path} ({error.strerror}); start no second run in it", stacklevel=1)
         self.step = inspect_folder(self._config, command)
+        self._remove_unfinished()  # before anything is written, as they may be what filled the disk
         if not (self.step or archive_steps(self.path)):  # new, or an attempt that has nothing to lose
-            write_marker(self._config, command)
+            with self._writing():
+                write_marker(self._config, command)
 
     def _read(self, name: str) -> list[dict[str, Any]]:
         path = self.path / name
@@ -113,14 +145,22 @@ class RunFolder:
         except ValueError as error:
             raise InputError(f"{path} has a line that is not JSON ({error}); mend or remove that line") from None
 
+    def _write(self, name: str, data: bytes) -> None:
+        with self._writing():
+            write_atomically(self.path / name, data)
+
     def _append(self, name: str, record: dict[str, Any]) -> None:
+        with self._writing(), (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(_line(record))
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            with (self.path / name).open("a", encoding="utf-8") as file:
-                file.write(_line(record))
-                file.flush()
-                os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
+            yield
         except OSError as error:
-            raise RunError(f"cannot write {self.path / name}: {error.strerror}") from None
+            raise RunError(f"cannot write in {self.path}: {error.strerror}") from None
 
 
 def inspect_folder(config: Config, command: Command) -> int:

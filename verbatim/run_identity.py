@@ -17,6 +17,7 @@ FORMAT = 1
 FREE_SETTINGS = (
     *("scoring.", "eval.", "guard.", "resources.", "metrics.", "rollout.vllm"),
     *("run.dir", "run.checkpoint_every", "run.timeout_s", "episode.timeout_s", "episode.max_reward", "data.eval"),
+    *("run.keep_checkpoints", "run.max_restarts"),
     *("model.base", "model.dtype", "model.trust_remote_code"),
     *("rollout.engine", "rollout.actors", "rollout.max_sequences", "rollout.cache_gb"),
     *(

@@ -17,7 +17,7 @@ from verbatim.team import Team
 ROWS_FOR_TAGS = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sft:
     config: Config
     prepared: Prepared
@@ -28,14 +28,16 @@ class Sft:
     def begin(self) -> None:
         """There is no engine to bring up to date."""
 
-    def train(self, step: int, tokens_before: int) -> Metrics:
-        started = time.perf_counter()
+    def gather(self, step: int) -> None:
+        self._started = time.perf_counter()
         prompts = Prompts(self.config, self.prepared.train, [])
         groups = [GroupId(step, slot) for slot in range(self.config.train.groups_per_step)]
         self.team.demonstrate({group: prompts.row(group) for group in groups})
+
+    def train(self, step: int, tokens_before: int) -> Metrics:
         metrics: Metrics = {"step": step} | self.team.train_step(step).metrics
         metrics["num_tokens"] += tokens_before
-        metrics["step_time"] = time.perf_counter() - started
+        metrics["step_time"] = time.perf_counter() - self._started
         self.display.sft_step(metrics, self.prepared.tokenizer.tags)
         return metrics
 

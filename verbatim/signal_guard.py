@@ -14,12 +14,21 @@ from verbatim.run_folder import RunFolder
 
 MAX_SKIPPED_IN_A_ROW = 5
 SOLVED_SHARE = 0.9  # of completions at the declared maximum
+KEPT = (
+    "step",
+    "skipped",
+    "grad_norm",
+    "reward",
+    "reward_variance_within_groups",
+    "frac_reward_max",
+    "completions/frac_identical_groups",
+)
 
 
 class SignalGuard:
     def __init__(self, config: Config, folder: RunFolder, rewards: Mapping[str, UserCode], printer: Printer) -> None:
         self._config, self._folder, self._rewards, self._printer = config, folder, rewards, printer
-        self._history = folder.metrics()
+        self._history = list(map(_brief, folder.metrics()))
         self._errors: Counter[tuple[str, str]] = Counter()
         self._skipped = 0
         self._has_spoken = False  # about the present flat stretch
@@ -28,8 +37,14 @@ class SignalGuard:
         self._errors.update(error for report in reports for error in report.errors)
         self._errors = Counter(dict(self._errors.most_common(100)))
 
+    def is_dead(self, metrics: Metrics) -> bool:
+        """Whether this step, which it has not seen yet, ends a whole window with no signal on an unsolved task."""
+        size = self._config.guard.dead_signal_steps
+        window = [*self._history[-size:], metrics][-size:]
+        return len(window) == size and not any(map(_has_signal, window)) and not self._is_solved(window)
+
     def after_step(self, metrics: Metrics) -> None:
-        self._history.append(metrics)
+        self._history.append(_brief(metrics))
         self._skipped = self._skipped + 1 if metrics["skipped"] else 0
         if self._skipped == MAX_SKIPPED_IN_A_ROW:
             raise RunError(self._diagnosis(f"{self._skipped} steps in a row trained nothing: {metrics['skipped']}"))
@@ -90,6 +105,10 @@ class SignalGuard:
 
         steps = [metrics["step"] for metrics in self._history[-self._config.guard.dead_signal_steps :]]
         return "\n".join([headline, *diagnose(self._config, steps, self._rewards, self._errors)])
+
+
+def _brief(step: Metrics) -> Metrics:
+    return {name: step[name] for name in KEPT if name in step}
 
 
 def _has_signal(step: Metrics) -> bool:

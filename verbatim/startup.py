@@ -19,8 +19,9 @@ from common.data import PromptRow, read_rows
 from common.errors import InputError
 from common.frozen import FrozenTokenizer
 from common.source import Source
-from verbatim import cluster
+from verbatim import cluster, stopping
 from verbatim.printer import Printer
+from verbatim.restarts import Restarts
 
 if TYPE_CHECKING:
     from verbatim.team import Team
@@ -90,7 +91,12 @@ def placed(config: Config, command: Command, can_grow: bool, printer: Printer) -
     from verbatim.team import Team
 
     printer.doing("reserving resources")
-    with reserved(config, command, can_grow) as slots, closing(Team(config, slots)) as team:
+    restarts = Restarts(config.run.max_restarts, printer)
+    with (
+        stopping.on_signals(),
+        reserved(config, command, can_grow) as slots,
+        closing(Team(config, slots, restarts)) as team,
+    ):
         yield team
 
 

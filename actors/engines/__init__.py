@@ -65,6 +65,9 @@ class Engine(Protocol):
         Open requests go on, from a cache that is computed anew with these weights.
         """
 
+    async def until_dead(self) -> None:
+        """Returns if a process of the engine's dies."""
+
     def close(self) -> None: ...
 
 

@@ -66,6 +66,9 @@ class TorchEngine:
     async def load(self, folder: Path, version: int) -> None:
         await self._compute(self._load, folder, version)
 
+    async def until_dead(self) -> None:
+        await asyncio.Event().wait()  # it has no process of its own
+
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 

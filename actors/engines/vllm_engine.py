@@ -2,9 +2,11 @@
 
 import asyncio
 import dataclasses
+import os
 import tempfile
 import uuid
-from contextlib import aclosing
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -19,7 +21,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from actors.engines import EngineSettings, Request, Sample
 from common.adapters import ROWS_FILE
-from common.errors import InputError, RunError
+from common.errors import InputError, LostError, RunError
 from common.hardware import GB
 from common.hub import read_model_config
 from common.vocabulary_files import write_grown
@@ -54,9 +56,14 @@ class VllmEngine:
 
     async def generate(self, request: Request) -> list[Sample]:
         # A request for each sample, as `n` would give them consecutive seeds. The prefix cache shares the prompt.
-        return await asyncio.gather(*(self._sample(request, seed) for seed in request.seeds))
+        with self._alive():
+            return await asyncio.gather(*(self._sample(request, seed) for seed in request.seeds))
 
     async def load(self, folder: Path, version: int) -> None:
+        with self._alive():
+            await self._load(folder, version)
+
+    async def _load(self, folder: Path, version: int) -> None:
         await self.pause()
         if self._settings.model.lora:
             name, path = f"policy-{version}", str(folder)
@@ -88,9 +95,24 @@ class VllmEngine:
         """A step of vLLM's own weight transfer, which the learner leads."""
         await getattr(self._llm, method)(*arguments)
 
+    async def until_dead(self) -> None:
+        with suppress(LostError), self._alive():
+            await self._llm.collective_rpc("end_with", args=(os.getpid(),))
+        while not self._llm.errored:
+            await asyncio.sleep(1)
+
     def close(self) -> None:
         self._llm.shutdown()
         self._grown.cleanup()
+
+    @contextmanager
+    def _alive(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            if self._llm.errored:
+                raise LostError("vLLM's engine died; if it said why, that is above") from None
+            raise
 
     async def _sample(self, request: Request, seed: int) -> Sample:
         stop_ids = self._settings.stop_ids

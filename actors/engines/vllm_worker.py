@@ -1,8 +1,13 @@
 """Methods that vLLM mixes into its worker process."""
 
+import os
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
+import psutil  # vLLM depends on it
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -10,6 +15,18 @@ from common.adapters import rows_for_engine
 
 
 class WorkerExtension:
+    def end_with(self, pid: int) -> None:
+        """If its actor is killed, this process would otherwise keep the GPU from the replacement."""
+        actor = psutil.Process(pid)
+
+        def watch() -> None:
+            with suppress(psutil.NoSuchProcess):
+                while actor.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(1)
+            os._exit(1)
+
+        threading.Thread(target=watch, daemon=True).start()
+
     def unused_adapter_layers(self, adapter_id: int) -> list[str]:
         """vLLM accepts an adapter whose layer names match nothing in its model, and ignores those layers."""
         manager = cast(Any, self).model_runner.lora_manager._adapter_manager

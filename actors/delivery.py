@@ -1,0 +1,17 @@
+"""Hands a group to the learner, through the object store."""
+
+from typing import Any
+
+import pyarrow as pa
+import ray
+from ray.exceptions import RayActorError
+
+from common.errors import LearnerLostError
+
+
+async def push(learner: Any, table: pa.Table) -> None:
+    reference = ray.put(table)  # held until the learner answers, as an object dies with its last reference
+    try:
+        await learner.push.remote(reference)
+    except RayActorError:
+        raise LearnerLostError("the learner was lost") from None

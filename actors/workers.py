@@ -1,0 +1,25 @@
+"""Starts a process for users' code, on its rollout actor's node."""
+
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from common.errors import InputError
+
+TRIES = 3  # one death may be chance
+
+
+async def start_worker(worker_class: Any, what: str, *setup: Any, **options: Any) -> tuple[Any, Any]:
+    """The worker, and what its `load` returned."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    for _ in range(TRIES):
+        worker = worker_class.options(num_cpus=0, scheduling_strategy=here, **options).remote()
+        try:
+            return worker, await worker.load.remote(*setup)
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayActorError:
+            ray.kill(worker)
+    raise InputError(f"a process died {TRIES} times while it imported the {what}")

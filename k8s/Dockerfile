@@ -1,0 +1,29 @@
+# From the checkout's root:
+#   docker build -f k8s/Dockerfile -t verbatim:gpu .
+#   docker build -f k8s/Dockerfile -t verbatim:cpu --build-arg FLAVOUR=cpu .
+FROM python:3.11.13-slim-bookworm
+
+# Triton compiles with gcc, and KubeRay's health checks call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/* \
+ && useradd --create-home --uid 1000 verbatim
+
+WORKDIR /app
+COPY pyproject.toml constraints.txt ./
+ARG FLAVOUR=gpu
+# vLLM pins its own torch, and the CUDA libraries come with that. It may also hold the other two back.
+RUN pip install --no-cache-dir --constraint constraints.txt uv \
+ && if [ "$FLAVOUR" = cpu ]; then \
+      set -- --torch-backend cpu --constraint constraints.txt; \
+    else \
+      grep -Ev '^(torch|transformers|huggingface_hub)==' constraints.txt > /tmp/constraints.txt; \
+      set -- --constraint /tmp/constraints.txt vllm==0.35.0 transformers==5.19.0; \
+    fi \
+ && uv pip install --system --no-cache --compile-bytecode --requirement pyproject.toml --extra tensorboard --extra wandb "$@"
+
+COPY . .
+RUN pip install --no-cache-dir --no-deps .
+
+# Where some clusters mount the GPU driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+USER 1000:1000
+WORKDIR /home/verbatim

@@ -1,0 +1,12 @@
+# It needs the Prometheus Operator. Without that, remove ../../monitoring from the overlay.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [podmonitor.yaml, rules.yaml]
+labels:
+  - pairs: {release: prometheus}  # what your Prometheus selects monitors and rules by
+configMapGenerator:
+  - name: verbatim-dashboard
+    files: [verbatim.json=dashboard.json]
+    options:
+      disableNameSuffixHash: true
+      labels: {grafana_dashboard: "1"}  # what Grafana's sidecar looks for

@@ -1,0 +1,201 @@
+"""Kills a run's processes and nodes at seeded moments, and checks that it ends as if nothing had happened.
+
+Run it with no network: .ci/isolated .venv/bin/python -m tests.faults --kills 32
+"""
+
+import argparse
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import closing, suppress
+
+import psutil
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+from safetensors.torch import load_file
+
+from common.config_file import load_config
+from common.frozen import FrozenTokenizer
+from common.run_layout import archive_path, archive_steps, checkpoint_path, checkpoint_steps
+from common.trajectory import from_table
+from learner.trainer import Trainer
+from tests.conftest import make_project
+from tests.nodes import Nodes
+from tests.tiny import make_model
+
+TITLES = {
+    "rollout": "ray::RolloutActor",
+    "reward": "ray::RewardWorker",
+    "tokenizer": "ray::TokenizerActor",
+    "learner": "ray::LearnerActor",
+    "engine": "VLLM::EngineCore",
+}
+VICTIMS = ("rollout", "reward", "tokenizer", "learner", "rollout", "driver", "node", "head")
+MOMENTS = ("a step", "a save", "a weight update", "recovery")
+HANG_S = 400
+
+
+class Trial:
+    """A head that runs the driver alone, and nodes for the actors."""
+
+    def __init__(self, nodes, seed, workers, settings):
+        self.nodes, self.random, self.workers = nodes, random.Random(seed), workers
+        self.model = make_model(nodes.shared / "model")
+        self.project, self.run = make_project(nodes.shared / "project", self.model), nodes.shared / "run"
+        # All weights, so that an update takes long enough to be hit.
+        self.settings = [f"run.dir={self.run}", "model.lora=null", "train.lr=1e-4", "eval.every=7", *settings]
+        self.settings += ["run.checkpoint_every=3", "run.max_restarts=5", "train.steps=100000"]
+        self.settings += ["resources={learner: {cpus: 0.5}, rollout: {cpus: 0.5}}"]
+        self.log = nodes.shared / "log"
+        self.start_cluster()
+
+    def start_cluster(self):
+        self.nodes.start_head(cpus=0)
+        for _ in range(self.workers):
+            self.nodes.add(cpus=1)
+        self.start_driver()
+
+    def start_driver(self, *overrides):
+        with self.log.open("a") as log:
+            command = [sys.executable, "-um", "verbatim", "train", self.project, *self.settings, *overrides]
+            self.driver = subprocess.Popen(command, env=self.nodes.environment, cwd="/", stdout=log, stderr=log)
+
+    def until(self, what, condition, pause=0.1):
+        deadline = time.monotonic() + HANG_S
+        while not (found := condition()):
+            assert self.driver.poll() is None, f"the run ended with status {self.driver.returncode} before {what}"
+            assert time.monotonic() < deadline, f"the run hung before {what}"
+            time.sleep(pause)
+        return found
+
+    def make_progress(self):
+        """Three more steps, as one or two may have been under way."""
+
+        def lines():
+            return self.log.read_text().count("/100000 ")
+
+        before = lines()
+        self.until("its next steps", lambda: lines() >= before + 3)
+
+    def processes(self, victim):
+        found = []
+        for process in (child for node in self.nodes.processes for child in psutil.Process(node.pid).children(True)):
+            with suppress(psutil.Error):
+                if " ".join(process.cmdline()).startswith(TITLES[victim]):
+                    found.append(process)
+        return sorted(found, key=lambda process: process.pid)
+
+    def kill(self, victim, moment):
+        if moment == "recovery":  # from the kill before
+            time.sleep(self.random.uniform(1, 12))
+        else:
+            self.make_progress()
+        choice, nodes = self.random.random(), list(self.nodes.processes)
+        if victim in TITLES:
+            candidates = self.until(f"it had a {victim}", lambda: self.processes(victim))
+            doomed = [candidates[int(choice * len(candidates))]]
+        else:
+            nodes = {"driver": [], "head": nodes, "node": [nodes[1 + int(choice * self.workers)]]}[victim]
+            doomed = [psutil.Process(self.driver.pid)] * (victim != "node")
+            doomed += [member for node in nodes[:1] for member in self.nodes.family(node)]
+        signs = {
+            "a save": (self.run, "checkpoints/.step-*/model*"),
+            "a weight update": (self.nodes.base, "*/verbatim-rollout-*/tmp*"),
+        }
+        if moment in signs:
+            folder, pattern = signs[moment]
+            left = self.listed(folder, pattern)
+            self.until(moment, lambda: self.listed(folder, pattern) - left, pause=0.001)
+        elif moment == "a step":
+            time.sleep(self.random.uniform(0, 1))
+        for process in doomed:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+        # What KubeRay would do: a new pod for a lost worker, and a new cluster for a failed job.
+        if victim in ("driver", "head"):
+            self.driver.wait()
+        if victim in ("node", "head"):
+            for node in nodes:
+                self.nodes.kill(node)
+        {"driver": self.start_driver, "head": self.start_cluster, "node": lambda: self.nodes.add(cpus=1)}.get(
+            victim, int
+        )()
+
+    def listed(self, folder, pattern):
+        with suppress(OSError):  # a folder may go while it is read
+            return set(folder.glob(pattern))
+        return set()
+
+    def finish(self):
+        """SIGTERM must save every step that was logged. The run then ends by itself."""
+        self.make_progress()
+        self.driver.send_signal(signal.SIGTERM)
+        assert self.driver.wait(HANG_S) == 143
+        logged = len((self.run / "metrics.jsonl").read_text().splitlines())
+        assert checkpoint_steps(self.run)[-1] == logged
+        self.start_driver(f"train.steps={logged + 2}")
+        assert self.driver.wait(HANG_S) == 0
+        return logged + 2
+
+    def verify(self, steps):
+        """The archive has each planned group once, and training on it once gives the run's last weights."""
+        config, frozen = load_config(self.project, self.settings), FrozenTokenizer.read(self.run)
+        metrics = [json.loads(line) for line in (self.run / "metrics.jsonl").read_text().splitlines()]
+        assert archive_steps(self.run) == [record["step"] for record in metrics] == list(range(1, steps + 1))
+        assert len(checkpoint_steps(self.run)) == len(list((self.run / "checkpoints").iterdir())) == 3
+        trainer = Trainer(config, frozen, "cpu", 64)
+        start = torch.cat([weight.detach().flatten() for weight in trainer.policy.model.parameters()])
+        for record in metrics:
+            table = pq.read_table(archive_path(self.run, record["step"]))
+            planned = [f"{record['step']}-{slot}-0" for slot in range(config.train.groups_per_step)]
+            assert Counter(table["group_id"].to_pylist()) == dict.fromkeys(planned, config.rollout.group_size)
+            assert abs(pc.mean(table["reward"]).as_py() - record["reward"]) < 1e-9
+            trainer.step([from_table(table.filter(pc.equal(table["group_id"], name)), frozen) for name in planned])
+        saved = load_file(checkpoint_path(self.run, steps) / "model.safetensors")
+        pairs = [
+            (weight.detach().flatten(), saved[name].flatten())
+            for name, weight in trainer.policy.model.named_parameters()
+        ]
+        replayed, found = map(torch.cat, zip(*pairs, strict=True))
+        off = float((replayed - found).norm() / (found - start).norm())
+        assert off < 0.1 / steps, f"the replay is off by {off:.1e} of the distance trained, more than rounding"
+        return off
+
+
+def play(seed, kills, workers, settings):
+    """`kills` are pairs of a victim and a moment."""
+    with closing(Nodes()) as nodes:
+        trial = Trial(nodes, seed, workers, settings)
+        try:
+            for number, (victim, moment) in enumerate(kills, 1):
+                trial.kill(victim, moment)
+                print(f"{number}: killed the {victim} during {moment}", flush=True)
+            steps = trial.finish()
+            print(f"{steps} steps, each group once; a replay of the archive is off by {trial.verify(steps):.1e}")
+        except BaseException:
+            print(trial.log.read_text()[-8000:])
+            raise
+        finally:
+            trial.driver.kill()
+        return trial.log.read_text()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kills", type=int, default=32, help="32 has every victim at every moment")
+    parser.add_argument("settings", nargs="*", default=["train.ranks=2", "rollout.actors=2", "train.max_staleness=1"])
+    options = parser.parse_args()
+    pairs = [(victim, moment) for victim in VICTIMS for moment in MOMENTS] * (options.kills // 32 + 1)
+    random.Random(options.seed).shuffle(pairs := pairs[: max(32, options.kills)])
+    play(options.seed, pairs[: options.kills], 2, options.settings)
+
+
+if __name__ == "__main__":
+    main()
