@@ -67,6 +67,7 @@ def time_verbatim(folder, steps, new_tokens, engine):
             "model": {"name": f"{folder}/model", "dtype": "float32", "lora": {"rank": RANK, "alpha": ALPHA}},
             "data": {"train": f"{folder}/train.jsonl"},
             "rewards": [f"{__file__}:distinct"],
+            "scoring": {"workers": 1},
             "rollout": {"engine": engine, "group_size": SAMPLES, "max_tokens": new_tokens, "actors": actors},
             "train": {
                 "steps": steps + 1,
