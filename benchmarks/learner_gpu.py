@@ -22,6 +22,7 @@ from learner.trainer import Trainer
 
 SHAPE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
 SHAPE |= {"head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
+ON_A_CPU = "No GPU: these times say nothing about one, and a peak is the whole process's."
 RANK, IDS = 16, 151669
 
 
@@ -89,7 +90,7 @@ def main():
     if options["device"] == "cuda" and not torch.cuda.is_available():
         raise SystemExit("there is no GPU")
     describe_machine("torch", "transformers", "peft")
-    print(torch.cuda.get_device_name() if options["device"] == "cuda" else "no GPU", options)
+    print(torch.cuda.get_device_name() if options["device"] == "cuda" else ON_A_CPU, options)
     with tempfile.TemporaryDirectory() as folder:
         config = AutoConfig.for_model("qwen3", num_hidden_layers=options["layers"], **SHAPE)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

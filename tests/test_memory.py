@@ -78,7 +78,9 @@ def test_a_4b_model_with_lora_at_4096_tokens_plans_to_fit_in_24_gb(four_billion)
 
 def test_a_gpu_that_is_too_small_is_refused_unless_the_cache_is_given(four_billion):
     plan = Plan.of(four_billion, "cuda", 4096)
-    with pytest.raises(InputError, match=r"share a GPU of 16\.0 GB, and need about 2\d"):
+    with pytest.raises(
+        InputError, match=r"share a GPU of 16\.0 GB, and need about 2\d.*weights alone do not fit: give each a GPU"
+    ):
         plan.shared(four_billion.rollout, 0.5, 0.5, 16 * GB)
     assert plan.shared(four_billion.changed(rollout={"cache_gb": 1}).rollout, 0.5, 0.5, 16 * GB).cache_gb == 1
 
@@ -95,4 +97,4 @@ def test_check_plans_for_a_gpu_that_is_not_here(project, model_folder, tmp_path,
     )
     shown = capsys.readouterr().out
     assert "0.5 GPU each" in shown
-    assert "one takes 24.0 GB of 24.0 GB" in shown
+    assert "the learner with an engine takes 24.0 GB of 24.0 GB" in shown

@@ -6,7 +6,7 @@ from common.config import Config, RolloutConfig
 from common.errors import InputError
 from common.hardware import GB
 from common.hub import read_model_config
-from common.models import cached_values_per_token
+from common.models import attention_shape, cached_values_per_token
 from common.source import Source
 from learner.memory import Estimate, Size, estimate
 
@@ -33,6 +33,8 @@ class Plan:
         source, rollout, train = Source.of(config.model), config.rollout, config.train
         size = Size.of(read_model_config(source.base), source.continued(), device)
         value, workers, text = size.value_bytes, rollout.tensor_parallel, size.config
+        if (heads := attention_shape(text)[0]) % workers:
+            raise InputError(f"rollout.tensor_parallel: {workers} does not divide the model's {heads} attention heads")
         episodes = train.groups_per_step * rollout.group_size * (train.max_staleness + 1)
         sequences = min(rollout.max_sequences, -(-episodes // rollout.actors))
         token = cached_values_per_token(text) * value // workers
@@ -49,6 +51,21 @@ class Plan:
     def learner_total(self) -> float:
         return self.learner.state + SLACK * self.learner.activations + self.overhead
 
+    def advice(self, who: str, gpu: float) -> str:
+        """What would help `who`, which names the learner, an engine or both."""
+        learners, engines = "learner" in who, "engine" in who
+        weights = learners * (self.learner.state + self.overhead) + engines * (self.engine + self.overhead)
+        if weights < gpu:
+            keys = ["train.micro_batch_tokens"] * learners + ["rollout.cache_gb"] * engines
+            return f"Lower {', '.join(keys)} or the longest sequence"
+        ways = ["use LoRA"] * (learners and self.size.trained == self.size.weights)
+        ways += (
+            ["give each a GPU"]
+            if learners and engines
+            else [f"raise {'train.ranks' if learners else 'rollout.tensor_parallel'}"]
+        )
+        return f"The weights alone do not fit: {', or '.join(ways)}"
+
     def cache_beside(self, learners: int, engines: int, gpu: float) -> float:
         """For each of so many engines on a GPU of this size. It raises if there is no room for one sequence."""
         fixed = learners * self.learner_total + engines * (self.engine + self.overhead)
@@ -56,8 +73,8 @@ class Plan:
         if fixed + engines * least > gpu:
             raise InputError(
                 f"{'the learner and ' * learners}{engines} engine(s) share a GPU of {gpu / GB:.1f} GB, and need about "
-                f"{(fixed + engines * least) / GB:.1f} GB. Lower train.micro_batch_tokens or rollout.max_tokens, use "
-                "LoRA, or give them more GPUs. To try regardless, set rollout.cache_gb"
+                f"{(fixed + engines * least) / GB:.1f} GB. {self.advice('the learner with an engine', gpu)}. "
+                "To try regardless, set rollout.cache_gb"
             )
         return min(SLACK * self.full_cache, (gpu - fixed) / engines)
 

@@ -3,6 +3,7 @@
 import ray
 
 from common.config import Command, Config
+from common.errors import InputError
 from common.hardware import GB
 from verbatim.memory_plan import Plan
 from verbatim.placement import amounts, bundles
@@ -17,49 +18,48 @@ def fits_here(config: Config, command: Command) -> bool:
 
 
 def describe_resources(printer: Printer, config: Config, command: Command, max_length: int, gpu: float | None) -> None:
-    """Given a GPU's size on a machine that has none, it plans for one such GPU."""
+    """Given a GPU's size on a machine that has none, it plans for such GPUs. It raises if they are too small."""
     total = ray.cluster_resources()
     learners, rollouts = bundles(config, command, total.get("CPU", 0), total.get("GPU", 1 if gpu else 0))
     actors = f"; {len(rollouts)} rollout actor(s), {amounts(rollouts[0])} each" if rollouts else ""
+    printer.say(f"placement  {len(learners)} learner rank(s), {amounts(learners[0])} each{actors}")
     printer.say(
-        f"placement  {len(learners)} learner rank(s), {amounts(learners[0])} each{actors}. "
-        f"Here there are {amounts(total)}"
+        f"  here      there are {amounts(total)}" + ", so it needs a larger cluster" * (not fits_here(config, command))
     )
-    if not fits_here(config, command):
-        printer.warn("the run does not fit here, and needs a larger cluster")
 
     learner_share, engine_share = (side[0].get("GPU", 0) if side else 0 for side in (learners, rollouts))
     plan = Plan.of(config, "cuda" if learner_share or engine_share else "cpu", max_length)
+    size, learner = plan.size, plan.learner
     printer.say(
-        f"memory     estimated for {plan.size.weights / 1e6:,.0f}M weights, {plan.size.trained / 1e6:,.1f}M trained, "
-        f"and sequences of {max_length:,} tokens"
+        f"memory     estimated for {size.weights / 1e6:,.1f}M weights, of which {size.trained / 1e6:,.1f}M train"
     )
     printer.say(
-        f"  learner   {_gb(plan.learner_total)} for each rank: {_gb(plan.learner.state)} of weights and optimiser, and "
-        f"{_gb(plan.learner.activations)} of activations"
+        f"  learner   {_gb(plan.learner_total)} a rank: {_gb(learner.state)} weights and optimiser, "
+        f"{_gb(learner.activations)} for {max(config.train.micro_batch_tokens, max_length):,} tokens at once, "
+        f"{_gb(plan.learner_total - learner.peak)} overhead"
     )
-    if gpu and learner_share and plan.learner_total > gpu:
-        printer.warn(f"that is more than a GPU's {_gb(gpu)}. Lower train.micro_batch_tokens, or raise train.ranks")
-    if not rollouts:
-        return
-    printer.say(
-        f"  engine    {_gb(plan.engine + plan.overhead)} on each device, and {_gb(plan.token * max_length)} of "
-        "cache for each sequence of that length"
-    )
-    if not gpu:
-        if engine_share:
-            printer.say("  GPU       of unknown size; to plan for one, set resources.gpu_memory_gb")
-    elif 0 < engine_share < 1:
-        cache = (plan.shared(config.rollout, learner_share, engine_share, gpu).cache_gb or 0) * GB
-        together = plan.learner_total * (learner_share < 1) + plan.engine + plan.overhead + cache
+    needs = {"the learner": plan.learner_total} if learner_share else {}
+    if rollouts:
+        sequence, engine = plan.token * max_length, plan.engine + plan.overhead
         printer.say(
-            f"  shared    a cache of {_gb(cache)} ({cache // plan.token:,.0f} tokens) for each engine; "
-            f"with the learner, one takes {_gb(together)} of {_gb(gpu)}"
+            f"  engine    {_gb(engine)} a device, and a cache of {_gb(sequence)} for each {max_length:,} tokens"
         )
-        if together > gpu * 1.001:
-            printer.warn("that does not fit. Lower rollout.cache_gb, or leave it out to have it planned")
-    elif engine_share and plan.engine + plan.overhead + plan.token * max_length > gpu:
-        printer.warn(f"that is more than a GPU's {_gb(gpu)}. Raise rollout.tensor_parallel")
+        cache = (config.rollout.cache_gb or 0) * GB
+        if gpu and 0 < engine_share < 1:
+            cache = (plan.shared(config.rollout, learner_share, engine_share, gpu).cache_gb or 0) * GB
+            enough = ", which is all that a step needs" * (cache >= plan.full_cache)
+            printer.say(f"  cache     {_gb(cache)}, or {cache // plan.token:,.0f} tokens{enough}")
+        if engine_share:
+            needs["an engine"] = engine + (cache or sequence)
+        if 0 < engine_share < 1 and learner_share + engine_share <= 1:
+            needs = {" with ".join(needs): sum(needs.values())}
+    if needs and not gpu:
+        printer.say("  GPU       of unknown size; to plan for one, set resources.gpu_memory_gb")
+    for who, need in needs.items():
+        if gpu and need > gpu * 1.001:
+            raise InputError(f"{who} needs about {_gb(need)}, and a GPU has {_gb(gpu)}. {plan.advice(who, gpu)}")
+        if gpu:
+            printer.say(f"  fits      {who} takes {_gb(need)} of {_gb(gpu)}")
 
 
 def _gb(size: float) -> str:
