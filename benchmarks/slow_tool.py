@@ -4,10 +4,12 @@ import asyncio
 import random
 from collections import Counter
 
+import verbatim
+
 STARTED = Counter()
 
 
-class SlowTool:
+class SlowTool(verbatim.Environment):
     def reset(self, name, **row):
         STARTED[name] += 1
         self._random = random.Random(f"{name}/{STARTED[name]}")  # so a prompt's waits are the same in every run
