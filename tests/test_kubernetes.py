@@ -51,9 +51,9 @@ def kubectl(tmp_path_factory):
 
 
 def rendered(overlay):
-    result = call("kubectl", "kustomize", ROOT / "k8s/overlays" / overlay)
-    assert result.returncode == 0, result.stderr
-    return {document["kind"]: document for document in yaml.safe_load_all(result.stdout)}
+    results = [call("kubectl", "kustomize", ROOT / "k8s" / path) for path in (f"overlays/{overlay}", "monitoring")]
+    assert [result.stderr for result in results] == ["", ""]
+    return {document["kind"]: document for result in results for document in yaml.safe_load_all(result.stdout)}
 
 
 def groups(job):
@@ -90,6 +90,7 @@ def test_the_entrypoint_is_valid_fits_its_pods_and_is_scraped(overlay):
     gpus, ports = 0, {}
     for group in groups(job):
         [container] = group["template"]["spec"]["containers"]
+        assert container["image"] == ("verbatim:cpu" if overlay == "cpu" else "verbatim:gpu")
         limits = container["resources"]["limits"]
         gpus += group.get("replicas", 1) * int(limits.get("nvidia.com/gpu", 0))
         assert (

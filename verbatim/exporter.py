@@ -53,7 +53,7 @@ LABELLED = (
     ("tag_probability", "tag", "tags/{}/probability", "In SFT, the tag's mean probability where it belongs"),
     ("phase_duration_seconds", "phase", "time/{}", "Time of one part of the last step"),
 )
-PHASES = "waiting", "forward_backward", "optimizer", "weight_update", "generation", "rewards"
+PHASES = "waiting", "learner", "forward_backward", "optimizer", "weight_update", "generation", "rewards"
 MOST_TAGS = 100
 CAUSES: dict[type[BaseException], str] = {GapError: "logprob_gap", FingerprintError: "fingerprint"}
 

@@ -53,8 +53,8 @@ def explained(who: str, peers: Calls | None = None) -> Iterator[None]:
         cause: BaseException = error
         while isinstance(cause, RayTaskError):
             cause = cause.cause
-        if isinstance(cause, LostError):
-            raise type(cause)(f"{who}: {cause}") from None
+        if type(cause) is LostError:
+            raise LostError(f"{who}: {cause}") from None
         if isinstance(cause, VerbatimError):
             raise cause from None
         if isinstance(cause, OutOfMemoryError):
@@ -89,4 +89,6 @@ def _has_died(reference: Any) -> bool:
 def _why(error: BaseException) -> str:
     if isinstance(error, ObjectLostError):
         return "what it needed had been on a process or node that died"
-    return "its node died" if re.search("node (has )?died", str(error)) else "its process died, or cannot be reached"
+    place = re.search(r"\bip: (\S+)", str(error))
+    cause = "its node died" if re.search("node (has )?died", str(error)) else "its process died, or cannot be reached"
+    return cause + (f" (node {place[1]})" if place else "")

@@ -1,4 +1,4 @@
-# It needs the Prometheus Operator. Without that, remove ../../monitoring from the overlay.
+# It needs the Prometheus Operator. Applied once, it serves every job in the namespace.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [podmonitor.yaml, rules.yaml]

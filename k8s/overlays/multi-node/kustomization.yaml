@@ -1,7 +1,9 @@
 # All weights of a 14B model, on two nodes of eight 80 GB GPUs: eight for the learner, and two engines of four.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../../base, ../../monitoring]
+resources: [../../base]
+images:
+  - {name: verbatim, newName: verbatim, newTag: gpu}  # your registry, and a new tag for each build
 patches:
   - target: {kind: RayJob}
     patch: |-
@@ -14,7 +16,6 @@ patches:
           train.groups_per_step=64 train.max_staleness=1 train.ranks=8 rollout.actors=2 rollout.tensor_parallel=4
           resources.learner.gpus=1 resources.rollout.gpus=1 resources.timeout_s=1800
           metrics.host=0.0.0.0 metrics.port=9464 metrics.linger_s=45
-      - {op: replace, path: /spec/rayClusterSpec/headGroupSpec/template/spec/containers/0/image, value: "verbatim:gpu"}
       # The workers are the head's pod with GPUs, so they have its image, volume, user and secrets.
       - op: add
         path: /spec/rayClusterSpec/workerGroupSpecs

@@ -1,7 +1,9 @@
 # A 4B model with LoRA. The learner and vLLM share one GPU of 24 GB or more.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../../base, ../../monitoring]
+resources: [../../base]
+images:
+  - {name: verbatim, newName: verbatim, newTag: gpu}  # your registry, and a new tag for each build
 patches:
   - target: {kind: RayJob}
     patch: |-
@@ -13,7 +15,6 @@ patches:
           model.name=Qwen/Qwen3-4B train.lr=2e-5 train.gradient_checkpointing=true
           resources.learner.gpus=0.5 resources.rollout.gpus=0.5
           metrics.host=0.0.0.0 metrics.port=9464 metrics.linger_s=45
-      - {op: replace, path: /spec/rayClusterSpec/headGroupSpec/template/spec/containers/0/image, value: "verbatim:gpu"}
       - op: replace
         path: /spec/rayClusterSpec/headGroupSpec/template/spec/containers/0/resources
         value:
