@@ -15,7 +15,9 @@ async def start_worker(worker_class: Any, what: str, *setup: Any, **options: Any
     """The worker, and what its `load` returned."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     for _ in range(TRIES):
-        worker = worker_class.options(num_cpus=0, scheduling_strategy=here, **options).remote()
+        worker = worker_class.options(
+            num_cpus=0, scheduling_strategy=here, enable_task_events=False, **options
+        ).remote()
         try:
             return worker, await worker.load.remote(*setup)
         except RayTaskError as error:

@@ -53,7 +53,7 @@ def main():
                         memory = process.memory_info()
                         sizes[name_of(process)][fifth].append((memory.rss - memory.shared) / 1e6)
                 sizes["the object store"][fifth].append(store_mb(nodes))
-            time.sleep(8)
+            time.sleep(15)
         assert driver.returncode == 0
     print("median MB in each fifth of the run")
     for name, fifths in sorted(sizes.items()):

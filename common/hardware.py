@@ -1,6 +1,7 @@
 """The device and the threads that an actor was given, and how its process makes use of them."""
 
 import ctypes
+import os
 import platform
 import resource
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ class Hardware:
         """Called on the thread that will compute."""
         if not self.threads:
             return
+        # oneDNN keeps a kernel for each length that it has seen, and by default 1,024 of them: 400 MB.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "128")
         import torch  # here, so that the run loop does not load it
 
         torch.set_num_threads(self.threads)

@@ -20,7 +20,8 @@ Calls = Mapping[str, Any]  # object references, by who was called
 
 
 def spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> Any:
-    return actor_class.options(**options).remote(*arguments)
+    # Ray's head would keep a record of each call, and grow with every step.
+    return actor_class.options(**options, enable_task_events=False).remote(*arguments)
 
 
 def each(actors: Actors, method: str, *arguments: Any, first: Sequence[Any] = ()) -> dict[str, Any]:
