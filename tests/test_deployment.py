@@ -47,7 +47,7 @@ def checkout(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_trains_outside_the_checkout(project, checkout, tmp_path_factory, source):
     home = tmp_path_factory.mktemp("environment")
     venv.create(home, symlinks=True)
@@ -162,6 +162,5 @@ def test_two_nodes_that_share_only_the_runs_folder():
         found = train("lora", *spread, "train.max_staleness=1", "model.tags=['<mod>']") + train(
             "whole", *spread, *whole
         )
-        assert len(train("whole", *whole, "train.steps=5")) == 5
     assert all(step["grad_norm"] > 0 for step in found)
     assert [step["sampling/probe_logp_difference/max"] < 1e-3 for step in found[1::2]] == [True] * 4

@@ -279,7 +279,7 @@ def test_the_earliest_steps_requests_get_room_first(model_folder, frozen, tmp_pa
 
 @VLLM
 @pytest.mark.usefixtures("make_pair")
-@pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "all-weights"])
+@pytest.mark.parametrize("lora", [{"rank": 4}, pytest.param(None, marks=pytest.mark.slow)], ids=["lora", "all-weights"])
 def test_vllm_with_tensor_parallelism_takes_updates_and_tag_rows(model_folder, tmp_path, lora):
     folder = model_folder(spare=0, intermediate_size=128)
     frozen = freeze(ModelConfig(name=str(folder), tags=TAGS))

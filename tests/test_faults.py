@@ -172,7 +172,7 @@ def test_a_short_fault_script():
 
 @pytest.mark.vllm
 @pytest.mark.usefixtures("ray_cluster")
-def test_a_dead_vllm_engine_is_replaced(project, monkeypatch, capsys):
+def test_reward_rises_on_vllm_though_its_engine_dies(project, monkeypatch, capsys):
     def kill_the_engine(team):
         [actor] = team.fleet.actors.values()
         children = psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))).children()
@@ -181,8 +181,11 @@ def test_a_dead_vllm_engine_is_replaced(project, monkeypatch, capsys):
 
     after(monkeypatch, "train_step", {2: kill_the_engine})
     result = verbatim.train(
-        project, [*SETTINGS, "train.steps=8", "rollout.engine=vllm", "train.max_staleness=1", "guard.probe_every=4"]
+        project, ["train.steps=16", "rollout.engine=auto", "train.max_staleness=1", "guard.probe_every=4"]
     )
-    assert "It is being replaced" in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "1 x vllm" in shown
+    assert "It is being replaced" in shown
+    assert result.evaluations[-1]["eval_reward"] > result.evaluations[0]["eval_reward"] + 0.1
     assert result.metrics[-1]["sampling/probe_logp_difference/max"] < 1e-3
     assert max(step["staleness/max"] for step in result.metrics) == 1

@@ -59,12 +59,6 @@ def test_reward_rises(finished):
     assert [step["step"] for step in result.metrics if "sampling/probe_logp_difference/max" in step] == [1, 10]
 
 
-@pytest.mark.vllm
-def test_reward_rises_on_vllm(project, capsys):
-    assert_learned(verbatim.train(project, ["train.steps=16", "rollout.engine=auto", "guard.probe_every=1"]))
-    assert "1 x vllm" in capsys.readouterr().out
-
-
 def test_the_archive_holds_what_was_trained_and_what_rewards_saw(finished):
     _, result = finished
     tokenizer = verbatim.load_tokenizer(result.dir)

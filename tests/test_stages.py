@@ -144,8 +144,8 @@ def test_an_always_zero_reward_stops_the_run_with_the_diagnosis(project):
     ("name", "architecture", "traits", "text"),
     [
         ("qwen3-4b", "qwen3", {"tie_word_embeddings": True}, {}),
-        ("llama-3.2-3b", "llama", {"spare": 0}, {"bos": True}),
-        ("phi-4-mini", "longrope", {"tie_word_embeddings": True}, {}),
+        pytest.param("llama-3.2-3b", "llama", {"spare": 0}, {"bos": True}, marks=pytest.mark.slow),
+        pytest.param("phi-4-mini", "longrope", {"tie_word_embeddings": True}, {}, marks=pytest.mark.slow),
         ("minitron-4b", "nemotron", {"spare": 0}, {"bos": True, "template": None}),
     ],
 )
