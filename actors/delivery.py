@@ -6,7 +6,7 @@ import pyarrow as pa
 import ray
 from ray.exceptions import RayActorError
 
-from common.errors import LearnerLostError
+from common.errors import PeerLostError
 
 
 async def push(learner: Any, table: pa.Table) -> None:
@@ -14,4 +14,4 @@ async def push(learner: Any, table: pa.Table) -> None:
     try:
         await learner.push.remote(reference)
     except RayActorError:
-        raise LearnerLostError("the learner was lost") from None
+        raise PeerLostError("the learner was lost") from None

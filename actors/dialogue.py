@@ -12,7 +12,6 @@ from common.config import EpisodeConfig
 from common.conversation import Conversation, Turn
 from common.data import PromptRow
 from common.parsing import Parsed, Parser
-from common.shield import shield_of
 from common.template import Message, RenderError, tool_call, tool_reply
 from common.tokenizer import Tokenizer
 
@@ -21,10 +20,27 @@ CUT = "\n[cut: the rest was too long]"
 Sampler = Callable[[Sequence[int], int, int], Awaitable[Sample]]  # the context, the turn's number, the room left
 
 
+@dataclass(frozen=True)
+class Exchange:
+    """What came of one turn, from which a conversation in any template can go on."""
+
+    message: Message
+    replies: Sequence[Message]
+    history: Sequence[Message] | None
+
+    def continues(self, conversation: Conversation, ids: Sequence[int]) -> None:
+        if self.history:
+            conversation.restart([*self.history, *self.replies])
+        else:
+            conversation.extend(ids, self.message, self.replies)
+
+
 @dataclass
 class Played:
     turns: list[Turn] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)  # what followed the prompt, as rewards see it
+    appended: str = ""  # to the prompt, by the environment
+    exchanges: list[Exchange] = field(default_factory=list)
     finish_reason: str = "stop"
     calls: int = 0
     tool_errors: list[str] = field(default_factory=list)
@@ -74,11 +90,9 @@ class Dialogue:
                 played.finish_reason = "max_turns" if played.finish_reason == "stop" else played.finish_reason
                 break
             replies = [self._bounded(reply, played) for reply in step.reply or [] if isinstance(reply, dict)]
+            played.exchanges.append(Exchange(parsed.message, replies, step.history))
             try:
-                if step.history:
-                    conversation.restart([*step.history, *replies])
-                else:
-                    conversation.extend(answer.token_ids, parsed.message, replies)
+                played.exchanges[-1].continues(conversation, answer.token_ids)
             except RenderError as error:
                 played.earn(Failure("", f"the chat template refuses the reply: {error}"))
                 break
@@ -95,7 +109,7 @@ class Dialogue:
     async def _open(self, row: PromptRow, session: Session, played: Played) -> Conversation:
         """If the environment fails here, the episode is one unscored turn, so that its group is still whole."""
         assert not isinstance(row.prompt, str)
-        tokenizer, shield, prompt = self.tokenizer, shield_of(self.tokenizer), row.prompt
+        tokenizer, prompt = self.tokenizer, row.prompt
         text = None
         if self.tools.toolkit.environments:
             # As in TRL, the column that chose the environment is not passed to it.
@@ -106,12 +120,12 @@ class Dialogue:
         if isinstance(text, Failure):
             played.earn(text)
         elif text:
-            last = prompt[-1] | {"content": prompt[-1].get("content", "") + shield.hide(text)}
-            conversation = Conversation(tokenizer, shield, [*prompt[:-1], last], row.tools, self.config.history)
+            conversation = Conversation(tokenizer, prompt, row.tools, self.config.history, text)
             if len(conversation.context) < self.max_length:
+                played.appended = text
                 return conversation
             played.earn(Failure("", "the text from reset leaves no room for an answer; raise episode.max_tokens"))
-        return Conversation(tokenizer, shield, prompt, row.tools, self.config.history)
+        return Conversation(tokenizer, prompt, row.tools, self.config.history)
 
     async def _respond(self, parsed: Parsed, session: Session, played: Played) -> Step:
         if calls := [tool_call("unknown", {}, 0)] if parsed.error else parsed.message.get("tool_calls"):

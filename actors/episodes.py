@@ -2,15 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
+from typing import TypeVar
 
 from actors.dialogue import Dialogue, Played
 from actors.engines import Engine, Request, Sample
+from actors.grading import Grader
 from actors.reward_pool import RewardPool
 from actors.reward_worker import COPIES, Call, Score
-from actors.tasks import Answer, GroupReport, GroupTask, ToolUse
+from actors.tasks import Answer, Distance, GroupReport, GroupTask, ToolUse
 from common.chat import prompt_ids
 from common.config import ENVIRONMENT, Config
 from common.conversation import Turn, to_rows
@@ -21,6 +24,8 @@ from common.trajectory import Episode, Group, Row
 
 EPISODES_FOR_DRIFT = 2  # of each group
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True)
 class Player:
@@ -29,6 +34,7 @@ class Player:
     engine: Engine
     rewards: RewardPool
     dialogue: Dialogue | None = None
+    grader: Grader | None = None
 
     async def sample(self, task: GroupTask) -> tuple[list[int], list[Sample]]:
         prompt = prompt_ids(self.tokenizer, task.row)
@@ -40,8 +46,9 @@ class Player:
         played_at = time.perf_counter()
         columns = _reward_columns(task, plays)
         calls = [Call(reward.name, columns, task.state) for reward in self.config.rewards]
-        outcomes = await asyncio.gather(*map(self.rewards.score, calls))
-        scored_at = time.perf_counter()
+        (outcomes, rewards_s), (distance, teacher_s) = await asyncio.gather(
+            _timed(asyncio.gather(*map(self.rewards.score, calls))), _timed(self._grade(task, plays))
+        )
         episodes, errors = [], []
         for index, played in enumerate(plays):
             scores = {call.reward: outcome.scores[index] for call, outcome in zip(calls, outcomes, strict=True)}
@@ -72,9 +79,20 @@ class Player:
             tool_use=_tool_use(plays, episodes) if self.dialogue else None,
             answers=list(map(_answer, plays, episodes)) if task.wants_answers else [],
             generation_s=played_at - started,
-            rewards_s=scored_at - played_at,
+            rewards_s=rewards_s,
+            teacher_s=teacher_s,
+            distance=distance,
+            distinct_bigrams=[share for played in plays if (share := _distinct_bigrams(played)) is not None],
         )
         return Group(task.id, task.row.id, tuple(episodes)), report
+
+    async def _grade(self, task: GroupTask, plays: Sequence[Played]) -> Distance | None:
+        if not self.grader:
+            return None
+        distance = await self.grader.grade(task.row, plays)
+        # Any other samples, and their logprobs, are not those of the student's own distribution.
+        is_plain = (task.temperature, task.top_p, task.top_k) == (1, 1, None)
+        return distance if is_plain else replace(distance, bytes=0, nats=0)
 
     async def _play_all(self, task: GroupTask) -> list[Played]:
         if self.dialogue:
@@ -102,6 +120,16 @@ class Player:
         # A token has at least one byte. The margin covers a first token that decodes differently out of context.
         tail = self.tokenizer.text(ids[-(max(len(stop.encode()) for stop in stops) + 4) :])
         return any(stop in tail for stop in stops)
+
+
+async def _timed(work: Awaitable[Result]) -> tuple[Result, float]:
+    started = time.perf_counter()
+    return await work, time.perf_counter() - started
+
+
+def _distinct_bigrams(played: Played) -> float | None:
+    words = " ".join(message["content"] for message in played.messages if message["role"] == "assistant").split()
+    return len(set(pairwise(words))) / (len(words) - 1) if len(words) > 1 else None
 
 
 def to_row(prompt: Sequence[int], sample: Sample) -> Row:

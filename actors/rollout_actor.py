@@ -1,7 +1,6 @@
 """A rollout actor: an engine and its reward workers, pushing finished groups to the learner."""
 
 import asyncio
-import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -12,10 +11,12 @@ from typing import Any
 import pyarrow as pa
 import ray
 
+from actors import serving
 from actors.delivery import push
 from actors.engines import EngineSettings, create_engine
 from actors.reward_pool import RewardPool
 from actors.tasks import GroupReport, GroupTask
+from actors.teacher_actor import Faculty
 from actors.tool_pool import ToolPool
 from actors.tool_worker import Toolkit
 from actors.user_code import UserCode
@@ -31,25 +32,13 @@ from common.trajectory import Episode, Group, to_table
 class RolloutActor:
     def __init__(self, config: Config, hardware: Hardware, name: str) -> None:
         self._config, self._hardware = config, hardware
-        self._scratch = Path(tempfile.gettempdir(), f"verbatim-rollout-{name}")
-        shutil.rmtree(self._scratch, ignore_errors=True)  # what the actor that this one replaces left
-        self._scratch.mkdir(0o700)
+        self._scratch = serving.new_scratch(f"rollout-{name}")
         self._replaced: list[str] = []  # workers, since the last report
         self._adapter: Path | None = None
         self._arriving: Path | None = None
         self._engine: Any = None
-        # vLLM reads these when it is imported. Its defaults suit a server that has the machine to itself.
-        for variable, value in {
-            "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_LOGGING_LEVEL": "WARNING",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        }.items():
-            os.environ.setdefault(variable, value)
-        if not config.rollout.cache_gb:
-            os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
-        if hardware.threads:
-            os.environ["OMP_NUM_THREADS"] = str(max(1, hardware.threads // config.rollout.tensor_parallel))
+        self._teacher: str | None = None  # its tokenizer's fingerprint
+        serving.prepare_environment(config.rollout, hardware)
 
     async def gpu_bytes(self) -> int:
         return self._hardware.gpu_bytes()
@@ -67,43 +56,42 @@ class RolloutActor:
             *(pool.start() for pool, used in ((self._rewards, rewards), (self._tools, toolkit)) if used)
         )
 
-    async def start(self, tokenizer_actor: Any, learner: Any, max_length: int, rollout: RolloutConfig) -> str:
+    async def start(
+        self,
+        tokenizer_actor: Any,
+        learner: Any,
+        max_length: int,
+        rollout: RolloutConfig,
+        faculty: Faculty | None = None,
+    ) -> str:
         """`rollout` has the cache's size, if that had to be planned. Returns the engine's name."""
         from actors.dialogue import Dialogue  # here, so that the run loop loads no transformers
         from actors.episodes import Player
-        from common.adapters import Adapter
+        from actors.grading import Grader
         from common.parsing import Parser
         from common.tokenizer import Tokenizer
-        from common.weight_files import digest
 
         self._learner = learner
         self._tokenizer = tokenizer = Tokenizer(await tokenizer_actor.frozen.remote())
         config, frozen, source = self._config, tokenizer.frozen, Source.of(self._config.model)
-        adapter = None
-        if not learner:  # nobody will send weights, so the model's own adapter is served
-            source.verify(digest(source.base))
-            adapter = Adapter.read(source, frozen.row_ids) if source.adapter else None
-        self._engine = create_engine(
-            EngineSettings(
-                source.base,
-                rollout,
-                self._hardware,
-                frozen.id_count,
-                tokenizer.stop_ids,
-                max_length,
-                frozen.rows_needed,
-            )
+        settings = EngineSettings(
+            source.base, rollout, self._hardware, frozen.id_count, tokenizer.stop_ids, max_length, frozen.rows_needed
         )
-        self._watch = asyncio.create_task(self._end_with_engine())
-        if adapter:
-            adapter.write_for_engine(self._scratch / "adapter")
-            await self._engine.load(self._scratch / "adapter", 0)
+        if learner:
+            self._engine = create_engine(settings)
+        else:
+            self._engine = await serving.serve_as_it_is(source, settings, frozen, self._scratch)
+        self._watch = asyncio.create_task(serving.end_with(self._engine))
+        grader = None
+        if faculty:
+            teacher = Tokenizer(await tokenizer_actor.frozen.remote("teacher"))
+            grader, self._teacher = Grader(config, tokenizer, teacher, faculty), teacher.frozen.fingerprint
         dialogue = None
         if config.has_turns:
             dialogue = Dialogue(
                 config.episode, tokenizer, Parser(tokenizer), self._tools, max_length, self._copies_environment
             )
-        self._player = Player(config, tokenizer, self._engine, self._rewards, dialogue)
+        self._player = Player(config, tokenizer, self._engine, self._rewards, dialogue, grader)
         return self._engine.name
 
     async def start_over(self, code: tuple[Any, ...], *arguments: Any) -> None:
@@ -116,7 +104,7 @@ class RolloutActor:
         async def deliver(task: GroupTask) -> tuple[GroupId, GroupReport]:
             group, report = await self._player.play(task)
             if not (task.may_refill and report.is_flat):
-                await push(self._learner, self._table(group))
+                await push(self._learner, to_table(group, self._tokenizer.frozen.fingerprint, self._teacher))
             replaced, self._replaced[:] = tuple(self._replaced), []
             return task.id, replace(report, replaced=replaced)
 
@@ -133,7 +121,7 @@ class RolloutActor:
 
         prompt, samples = await self._player.sample(task)
         episodes = tuple(Episode((to_row(prompt, sample),)) for sample in samples)
-        return True, self._table(Group(task.id, task.row.id, episodes))
+        return True, to_table(Group(task.id, task.row.id, episodes), self._tokenizer.frozen.fingerprint)
 
     async def receive(self, bucket: Bucket) -> None:
         """Sampling goes on while the weights gather in a folder on this node, until the engine loads it."""
@@ -161,14 +149,6 @@ class RolloutActor:
         if self._engine:
             self._watch.cancel()
             self._engine.close()
-
-    async def _end_with_engine(self) -> None:
-        """A call into a dead engine may never return. The actor's own death ends them all, and gets it replaced."""
-        await self._engine.until_dead()
-        os._exit(1)
-
-    def _table(self, group: Group) -> pa.Table:
-        return to_table(group, self._tokenizer.frozen.fingerprint)
 
 
 def _append(folder: Path, bucket: Bucket) -> None:

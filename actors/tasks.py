@@ -1,5 +1,6 @@
 """What the run loop asks of a rollout actor, and the small statistics that it gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,19 @@ class ToolUse:
 
 
 @dataclass(frozen=True)
+class Distance:
+    """From the teacher, as sums over a group's tokens."""
+
+    tokens: int = 0
+    masked: int = 0
+    bytes: int = 0  # of the others
+    nats: float = 0  # the sampler's logprobs of those, less the teacher's
+
+    def __add__(self, other: "Distance") -> "Distance":
+        return Distance(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+@dataclass(frozen=True)
 class GroupReport:
     rewards: list[float | None]
     reward_values: dict[str, list[float | None]]
@@ -62,6 +76,9 @@ class GroupReport:
     answers: list[Answer]
     generation_s: float  # with the waits for tools
     rewards_s: float
+    teacher_s: float = 0
+    distance: Distance | None = None
+    distinct_bigrams: Sequence[float] = ()  # their share of each completion's pairs of words, where it has any
     replaced: tuple[str, ...] = ()  # "reward" or "tool", for each worker that its actor has had to replace
 
     @property

@@ -18,7 +18,8 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
 LossName = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
-Command = Literal["train", "sft", "eval"]
+Command = Literal["train", "sft", "distill", "eval"]
+Role = Literal["student", "teacher"]
 History = Literal["buffer", "template"]
 
 ENVIRONMENT = "environment"  # the name of its reward
@@ -130,7 +131,7 @@ class ScoringConfig(Section):
 class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "torch"] = "auto"
     actors: PositiveInt = 1
-    group_size: int = Field(8, ge=2)  # one sample has nothing to be compared with
+    group_size: PositiveInt = 8
     max_tokens: PositiveInt = 256
     temperature: float = Field(1.0, ge=0.01, le=2)  # vLLM refuses a higher one, and silently raises a lower one
     stop: list[Text] = []
@@ -139,6 +140,41 @@ class RolloutConfig(Section):
     tensor_parallel: PositiveInt = 1
     weight_transfer: Literal["object_store", "nccl"] = "object_store"
     vllm: dict[str, Any] = {}
+
+
+class TeacherConfig(Section):
+    name: Text
+    revision: Text | None = None
+    base: Text | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    chat_template: Path | None = None
+    template_options: dict[str, Any] = {}
+    trust_remote_code: bool = False
+    engine: Literal["auto", "vllm", "torch"] = "auto"
+    actors: PositiveInt = 1
+    tensor_parallel: PositiveInt = 1
+    max_tokens: PositiveInt | None = None
+    cache_gb: Positive | None = None
+    vllm: dict[str, Any] = {}
+
+    @property
+    def model(self) -> ModelConfig:
+        return ModelConfig.model_validate(self.model_dump(include=set(ModelConfig.model_fields)))
+
+    @property
+    def rollout(self) -> RolloutConfig:
+        return RolloutConfig.model_validate(self.model_dump(include=RolloutConfig.model_fields.keys() - {"max_tokens"}))
+
+
+class DistillConfig(Section):
+    loss: Literal["reverse_kl", "uld"] = "reverse_kl"
+    weight: Positive = 1.0
+    top_k: PositiveInt = 64
+
+    @property
+    def ranked(self) -> int:
+        """How many of each position's likeliest tokens the loss reads."""
+        return self.top_k if self.loss == "uld" else 0
 
 
 class EpisodeConfig(Section):
@@ -201,6 +237,7 @@ class Request(Section):
 class ResourcesConfig(Section):
     learner: Request = Request()
     rollout: Request = Request()
+    teacher: Request = Request()
     gpu_memory_gb: Positive | None = None
     timeout_s: Positive = 300
 
@@ -234,6 +271,8 @@ class Config(Section):
     rewards: list[RewardConfig] = []
     tools: list[Text] = []
     environment: Text | dict[Text, Text] | None = None
+    teacher: TeacherConfig | None = None
+    distill: DistillConfig = DistillConfig()
     episode: EpisodeConfig = EpisodeConfig()
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig.model_validate({})
@@ -263,6 +302,11 @@ class Config(Section):
     def environments(self) -> dict[str, str]:
         """By the name that rows choose them with. A run's only one has the empty name."""
         return {"": self.environment} if isinstance(self.environment, str) else self.environment or {}
+
+    @property
+    def command(self) -> Command:
+        """The one that trains with these settings."""
+        return "distill" if self.teacher else "train" if self.reward_weights else "sft"
 
     @property
     def has_turns(self) -> bool:
@@ -306,10 +350,11 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _spreads_over_whole_gpus(self) -> Self:
-        resources, rollout = self.resources, self.rollout
+        resources, rollout, teacher = self.resources, self.rollout, self.teacher
         for key, count, side, gpus in (
             ("train.ranks", self.train.ranks, "learner", resources.learner.gpus),
             ("rollout.tensor_parallel", rollout.tensor_parallel, "rollout", resources.rollout.gpus),
+            ("teacher.tensor_parallel", teacher.tensor_parallel if teacher else 1, "teacher", resources.teacher.gpus),
         ):
             if count > 1 and gpus not in (None, 0, 1):
                 raise ValueError(f"{key} is {count}, and each of those needs a whole GPU: set resources.{side}.gpus: 1")
@@ -322,6 +367,14 @@ class Config(Section):
         if rollout.weight_transfer == "nccl" and {resources.learner.gpus, resources.rollout.gpus} - {None, 1}:
             raise ValueError("rollout.weight_transfer: nccl needs whole GPUs for the learner and for the engines")
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _samples_for_the_teacher(cls, values: Any) -> Any:
+        """The held-out KL is an expectation over the student's own distribution."""
+        if isinstance(values, dict) and values.get("teacher") and isinstance(values.get("eval", {}), dict):
+            return values | {"eval": {"temperature": 1} | values.get("eval", {})}
+        return values
 
     @model_validator(mode="after")
     def _has_something_to_evaluate(self) -> Self:

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, get_args
 
@@ -49,16 +50,8 @@ def load_config(
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError("\n".join(_explain(fault, places) for fault in error.errors())) from None
-    if command in ("train", "eval") and not config.reward_weights:
-        other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
-        raise InputError(
-            f"{_place(('rewards',), places)}: rewards: `verbatim {command}` needs one, or an environment{other}"
-        )
-    if command == "sft" and config.rewards:
-        raise InputError(
-            f"{_place(('rewards',), places)}: rewards: `verbatim sft` uses none. For GRPO use `verbatim train`; "
-            "for SFT on this config's data, add rewards=[] and another run.dir"
-        )
+    for key, fault in _faults_for(command, config):
+        raise InputError(f"{_place(key, places)}: {_dotted(key)}: {fault}")
 
     def locate(key: Key, path: str | Path) -> Path:
         # The shell completes a path from the current folder, so an override is looked for there first.
@@ -90,13 +83,14 @@ def load_config(
         ("data", "train"),
         ("model", "chat_template"),
         ("model", "response_template"),
+        ("teacher", "chat_template"),
     ]:
-        if values[section].get(name) is not None:
+        if (values.get(section) or {}).get(name) is not None:
             key = ("data", "eval") if (command, name) == ("eval", "train") else (section, name)
             values[section][name] = require(key, values[section][name])
-    for name in ("name", "base"):
-        if values["model"].get(name):
-            values["model"][name] = model(("model", name), values["model"][name])
+    for section, name in product(("model", "teacher"), ("name", "base")):
+        if (values.get(section) or {}).get(name):
+            values[section][name] = model((section, name), values[section][name])
     if config.eval.models:
         values["eval"]["models"] = [model(("eval", "models", i), name) for i, name in enumerate(config.eval.models)]
     for index, reward in enumerate(values.get("rewards", [])):
@@ -106,6 +100,27 @@ def load_config(
         values["environment"] = environments.get("", environments)
     values["run"]["dir"] = config.run.dir.expanduser()
     return Config.model_validate(values)
+
+
+def _faults_for(command: Command | None, config: Config) -> Iterator[tuple[Key, str]]:
+    command = command or config.command
+    if command == "distill" and not config.teacher:
+        yield ("teacher",), "`verbatim distill` needs one, such as teacher: {name: MODEL}"
+    if command in ("train", "sft") and config.teacher:
+        yield ("teacher",), f"`verbatim {command}` uses none; run `verbatim distill`, or add teacher=null"
+    if command in ("train", "eval") and config.command == "sft":
+        other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
+        yield ("rewards",), f"`verbatim {command}` needs one, or an environment{other}"
+    if command == "sft" and config.rewards:
+        yield (
+            ("rewards",),
+            "`verbatim sft` uses none. For GRPO use `verbatim train`; for SFT on this config's data, add rewards=[] "
+            "and another run.dir",
+        )
+    if command in ("train", "distill") and config.reward_weights and config.rollout.group_size == 1:
+        yield ("rollout", "group_size"), "rewards are compared within a group, so it must be at least 2"
+    if command == "distill" and config.train.max_refills and not config.reward_weights:
+        yield ("train", "max_refills"), "it replaces groups whose rewards are equal, and this run has no rewards"
 
 
 def could_be_on_hub(name: str) -> bool:

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
 
 from common.config import History
 from common.overlap import shared
-from common.shield import NONCE, Shield
+from common.shield import NONCE, shield_of
 from common.template import Message, RenderError, Schema, tool_call
 from common.tokenizer import Tokenizer
-from common.trajectory import Row
+from common.trajectory import Grades, Row
 
 MARK = NONCE[::-1]
 
@@ -24,6 +24,7 @@ class Turn:
     ids: Sequence[int]
     logprobs: Sequence[float] | None = None  # None if the turn was written and not sampled
     versions: Sequence[int] | None = None
+    teacher: Grades | None = None
 
 
 def to_rows(turns: Sequence[Turn]) -> tuple[Row, ...]:
@@ -44,7 +45,13 @@ def _row(turns: Sequence[Turn]) -> Row:
     for turn in turns:
         span = slice(len(turn.context), len(turn.context) + len(turn.ids))
         mask[span], logprobs[span], versions[span] = 1, turn.logprobs or 0, turn.versions or -1
-    return Row(ids, mask) if turns[0].logprobs is None else Row(ids, mask, logprobs, versions)
+    if turns[0].logprobs is None:
+        return Row(ids, mask)
+    if not (grades := [turn.teacher for turn in turns if turn.teacher]):
+        return Row(ids, mask, logprobs, versions)
+    chunks, scores = np.zeros_like(ids), np.zeros_like(logprobs)
+    chunks[mask == 1], scores[mask == 1], ranked = map(np.concatenate, zip(*map(astuple, grades), strict=True))
+    return Row(ids, mask, logprobs, versions, Grades(chunks, scores, ranked))
 
 
 class Conversation:
@@ -53,12 +60,16 @@ class Conversation:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        shield: Shield,
         messages: Sequence[Message],
         tools: Sequence[Schema],
         history: History,
+        appended: str = "",
     ) -> None:
-        self._tokenizer, self._shield, self._tools, self._history = tokenizer, shield, tools, history
+        """`appended` is an environment's text, which continues the last message."""
+        self._tokenizer, self._shield, self._tools, self._history = tokenizer, shield_of(tokenizer), tools, history
+        if appended:
+            last = messages[-1] | {"content": messages[-1].get("content", "") + self._shield.hide(appended)}
+            messages = [*messages[:-1], last]
         self._known: list[tuple[str, list[int]]] = []  # earlier texts with their IDs, for a rewrite to keep
         self.context: list[int] = []
         self._start(list(messages))

@@ -8,7 +8,6 @@ from common.conversation import MARK, Conversation, Turn, to_rows
 from common.data import PromptRow
 from common.errors import InputError
 from common.overlap import shared
-from common.shield import shield_of
 from common.template import Message, RenderError
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode
@@ -24,7 +23,7 @@ def demonstration(tokenizer: Tokenizer, row: PromptRow, history: History = "buff
     places = [index for index in range(len(row.prompt), len(messages)) if messages[index]["role"] == "assistant"]
     answers = [_answer(tokenizer, row, messages[: index + 1]) for index in places]
     try:
-        conversation = Conversation(tokenizer, shield_of(tokenizer), messages[: places[0]], row.tools, history)
+        conversation = Conversation(tokenizer, messages[: places[0]], row.tools, history)
         turns = [Turn(conversation.context, answers[0])]
         for before, index, answer in zip(places, places[1:], answers[1:], strict=False):
             conversation.extend(turns[-1].ids, messages[before], messages[before + 1 : index])

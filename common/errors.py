@@ -29,8 +29,8 @@ class LostError(RunError):
     """A process died. A new one may do better."""
 
 
-class LearnerLostError(LostError):
-    """Raised by an actor that could not reach the learner, so that the blame does not fall on itself."""
+class PeerLostError(LostError):
+    """Raised by an actor that could not reach the learner or the teacher, so that the blame does not fall on itself."""
 
 
 class DamagedError(InputError):

@@ -1,7 +1,7 @@
 """What `model.name` stands for: whole weights, an adapter and its base, or a run's last checkpoint."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class Source:
         path = fetch(self.model, frozen.FILE_NAME)
         return FrozenTokenizer.read(path.parent) if path else None
 
-    def verify(self, base_digest: str) -> None:
+    def verify(self, base_digest: str | None) -> None:
         """If this is one of our checkpoints: that it is whole, and that its adapter was trained on this base."""
         folder = Path(self.model.name)
         if not ((folder / manifest.FILE_NAME).exists() and (folder / frozen.FILE_NAME).exists()):
@@ -63,6 +63,11 @@ class Source:
         saved = Manifest.verified(folder, lambda name: not name.endswith(OPTIMIZER_SUFFIX))
         if self.adapter and base_digest != saved.base_model:
             raise InputError(f"{folder} was trained on other weights than {self.base.name} has now")
+
+    def served(self) -> ModelConfig:
+        """The settings that serve it as it is: with its own adapter or none, and with no tags added."""
+        own = self.model.model_copy(update={"tags": [], "lora": LoraConfig.model_validate({})})
+        return replace(self, model=own).continued() if self.adapter else own.model_copy(update={"lora": None})
 
     def continued(self) -> ModelConfig:
         """The settings of a stage that starts here. It trains the adapter on, so it has no say in its shape."""

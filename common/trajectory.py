@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ TOKEN_COLUMNS = {
     "logprobs": pa.float32(),
     "policy_versions": pa.int32(),
 }
+TEACHER_COLUMNS = {"teacher_chunks": pa.int32(), "teacher_logprobs": pa.float32(), "teacher_ranked": pa.float32()}
 SCHEMA = pa.schema(
     {name: pa.list_(kind) for name, kind in TOKEN_COLUMNS.items()}
     | {
@@ -36,6 +37,15 @@ SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
+class Grades:
+    """What a teacher made of some tokens. A chunk is a run of them that covers the same bytes as a run of its own."""
+
+    chunks: np.ndarray  # each token's place in its chunk, from 1; 0 if it is in none
+    logprobs: np.ndarray  # the whole chunk's on its first token, and 0 on all others
+    ranked: np.ndarray  # [chunks, k + 1], flattened: its k highest probabilities, then the rest. Empty unless for ULD
+
+
+@dataclass(frozen=True)
 class Row:
     """Entry i of each array describes token i."""
 
@@ -44,6 +54,7 @@ class Row:
     # None in SFT, where the tokens were written and not sampled.
     logprobs: np.ndarray | None = None
     policy_versions: np.ndarray | None = None
+    teacher: Grades | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,10 @@ class Episode:
     def sampled_tokens(self) -> int:
         return sum(int(row.loss_mask.sum()) for row in self.rows)
 
+    @property
+    def chunks(self) -> int:
+        return sum(int((row.teacher.chunks == 1).sum()) for row in self.rows if row.teacher)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -68,9 +83,11 @@ class Group:
     episodes: tuple[Episode, ...]
 
 
-def to_table(group: Group, fingerprint: str) -> pa.Table:
+def to_table(group: Group, fingerprint: str, teacher: str | None = None) -> pa.Table:
+    """`teacher` is the fingerprint of the teacher's tokenizer, if the rows have its grades."""
     entries = [
         {name: getattr(row, name) for name in TOKEN_COLUMNS}
+        | {f"teacher_{name}": value for name, value in (vars(row.teacher) if row.teacher else {}).items()}
         | {f"rewards/{name}": value for name, value in episode.reward_values.items()}
         | {
             "step": group.id.step,
@@ -88,10 +105,12 @@ def to_table(group: Group, fingerprint: str) -> pa.Table:
     ]
     rewards = [pa.field(f"rewards/{name}", pa.float64()) for name in group.episodes[0].reward_values]
     metadata = {"verbatim.format": str(FORMAT), "verbatim.fingerprint": fingerprint}
-    return pa.Table.from_pylist(entries, pa.schema([*SCHEMA, *rewards], metadata))
+    metadata |= {"verbatim.teacher_fingerprint": teacher} if teacher else {}
+    grades = [pa.field(name, pa.list_(kind)) for name, kind in TEACHER_COLUMNS.items() if teacher]
+    return pa.Table.from_pylist(entries, pa.schema([*SCHEMA, *rewards, *grades], metadata))
 
 
-def from_table(table: pa.Table, tokenizer: FrozenTokenizer) -> Group:
+def from_table(table: pa.Table, tokenizer: FrozenTokenizer, teacher: FrozenTokenizer | None = None) -> Group:
     """Validates a group. Its rows are views of the table's buffers."""
     metadata = table.schema.metadata or {}
     version = metadata.get(b"verbatim.format", b"none").decode()
@@ -105,7 +124,11 @@ def from_table(table: pa.Table, tokenizer: FrozenTokenizer) -> Group:
     entries = table.select(["episode_id", "reward", "trainable", "finish_reason"]).to_pylist()
     _require(all(e["reward"] is None or np.isfinite(e["reward"]) for e in entries), "a reward is not finite")
     rows: dict[int, list[Row]] = {}
-    for entry, row in zip(entries, _rows(table, tokenizer.id_count), strict=True):
+    found = _rows(table, tokenizer.id_count)
+    if teacher:
+        teacher.require(metadata.get(b"verbatim.teacher_fingerprint", b"none").decode(), "a batch's teacher")
+        found = [replace(row, teacher=_grades(table, index, row)) for index, row in enumerate(found)]
+    for entry, row in zip(entries, found, strict=True):
         rows.setdefault(entry["episode_id"], []).append(row)
     facts = {entry.pop("episode_id"): entry for entry in entries}
     episodes = tuple(Episode(tuple(rows[key]), **facts[key]) for key in sorted(rows))
@@ -130,6 +153,18 @@ def _rows(table: pa.Table, id_count: int) -> Sequence[Row]:
         _require(((versions >= 0) == mask).all(), "its loss mask is not 1 on exactly the sampled tokens")
     _require(not mask[ends - lengths.to_numpy()].any(), "a row's first token is sampled, with no context")
     return [Row(*parts) for parts in zip(*(np.split(column, ends[:-1]) for column in columns), strict=True)]
+
+
+def _grades(table: pa.Table, index: int, row: Row) -> Grades:
+    cells = [table[name][index].values if name in table.column_names else None for name in TEACHER_COLUMNS]
+    kinds = [None if cell is None or cell.null_count else cell.type for cell in cells]
+    _require(kinds == list(TEACHER_COLUMNS.values()), "it lacks the teacher's scores")
+    chunks, logprobs, ranked = (cell.to_numpy() for cell in cells if cell is not None)
+    _require(len(chunks) == len(logprobs) == len(row.token_ids), "its token columns differ in length")
+    _require(np.isfinite(logprobs).all() and np.isfinite(ranked).all(), "a score of the teacher's is not finite")
+    counts_up = (chunks == 0) | (chunks == 1) | (chunks == np.append(0, chunks[:-1]) + 1)
+    _require(counts_up.all() and not chunks[row.loss_mask == 0].any(), "a chunk is not a run of sampled tokens")
+    return Grades(chunks, logprobs, ranked)
 
 
 def _require(holds: object, otherwise: str) -> None:

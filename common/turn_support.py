@@ -4,29 +4,28 @@ from common.conversation import Conversation
 from common.errors import InputError
 from common.parsing import Parser
 from common.prefixes import TOOL, probes
-from common.shield import shield_of
 from common.template import RenderError
 from common.tokenizer import Tokenizer
 
 
-def require_turns(tokenizer: Tokenizer, tools: bool, user: bool) -> str | None:
-    """Returns a warning, if there is one."""
+def require_turns(tokenizer: Tokenizer, tools: bool, user: bool, section: str = "model") -> str | None:
+    """Returns a warning, if there is one. A teacher's calls are never read, as it writes none."""
     for role in ["tool"] * tools + ["user"] * user:
         probe = probes(tokenizer.template)[role]
         answer, reply = probe.turns[0]
         try:
-            conversation = Conversation(tokenizer, shield_of(tokenizer), probe.opening, probe.tools, "buffer")
+            conversation = Conversation(tokenizer, probe.opening, probe.tools, "buffer")
             conversation.extend(tokenizer.encode("a"), answer, [reply])
         except RenderError as error:
             raise InputError(
-                f"the chat template cannot take a {role}'s reply: {error}. Set model.chat_template"
+                f"the {section}'s chat template cannot take a {role}'s reply: {error}. Set {section}.chat_template"
             ) from None
-    if tools and not Parser(tokenizer).reads_calls:
+    if tools and section == "model" and not Parser(tokenizer).reads_calls:
         raise InputError(
             "tools: the chat template writes no tool calls, or writes them in a form that cannot be read back. "
             "Set model.chat_template to one that does, such as configs/lookup/template.jinja for ChatML models, "
             "or describe the form in model.response_template"
         )
     if tools and TOOL["function"]["name"] not in tokenizer.template.render([{"role": "user", "content": "."}], [TOOL]):
-        return "the chat template does not show the tools to the model, so the prompts must describe them"
+        return f"the {section}'s chat template does not show it the tools, so the prompts must describe them"
     return None

@@ -68,7 +68,10 @@ class LearnerActor:
             ranks.join(self._meeting or Meeting(*address), device, config.run.timeout_s)
         resume = checkpoint_path(config.run.dir, step) if step else None
         self._trainer = Trainer(config, self._tokenizer, device, max_length, resume, supervised, ranks)
-        self._inbox = Inbox(self._tokenizer, config.train.groups_per_step, step + 1, config.train.max_staleness)
+        teacher = ray.get(tokenizer_actor.frozen.remote("teacher")) if config.teacher else None
+        self._inbox = Inbox(
+            self._tokenizer, config.train.groups_per_step, step + 1, config.train.max_staleness, teacher
+        )
         self._hardware.release_memory()
         return self._trainer.warnings
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 from common.attention import Layer, PackedLayout, Segment
+from common.distribution import Distribution
 from common.models import attention_shape
-from learner.head import Distribution
 
 BLOCK = 128  # FlexAttention skips the blocks of this size in which no query sees any key
 RECOMPILATIONS = 64  # torch allows 8, and one model takes 5

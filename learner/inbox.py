@@ -10,15 +10,22 @@ from common.trajectory import Group, from_table
 
 
 class Inbox:
-    def __init__(self, tokenizer: FrozenTokenizer, groups_per_step: int, step: int, max_staleness: int = 0) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: FrozenTokenizer,
+        groups_per_step: int,
+        step: int,
+        max_staleness: int = 0,
+        teacher: FrozenTokenizer | None = None,
+    ) -> None:
+        self._tokenizer, self._teacher = tokenizer, teacher
         self._size, self._step, self._ahead = groups_per_step, step, max_staleness
         self._groups: dict[tuple[int, int], tuple[Group, pa.Table]] = {}  # by step and slot
         self._lock = threading.Lock()
 
     def put(self, table: pa.Table) -> None:
         """Never waits. A slot holds one group: the last to arrive, which is the one that the run loop hears of."""
-        group = from_table(table, self._tokenizer)
+        group = from_table(table, self._tokenizer, self._teacher)
         step, slot, _ = group.id
         with self._lock:
             if step > self._step + self._ahead or not 0 <= slot < self._size:

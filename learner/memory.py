@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common.config import ModelConfig, TrainConfig
+from common.distribution import chunk_tokens
 from common.models import attention_shape
-from learner.head import chunk_tokens
 from learner.weights import add_lora
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from common.attention import Segment
-from common.trajectory import Episode, Row
+from common.trajectory import Episode, Grades, Row
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class MicroBatch:
     versions: np.ndarray  # likewise
     episodes: np.ndarray  # an index into `advantages`
     advantages: np.ndarray  # [episodes]
+    teacher: Grades | None = None  # of the sampled tokens
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,11 @@ def _batch(
     def gather(column: str) -> np.ndarray:
         return np.concatenate([getattr(row, column)[at] for row, at in zip(rows, sampled, strict=True)])
 
+    grades = [
+        (row.teacher.chunks[at], row.teacher.logprobs[at], row.teacher.ranked)
+        for row, at in zip(rows, sampled, strict=True)
+        if row.teacher
+    ]
     return MicroBatch(
         input_ids=input_ids.astype(np.int64),
         segments=segments,
@@ -154,4 +160,5 @@ def _batch(
         versions=np.empty(0) if rows[0].logprobs is None else gather("policy_versions"),
         episodes=np.repeat(np.arange(len(examples)), [example.episode.sampled_tokens for example in examples]),
         advantages=np.array([example.advantage for example in examples], np.float32),
+        teacher=Grades(*map(np.concatenate, zip(*grades, strict=True))) if grades else None,
     )

@@ -12,11 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common.attention import PackedLayout, adopt_layouts, current_layout, same_logprobs, using
+from common.distribution import Distribution, chunk_tokens
 from common.errors import InputError
 from common.models import Model, without_wrapper
 from common.trajectory import Episode, Row
 from learner import fused
-from learner.head import Distribution, Scorer, chunk_tokens, score_chunk
+from learner.head import Scorer, score_chunk
 from learner.packing import Example, MicroBatch, pack, pad
 from learner.ranks import ALONE, Ranks
 
@@ -32,6 +33,7 @@ class Policy(torch.nn.Module):
         dtype: torch.dtype,
         ranks: Ranks = ALONE,
         device: str = "",
+        ranked: int | None = None,
     ) -> None:
         super().__init__()
         self.model: Model = model
@@ -40,7 +42,7 @@ class Policy(torch.nn.Module):
             ranks.shard(self, device, dtype)
             register_fsdp_forward_method(self, "_compare_with_own_forward")
         self.device: torch.device = model.device
-        self.distribution = Distribution.of(model, id_count, temperature)
+        self.distribution = Distribution.of(model, id_count, temperature, ranked)
         head = model.get_output_embeddings().weight
         self.chunk_tokens = chunk_tokens(self.device.type, len(head), head.requires_grad)
         self._layout: type[PackedLayout | fused.FlexLayout] = PackedLayout
@@ -88,8 +90,8 @@ class Policy(torch.nn.Module):
         ordered += [None] * (-len(ordered) % count)
         return self.ranks.scatter([ordered[rank::count] for rank in range(count)])
 
-    def run(self, batches: Sequence[MicroBatch | None]) -> Iterator[tuple[MicroBatch, tuple[Tensor, Tensor]]]:
-        """Each batch with its logprobs and entropies. The caller runs its backward pass before it takes the next."""
+    def run(self, batches: Sequence[MicroBatch | None]) -> Iterator[tuple[MicroBatch, tuple[Tensor, ...]]]:
+        """Each batch with its `forward`. The caller runs its backward pass before it takes the next."""
         for batch in batches:
             if batch:
                 yield batch, self(batch)
@@ -99,8 +101,8 @@ class Policy(torch.nn.Module):
             if (logprobs := self(filler)[0]).requires_grad:
                 (logprobs.sum() * 0).backward()
 
-    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        """The logprob of each sampled token, and the entropy where it was sampled: both [n]."""
+    def forward(self, batch: MicroBatch) -> tuple[Tensor, ...]:
+        """`Distribution.score` of the batch's n sampled tokens."""
         input_ids, sources, targets = (
             torch.as_tensor(array, device=self.device) for array in (batch.input_ids, batch.sources, batch.targets)
         )
@@ -111,11 +113,10 @@ class Policy(torch.nn.Module):
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)  # [n, hidden]
             count = -(-len(hidden) // self.chunk_tokens)
             chunks = [
-                score_chunk(self.model, self._score, *chunk)
+                score_chunk(self.model, self._score, *chunk, only_first=not self.distribution.ranked)
                 for chunk in zip(hidden.chunk(count), targets.chunk(count), strict=True)
             ]
-        logprobs, entropies = zip(*chunks, strict=True)
-        return torch.cat(logprobs), torch.cat(entropies)
+        return tuple(map(torch.cat, zip(*chunks, strict=True)))
 
     def _autocast(self) -> torch.autocast:
         # Its cache would hold a second copy of every weight that trains.

@@ -11,6 +11,7 @@ from common.config import Config, TrainConfig
 from common.errors import RunError
 from common.trajectory import Group
 from learner.advantages import advantages
+from learner.distillation import distillation_loss
 from learner.losses import Tokens, Totals, policy_loss
 from learner.packing import Example, MicroBatch
 from learner.policy import Policy
@@ -51,14 +52,14 @@ def totals_of(groups: Sequence[Group], config: Config) -> tuple[Totals, str | No
     skipped = None
     if not tokens:
         skipped = "every completion was truncated and masked; raise rollout.max_tokens"
-    elif all(episode.reward is None for episode in episodes):
-        skipped = "no completion got a reward"
+    elif all(episode.reward is None and not episode.chunks for episode in episodes):
+        skipped = "the teacher could score no token" if config.teacher else "no completion got a reward"
     turns = config.episode.max_turns if config.has_turns else 1
     return Totals(tokens, len(episodes), turns * config.rollout.max_tokens), skipped
 
 
 def examples_of(groups: Sequence[Group], train: TrainConfig) -> list[list[Example]]:
-    """The episodes that add to the gradient. Without a KL term, one whose advantage is 0 adds nothing."""
+    """The episodes that add to the gradient. Without a KL term or a teacher, one whose advantage is 0 adds nothing."""
     scale = train.scale_rewards
     if scale == "auto":
         scale = "none" if train.loss == "dr_grpo" else "group"
@@ -67,7 +68,7 @@ def examples_of(groups: Sequence[Group], train: TrainConfig) -> list[list[Exampl
         [
             Example(episode, advantage)
             for episode, advantage in zip(group.episodes, group_values, strict=True)
-            if episode.trainable and (advantage or train.kl_coef)
+            if episode.trainable and (advantage or train.kl_coef or episode.chunks)
         ]
         for group, group_values in zip(groups, values, strict=True)
     ]
@@ -77,7 +78,7 @@ def accumulate(
     policy: Policy,
     batches: Sequence[MicroBatch | None],
     totals: Totals,
-    train: TrainConfig,
+    config: Config,
     version: int,
     reference: dict[str, torch.Tensor],
 ) -> Findings:
@@ -85,21 +86,25 @@ def accumulate(
     references: list[torch.Tensor] = []
     if reference and batches:
         with swapped(policy.model, reference), torch.no_grad():
-            references = [logprobs for _, (logprobs, _) in policy.run(batches)]
+            references = [logprobs for _, (logprobs, *_) in policy.run(batches)]
     found = Findings()
-    for batch, (logprobs, entropy) in policy.run(batches):
+    for batch, (logprobs, entropy, *plain) in policy.run(batches):
         sampler, advantage, episodes = (
             torch.as_tensor(array, device=logprobs.device)
             for array in (batch.sampler_logprobs, batch.advantages[batch.episodes], batch.episodes)
         )
         tokens = Tokens(logprobs, sampler, advantage, episodes, references.pop(0) if references else None)
-        share, statistics = policy_loss(tokens, totals, train)
+        share, statistics = policy_loss(tokens, totals, config.train)
+        if batch.teacher:
+            taught, more = distillation_loss(tokens, plain[0], batch.teacher, totals, config)
+            share, statistics = share + taught, statistics | more
+            del taught
         share.backward()
         found.loss += share.item()
         found.tokens += len(logprobs)
         found.gaps.append(gaps(logprobs, batch, version))
         found.sums.update({name: values.sum().item() for name, values in {"entropy": entropy, **statistics}.items()})
-        del logprobs, tokens, share  # what is left of their graph would lie scattered among the next one's activations
+        del logprobs, plain, tokens, share  # what is left of their graph would lie among the next one's activations
     return found
 
 

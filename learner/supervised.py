@@ -17,7 +17,7 @@ def likelihood(policy: Policy, groups: Sequence[Group], tags: Mapping[str, int],
     examples = [Example(episode, 0) for group in groups for episode in group.episodes]
     tokens = policy.ranks.gather(sum(example.episode.sampled_tokens for example in examples))[0]
     own = []
-    for batch, (logprobs, _) in policy.run(policy.micro_batches([examples], budget)):
+    for batch, (logprobs, *_) in policy.run(policy.micro_batches([examples], budget)):
         if torch.is_grad_enabled():
             (-logprobs.sum() / tokens).backward()
         own.append(Likelihood.of(batch.targets, logprobs.detach().cpu().numpy(), tags))

@@ -59,7 +59,8 @@ class Trainer:
         use_lean_lora(model)
 
         temperature = 1 if supervised else config.rollout.temperature
-        self.policy = Policy(model, tokenizer.id_count, temperature, self.dtype, ranks, device)
+        ranked = config.distill.ranked if config.teacher else None
+        self.policy = Policy(model, tokenizer.id_count, temperature, self.dtype, ranks, device, ranked)
         self.warnings = []
         if reason := self.policy.why_unshared:
             self.warnings.append(f"this model cannot share a prompt between rows, so each repeats it: {reason}")
@@ -98,7 +99,7 @@ class Trainer:
         train = self.config.train
         batches = self.policy.micro_batches(reinforce.examples_of(groups, train), train.micro_batch_tokens)
         parts = self.ranks.gather(
-            reinforce.accumulate(self.policy, batches, totals, train, self.version, self._reference)
+            reinforce.accumulate(self.policy, batches, totals, self.config, self.version, self._reference)
         )
         gap = guard.judge([gaps for part in parts for gaps in part.gaps], self.gap_limit, f"step {self.version + 1}")
         tokens = sum(part.tokens for part in parts)
@@ -116,7 +117,7 @@ class Trainer:
         reinforce.lags(groups, self.version, 0)
         examples = [[Example(episode, 0) for episode in group.episodes] for group in groups]
         batches = self.policy.micro_batches(examples, self.config.train.micro_batch_tokens)
-        own = [reinforce.gaps(logprobs, batch, self.version) for batch, (logprobs, _) in self.policy.run(batches)]
+        own = [reinforce.gaps(logprobs, batch, self.version) for batch, (logprobs, *_) in self.policy.run(batches)]
         gaps = list(chain(*self.ranks.gather(own)))
         return guard.judge(gaps, self.gap_limit, f"the probe of {sampler} after step {self.version}")
 

@@ -44,7 +44,7 @@ def test_overrides_are_yaml_with_no_surprises(project):
         ("model.lora.r=3", "model.lora.r: unknown key; use rank, alpha, targets"),
         ("rollout.top_p=0.7", "would bias the gradient"),
         ("rollout.temperature=0", "greater than or equal to 0.01"),
-        ("rollout.group_size=1", "greater than or equal to 2"),
+        ("rollout.group_size=1", "must be at least 2"),
         ("train.steps=true", "train.steps: expected a number"),
         ("train.loss=ppo", "'dapo', 'grpo'"),
         ("train.max_staleness=-1", "greater than or equal to 0"),
@@ -86,7 +86,7 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
 def test_recipes_are_valid(recipe, project):
     data = [f"data.{name}={project.parent / name}.jsonl" for name in ("train", "eval")]
     config = load_config(recipe, [*data, "model.name=any"], None)
-    assert bool(config.reward_weights) != recipe.stem.endswith("sft")
+    assert (config.command == "sft") == recipe.stem.endswith("sft")
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
-from actors.engines import EngineSettings, Request, create_engine, decoders
+from actors.engines import Context, EngineSettings, Request, create_engine, decoders
 from actors.episodes import to_row
 from common.config import ModelConfig
 from common.conversation import Conversation, Turn, to_rows
@@ -19,7 +20,6 @@ from common.errors import GapError, RunError
 from common.freezing import freeze
 from common.groups import GroupId
 from common.hardware import Hardware
-from common.shield import shield_of
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
 from learner.trainer import Trainer
@@ -211,6 +211,31 @@ def test_a_watcher_cuts_after_the_token_that_it_accepts(make_pair, engine):
     assert cut.logprobs == pytest.approx(whole.logprobs[:3], abs=1e-4)
 
 
+@pytest.mark.usefixtures("make_pair")
+@pytest.mark.parametrize(
+    ("engine", "architecture"),
+    [("torch", "gemma2"), ("torch", "granite"), ("torch", "hybrid"), pytest.param("vllm", "llama", marks=VLLM)],
+)
+def test_a_teacher_scores_as_the_models_own_forward_does(model_folder, frozen, engine, architecture, monkeypatch):
+    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
+    folder = model_folder(architecture, spare=0 if engine == "vllm" else 50)
+    config = make_config(folder, model={"lora": None}, rollout={"engine": engine, "temperature": 0.5})
+    rows = [Context(PROMPT, [1, 2, 3]), Context(PROMPT, [4]), Context(PROMPT, [9] * 20), Context((7,), [8, 9])]
+
+    async def score():
+        settings = EngineSettings(config.model, config.rollout, Hardware(), frozen.id_count, (), 256, ranked=5)
+        with closing(create_engine(settings)) as teacher:
+            first, second = await asyncio.gather(teacher.score(rows[:3]), teacher.score(rows[3:]))
+            return first + second
+
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    for row, found in zip(rows, asyncio.run(score()), strict=True):
+        logits = model(torch.tensor([[*row.prompt, *row.sampled]])).logits[0, len(row.prompt) - 1 : -1]
+        own = logits[:, : frozen.id_count].log_softmax(-1).detach()
+        expected = torch.cat([own.gather(1, torch.tensor(row.sampled)[:, None]), own.topk(5).values], 1)
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def assert_exact_across_an_update(pair, watches):
     """Each token has the logprob that the weights which it names give it, in the whole of its context."""
     pair.update()
@@ -303,7 +328,7 @@ def test_the_torch_engine_on_each_architecture(make_pair, architecture):
 @pytest.mark.parametrize("history", ["buffer", "template"])
 def test_logprobs_agree_with_the_learner_across_turns(make_pair, frozen, engine, history):
     pair, tokenizer = make_pair(engine), Tokenizer(frozen)
-    conversation, turns = Conversation(tokenizer, shield_of(tokenizer), [user("hello")], [], history), []
+    conversation, turns = Conversation(tokenizer, [user("hello")], [], history), []
     for seed in range(4):
         [[sample]] = pair.generate(Request(tuple(conversation.context), (seed,), 8, 0.5))
         turns.append(Turn(conversation.context, sample.token_ids, sample.logprobs, sample.versions))

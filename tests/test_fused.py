@@ -5,9 +5,9 @@ import torch
 
 from actors.engines import Request
 from common.attention import Layer, PackedLayout, Segment
+from common.distribution import Distribution
 from common.lora import use_lean_lora
 from learner import fused
-from learner.head import Distribution
 from learner.policy import Policy
 from tests.test_engines import Pair
 from tests.test_policy import ID_COUNT, awkward_groups, load

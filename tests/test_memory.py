@@ -9,12 +9,12 @@ import torch
 from transformers import AutoConfig
 
 import verbatim
+from common import distribution
 from common.errors import InputError
 from common.freezing import freeze
 from common.groups import GroupId
 from common.hardware import GB
 from common.trajectory import Episode, Group
-from learner import head
 from learner.memory import Size, estimate
 from learner.trainer import Trainer
 from tests.tiny import GPU, make_config, make_row
@@ -42,7 +42,7 @@ def peak_of_tensors(function, device):
 @pytest.mark.parametrize("lora", [{"rank": 8}, None], ids=["lora", "all-weights"])
 def test_the_estimate_is_within_a_fifth_of_the_peak(model_folder, monkeypatch, device, lora, checkpointing):
     scale = 4 if device == "cuda" else 1
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 2**18)
+    monkeypatch.setitem(distribution.CHUNK_LOGITS, "cpu", 2**18)
     sizes = {"hidden_size": 128 * scale, "intermediate_size": 384 * scale, "num_attention_heads": 4 * scale}
     folder = model_folder("qwen3", spare=4000 * scale, num_key_value_heads=2, **sizes)
     config = make_config(

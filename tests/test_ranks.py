@@ -2,12 +2,15 @@
 
 import multiprocessing
 import traceback
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
+from common.config import DistillConfig, TeacherConfig
 from common.freezing import freeze
-from common.trajectory import Episode
+from common.trajectory import Episode, Grades
 from learner import export
 from learner.losses import Totals
 from learner.packing import Example, pack, pad
@@ -166,3 +169,17 @@ def test_ranks_get_about_equally_many_tokens():
     assert max(sizes) < 1.1 * min(sizes)
     assert [batch.input_ids.size for batch in pack([group(0, 11, 8)], 700, ranks=4)] == [20 + 2 * 10] * 4
     assert [len(batch.input_ids) for batch in pad([group(0, 11, 8)], 700, ranks=4)] == [2] * 4
+
+
+@pytest.mark.parametrize("loss", ["reverse_kl", "uld"])
+def test_two_ranks_distil_as_one_does(on_two_ranks, model_folder, tmp_path, loss):
+    config, frozen, [_, [lone], _] = setting(model_folder, tmp_path, "lora-tags-tied")
+    config = config.model_copy(
+        update={"teacher": TeacherConfig(name="t"), "distill": DistillConfig(loss=loss, top_k=2)}
+    )
+    [row] = lone.episodes[0].rows
+    grades = Grades(row.loss_mask.astype(np.int32), row.logprobs * 2, np.full(3 * row.loss_mask.sum(), 0.3, np.float32))
+    steps = [[replace(lone, episodes=(Episode((replace(row, teacher=grades),)),))]]
+    expected, found = play(ALONE, config, frozen, steps)[0], on_two_ranks(config, frozen, steps)[0]
+    assert max(abs(gradient).max() for gradient in expected.values()) > 1e-4
+    torch.testing.assert_close(found, expected)

@@ -195,5 +195,5 @@ def test_resources_that_cannot_be_met_fail_after_the_deadline(project):
 
 @pytest.mark.parametrize(("gpus", "share"), [(0, None), (1, 0.33), (2, 0.5), (3, 1), (8, 1)])
 def test_actors_share_gpus_only_when_there_are_too_few(project, gpus, share):
-    learners, rollouts = bundles(load_config(project, ["rollout.actors=2"]), "train", cpus=2, gpus=gpus)
+    learners, rollouts, _ = bundles(load_config(project, ["rollout.actors=2"]), "train", cpus=2, gpus=gpus)
     assert [(bundle["CPU"], bundle.get("GPU")) for bundle in learners + rollouts] == [(0.66, share)] * 3

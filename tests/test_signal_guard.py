@@ -29,7 +29,7 @@ def watch(project, capsys):
         tokenizer = Tokenizer(freeze(config.model))
         rewards = read_inputs(config, project.parent, "train", config.model.tags).rewards
         with closing(RunFolder(config)) as folder:
-            folder.store_tokenizer(tokenizer.frozen)
+            folder.store_tokenizers({"student": tokenizer.frozen})
             guard = SignalGuard(config, folder, rewards, Printer())
             for step, (reward, variance, *identical) in enumerate(history, 1):
                 rows = [make_row(tokenizer.encode("<asked>"), tokenizer.encode(text)) for text in texts]

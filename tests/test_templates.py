@@ -17,7 +17,6 @@ from common.errors import InputError
 from common.freezing import freeze
 from common.parsing import Parser
 from common.prefixes import TOOL, probes, verify
-from common.shield import shield_of
 from common.template import RenderError, tool_call, tool_reply
 from common.tokenizer import Tokenizer
 from common.turn_support import require_turns
@@ -34,7 +33,7 @@ def of(name):
 
 
 def converse(tokenizer, history="buffer", opening=None, tools=()):
-    return Conversation(tokenizer, shield_of(tokenizer), opening or [user("hi")], tools, history)
+    return Conversation(tokenizer, opening or [user("hi")], tools, history)
 
 
 def as_sampled(tokenizer, messages, tools):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from common.config import Config
@@ -73,6 +73,29 @@ def make_tokenizer(bos=False, template=CHATML):
     )
 
 
+def make_sentencepiece(byte_fallback=True, nfkc=False):
+    """As Llama 2's, with a space before the text. With `nfkc` it is as XLM-R's, and changes the text."""
+    words = ["\u2581", *"abcdehilo.<>/mf\n\u4f60", "\u2581a", "bc", "he", "lo", "\u2581he", "\u2581hel", ".."]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256 * byte_fallback)), *words]
+    backend = Backend(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback))
+    if nfkc:
+        backend.normalizer = normalizers.NFKC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+        backend.decoder = decoders.Metaspace()
+    else:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
+        steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        backend.decoder = decoders.Sequence(steps)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    template = (
+        "<s>{% for m in messages %}{{ ' ' ~ m.content ~ '</s>' if m.role == 'assistant' else '[' ~ m.content ~ ']' }}"
+        "{% endfor %}"
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, unk_token="<unk>", bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
 def make_model(folder, architecture="llama", tokenizer=None, seed=0, spare=50, **options):
     """Its head has `spare` more rows than the tokenizer has IDs, and its generation config lists two end tokens."""
     tokenizer = tokenizer or make_tokenizer()
@@ -93,7 +116,8 @@ def make_model(folder, architecture="llama", tokenizer=None, seed=0, spare=50, *
         )
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)
-    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|end|>"])
+    if "<|end|>" in tokenizer.get_vocab():
+        model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|end|>"])
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

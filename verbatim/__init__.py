@@ -9,8 +9,10 @@ if TYPE_CHECKING:
     from common.errors import InputError, RunError, VerbatimError
     from verbatim.api import (
         RunResult,
+        align,
         audit,
         check,
+        distill,
         evaluate,
         load_tokenizer,
         merge,
@@ -26,8 +28,10 @@ __all__ = [
     "RunResult",
     "Step",
     "VerbatimError",
+    "align",
     "audit",
     "check",
+    "distill",
     "evaluate",
     "exact_match",
     "f1",

@@ -3,6 +3,7 @@
 What a function needs is imported once its arguments have been checked, so that a mistake is reported at once.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from common.frozen import FILE_NAME, FrozenTokenizer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+    from common.alignment import Alignment
     from common.prefixes import PrefixReport
     from verbatim.auditing.report import AuditResult
     from verbatim.comparison import EvalResult
@@ -41,6 +43,11 @@ def train(config: Settings, overrides: Sequence[str] = ()) -> RunResult:
 def sft(config: Settings, overrides: Sequence[str] = ()) -> RunResult:
     """Trains on written answers, or resumes the run in the config's `run.dir`."""
     return _run(config, overrides, "sft")
+
+
+def distill(config: Settings, overrides: Sequence[str] = ()) -> RunResult:
+    """Trains on the teacher's scores of the student's own samples, or resumes the run in the config's `run.dir`."""
+    return _run(config, overrides, "distill")
 
 
 def evaluate(config: Settings, overrides: Sequence[str] = ()) -> "EvalResult":
@@ -124,6 +131,20 @@ def verify_prefix_preserving(tokenizer: Any, **template_options: Any) -> "Prefix
         raise InputError(f"expected a tokenizer, not {tokenizer!r:.80}; verbatim.load_tokenizer(name) gives one")
     tokenizer.chat_template = template_options.pop("chat_template", tokenizer.chat_template)
     return verify(Template(tokenizer, date_parts(), template_options))
+
+
+def align(student_tokenizer: Any, student_ids: Sequence[int], teacher_tokenizer: Any) -> "Alignment":
+    """Spells the student's IDs in the teacher's, and pairs the smallest runs of each that cover the same bytes.
+
+    The tokenizers are those of transformers or of `tokenizers`. The first call with a pair reads their vocabularies.
+    """
+    from common.alignment import aligner_of
+
+    try:
+        ids = list(map(operator.index, student_ids.tolist() if hasattr(student_ids, "tolist") else student_ids))
+    except TypeError:
+        raise InputError(f"student_ids must be one sequence of integers, not {student_ids!r:.80}") from None
+    return aligner_of(student_tokenizer, teacher_tokenizer).align_text(ids)
 
 
 def load_tokenizer(source: str | Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerFast":

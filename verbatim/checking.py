@@ -11,17 +11,16 @@ from textwrap import wrap
 
 from actors.tasks import GroupReport
 from common.chat import prompt_ids
-from common.config import Command, Config, Request
+from common.config import Config, Request
 from common.conversation import Turn, to_rows
 from common.data import PromptRow
 from common.demonstrations import demonstration
 from common.errors import RunError
 from common.groups import GroupId
 from common.prefixes import verify
-from common.source import Source
 from common.tokenizer import Tokenizer
 from verbatim import cluster, startup
-from verbatim.metrics import summarise
+from verbatim.metrics import KL, summarise
 from verbatim.printer import Printer, number
 from verbatim.prompts import Prompts
 from verbatim.resource_report import describe_resources, fits_here
@@ -33,12 +32,9 @@ TOKENS_SHOWN = 60  # at each end of a stretch with one mask
 
 
 def check(config: Config, config_folder: Path, prompts: int) -> None:
-    """A config with rewards or an environment is checked for `train`, and one without for `sft`."""
-    command: Command = "train" if config.reward_weights else "sft"
-    config, printer = startup.with_absolute_folder(config), Printer()
-    config = config.model_copy(update={"model": Source.of(config.model).continued()})
+    config, command, printer = startup.as_a_stage(config), config.command, Printer()
     if command == "sft":
-        printer.say("config     has no rewards and no environment, so it is checked for SFT")
+        printer.say("config     has no rewards, environment or teacher, so it is checked for SFT")
     inputs = startup.read_inputs(config, config_folder, command, startup.known_tags([config.model]))
     done = inspect_folder(config, command)
     printer.say(
@@ -51,23 +47,25 @@ def check(config: Config, config_folder: Path, prompts: int) -> None:
     trial = config.changed(
         train={"ranks": 1},
         rollout={"actors": 1, "tensor_parallel": 1, "weight_transfer": "object_store"},
-        resources={"learner": modest, "rollout": modest},
+        resources={"learner": modest, "rollout": modest, "teacher": modest},
     )
+    trial = trial.changed(teacher={"actors": 1, "tensor_parallel": 1}) if config.teacher else trial
     printer.doing("starting Ray")
     with ExitStack() as stack:
         is_our_own = stack.enter_context(cluster.connected())
         spread = config.changed(rollout={"actors": 1})
-        if prompts and max(config.train.ranks, config.rollout.tensor_parallel) > 1 and fits_here(spread, command):
+        widths = (part.tensor_parallel for part in (config.rollout, config.teacher) if part)
+        if prompts and max(config.train.ranks, *widths) > 1 and fits_here(spread, command):
             trial = spread
         team = stack.enter_context(startup.placed(trial, command, not is_our_own, printer))
-        prepared = startup.prepare(team, trial, inputs, None, printer)
+        prepared = startup.prepare(team, trial, inputs, {}, printer)
         tokenizer = Tokenizer(prepared.tokenizer)
         _describe_data(printer, config, prepared, tokenizer)
-        describe_resources(printer, config, command, prepared.max_length, team.gpu_bytes())
+        describe_resources(printer, config, command, prepared.max_length, team.gpu_bytes(), prepared.teacher_length)
         row = prepared.train[0]
         if prompts:
             printer.doing("loading the model")
-            for warning in team.load_models(prepared.max_length, 0)[0]:
+            for warning in team.load_models(prepared.max_length, 0, prepared.teacher_length)[0]:
                 printer.warn(warning)
         if command == "sft":
             for part in demonstration(tokenizer, row, config.episode.history).rows:
@@ -142,20 +140,26 @@ def _try_rewards(
     for part in reports[0].answers[0].rows if reports else to_rows([Turn(prompt_ids(tokenizer, row), [])]):
         _show_tokens(printer, tokenizer, row, part.token_ids.tolist(), part.loss_mask.tolist())
     if not reports:
-        printer.say("rewards    load, and get the arguments that they ask for; they were not tried")
+        if config.reward_weights:
+            printer.say("rewards    load, and get the arguments that they ask for; they were not tried")
         return
     summary = summarise(reports, config.max_reward)
+    if config.teacher:
+        masked = summary["distill/frac_masked"]
+        printer.say(f"teacher    reverse KL {number(summary[KL])} per byte; {masked:.0%} of tokens were masked")
+        if masked == 1:
+            raise RunError("the teacher could score no token")
     means = ", ".join(f"{name} {number(summary[f'rewards/{name}/mean'])}" for name in config.reward_weights)
-    printer.say(f"rewards    {means}; {summary['completions/clipped_ratio']:.0%} of samples were cut off")
+    printer.say(f"rewards    {means or 'none'}; {summary['completions/clipped_ratio']:.0%} of samples were cut off")
     for task, report in zip(tasks, reports, strict=True):
         printer.prompt(task.row.prompt)
         ranked = sorted(zip(report.answers, report.rewards, strict=True), key=lambda pair: pair[1] or 0)
         for answer, reward in (ranked[-1], ranked[0]):
             printer.answer(answer.text, reward, answer.earlier)
     printer.reward_errors(reports)
-    if summary["reward"] is None:
+    if config.reward_weights and summary["reward"] is None:
         raise RunError("no sample got a reward: the rewards failed, or returned None")
-    if not summary["reward_variance_within_groups"]:
+    if config.reward_weights and not summary["reward_variance_within_groups"]:
         printer.warn("no group's rewards differed, and GRPO learns only from those that do")
 
 

@@ -51,6 +51,12 @@ def sft(config: ConfigFile, overrides: Overrides = None) -> None:
     verbatim.sft(config, overrides or [])
 
 
+@app.command(context_settings=TAKES_OVERRIDES)
+def distill(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train on a teacher's scores of the model's own samples. Run again, it resumes from the last checkpoint."""
+    verbatim.distill(config, overrides or [])
+
+
 @app.command("eval", context_settings=TAKES_OVERRIDES)
 def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
     """Sample and score held-out prompts, with one model or several."""

@@ -10,7 +10,7 @@ from typing import Any
 from actors.builtin_rewards import FORMAT_ERROR
 from actors.tag_format import answer_tags, format_error
 from actors.tasks import GroupReport
-from common.config import Config, LoraConfig, ModelConfig
+from common.config import Config, ModelConfig
 from common.data import PromptRow
 from common.errors import InputError, RunError
 from common.files import write_atomically
@@ -50,9 +50,9 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
             for model in models:
                 own = config.model_copy(update={"model": model})
                 with startup.placed(own, "eval", not is_our_own, printer) as team:
-                    prepared = startup.prepare(team, own, inputs, None, printer)
+                    prepared = startup.prepare(team, own, inputs, {}, printer)
                     printer.doing(f"sampling {model.name}")
-                    team.load_models(prepared.max_length, 0)
+                    team.load_models(prepared.max_length, 0, prepared.teacher_length)
                     rows = prepared.held_out
                     reports = team.fleet.evaluate(Prompts(own, [], rows).for_evaluation(0, len(rows)))
                 printer.reward_errors(reports)
@@ -65,17 +65,14 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
             folder.rmdir()
     show(printer, config, summaries, inputs.held_out, found)
     printer.say(f"each sample: {folder / 'rows.jsonl'}")
-    if all(summary["reward"] is None for summary in summaries):
+    if config.reward_weights and all(summary["reward"] is None for summary in summaries):
         raise RunError("no sample got a reward: the rewards failed, or returned None")
     return EvalResult(folder, summaries)
 
 
 def _served(settings: ModelConfig, name: str) -> ModelConfig:
-    """The model as it is: with its own adapter or none, and with no tags added."""
     revision = settings.revision if name == settings.name else None
-    changes: dict[str, Any] = {"name": name, "revision": revision, "tags": [], "lora": LoraConfig.model_validate({})}
-    source = Source.of(settings.model_copy(update=changes))
-    return source.continued() if source.adapter else source.model.model_copy(update={"lora": None})
+    return Source.of(settings.model_copy(update={"name": name, "revision": revision})).served()
 
 
 def _new_folder(parent: Path) -> Path:
@@ -117,7 +114,9 @@ def _store(
         own, first = ([part[row.id] for row in rows] for part in (reports, found[0]))
         summary = reward_figures(config, own, first if summaries else None) | format_figures(samples, tags)
         summaries.append({"model": model.name, "fingerprint": fingerprint, "rows": len(rows), **summary})
-    settings = config.model_dump(mode="json", include={"data", "rewards", "tools", "environment", "episode", "eval"})
+    settings = config.model_dump(
+        mode="json", include={"data", "rewards", "tools", "environment", "episode", "eval", "teacher"}
+    )
     settings["eval"] |= {"max_tokens": config.eval_max_tokens, "pass_reward": pass_reward(config)}
     record = {"format": FORMAT, "seed": config.run.seed, **settings, "models": summaries}
     write_atomically(folder / "rows.jsonl", "".join(lines).encode())

@@ -12,8 +12,10 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from verbatim.metrics import Metrics
+from verbatim.metrics import KL, Metrics
 from verbatim.printer import Printer, number
+
+LABELS = {KL: "reverse KL per byte"}
 
 
 class Display(Printer):
@@ -47,12 +49,19 @@ class Display(Printer):
         gap = metrics["sampling/sampling_logp_difference/mean"]
         if gap is None:
             gap = metrics.get("sampling/probe_logp_difference/mean")
+        signals = []
+        if KL in metrics:
+            is_known = metrics[KL] is not None
+            signals += [
+                f"KL {metrics[KL]:.3f}" if is_known else f"advantage {number(metrics.get('distill/advantage'))}"
+            ]
+            signals += [f"masked {metrics['distill/frac_masked']:4.0%}"]
+        if "frac_unscored" in metrics:
+            signals += [f"reward {number(metrics['reward'])}{_unscored(metrics['frac_unscored'])}"]
+            signals += [f"flat {metrics['frac_reward_zero_std']:4.0%}"]
         self._step(
             metrics,
-            f"reward {number(metrics['reward'])}"
-            f"{_unscored(metrics['frac_unscored'])}"
-            f"  flat {metrics['frac_reward_zero_std']:4.0%}"
-            f"  length {metrics['completions/mean_length']:5.1f}"
+            "  ".join(signals) + f"  length {metrics['completions/mean_length']:5.1f}"
             f"  cut {metrics['completions/clipped_ratio']:4.0%}"
             f"  gap {number(gap, '.0e')}"
             + (f"  turns {metrics['episodes/turns']:.1f}" if "episodes/turns" in metrics else "")
@@ -67,21 +76,26 @@ class Display(Printer):
         weakest = "  weakest tag {:.3f} {}".format(*min(found)) if found else ""
         self._step(metrics, f"loss {metrics['loss']:.3f}{weakest}")
 
-    def held_out(self, name: str, step: int, record: Metrics, best: float | None = None) -> None:
-        figure = number(record[f"eval_{name}"]) + ("" if best is None else f" of {best:g}")
-        unscored = _unscored(record.get("eval_frac_unscored", 0))
-        self.say(f"held-out {name} after step {step}: {figure} on {record['rows']} rows{unscored}", "bold")
+    def held_out(self, names: Sequence[str], step: int, record: Metrics, best: float | None = None) -> None:
+        for name in names:
+            figure, rows = number(record[f"eval_{name}"]), f"on {record['rows']} rows"
+            if name == "reward":
+                figure += "" if best is None else f" of {best:g}"
+                rows += _unscored(record["eval_frac_unscored"])
+            elif error := record.get(f"eval_{name}_error"):
+                figure += f" (standard error {error:.3f})"
+            self.say(f"held-out {LABELS.get(name, name)} after step {step}: {figure} {rows}", "bold")
         for example in record.get("examples", []):
             self.prompt(example["prompt"])
             self.answer(example["completion"], example["reward"], example["earlier"])
         self._bar.update(self._task, description="training")
 
-    def change(self, name: str, evaluations: Sequence[Metrics]) -> None:
-        if len(evaluations) > 1:
+    def change(self, names: Sequence[str], evaluations: Sequence[Metrics]) -> None:
+        for name in names if len(evaluations) > 1 else ():
             first, last = (
                 f"{number(e[f'eval_{name}'])} after step {e['step']}" for e in (evaluations[0], evaluations[-1])
             )
-            self.say(f"held-out {name}: {first}, {last}", "bold")
+            self.say(f"held-out {LABELS.get(name, name)}: {first}, {last}", "bold")
 
     def _step(self, metrics: Metrics, figures: str) -> None:
         step = metrics["step"]

@@ -12,7 +12,7 @@ import numpy as np
 from actors.builtin_rewards import FORMAT_ERROR
 from actors.tasks import GroupReport
 from common.config import Config
-from verbatim.metrics import Metrics, logged_by_rewards, summarise
+from verbatim.metrics import KL, Metrics, logged_by_rewards, summarise
 
 RESAMPLES = 2000
 
@@ -43,8 +43,12 @@ def reward_figures(config: Config, reports: Sequence[GroupReport], first: Sequen
         known = [value for value in values if value is not None]
         return fmean(known) if known else None
 
-    means = [mean(report.rewards) for report in reports]
     summary = logged_by_rewards(reports) | summarise([replace(r, tag_counts={}) for r in reports], config.max_reward)
+    if error := summary.get(f"{KL}_error"):
+        summary[f"{KL}_interval"] = [summary[KL] - 1.96 * error, summary[KL] + 1.96 * error]
+    if not config.reward_weights:
+        return summary
+    means = [mean(report.rewards) for report in reports]
     summary |= {"reward": mean(means), "reward_interval": interval([m for m in means if m is not None])}
     if first:
         pairs = zip(means, (mean(report.rewards) for report in first), strict=True)

@@ -7,7 +7,7 @@ from actors.tasks import GroupReport
 from common.config import Config
 from common.data import PromptRow
 from verbatim.eval_figures import pass_reward
-from verbatim.metrics import Metrics
+from verbatim.metrics import KL, Metrics
 from verbatim.printer import Printer, number
 
 REASONS_SHOWN = 6
@@ -34,11 +34,15 @@ def show(
             answer = reports[row.id].answers[0]
             printer.answer(answer.text, reports[row.id].rewards[0], answer.earlier)
     names, settings, weights = list(summaries[0]), config.eval, config.reward_weights
-    table = [["", *(f"model {index + 1}" for index in range(len(summaries)))], line("reward (95%)", "reward", ".3f")]
-    table += [line("gain over model 1", "gain_over_first", "+.3f")] * (len(summaries) > 1)
+    table = [["", *(f"model {index + 1}" for index in range(len(summaries)))]]
+    if config.teacher:
+        table += [line("reverse KL per byte (95%)", KL, ".3f"), line("masked", "distill/frac_masked")]
+        table += [line("distinct bigrams", "completions/distinct_bigrams")]
+    table += [line("reward (95%)", "reward", ".3f")] * bool(weights)
+    table += [line("gain over model 1", "gain_over_first", "+.3f")] * (bool(weights) and len(summaries) > 1)
     table += [line(f"  {name}", f"rewards/{name}/mean", ".3f") for name in weights if len(weights) > 1]
     table += [line(f"{name} (reward >= {pass_reward(config):g})", name) for name in names if name.startswith("pass@")]
-    table += [line("unscored", "frac_unscored"), line("cut off", "completions/clipped_ratio")]
+    table += [line("unscored", "frac_unscored")] * bool(weights) + [line("cut off", "completions/clipped_ratio")]
     table += [line("tokens", "completions/mean_length", ".1f")]
     if config.has_turns:
         table += [line("turns", "episodes/turns", ".1f"), line("failed tool calls", "tools/failure_frequency")]

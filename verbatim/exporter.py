@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from common.config import Config
 from common.errors import FingerprintError, GapError, InputError, VerbatimError
-from verbatim.metrics import Metrics
+from verbatim.metrics import KL, Metrics
 
 GAP, PROBE_GAP = "sampling/sampling_logp_difference", "sampling/probe_logp_difference"
 
@@ -44,6 +44,9 @@ GAUGES = (
     ("loss", "loss", "The last step's loss"),
     ("gradient_norm", "grad_norm", "Norm of the last step's gradient, before clipping"),
     ("entropy_mean", "entropy", "Mean entropy where the step's trained tokens were sampled"),
+    ("reverse_kl_per_byte", KL, "From the teacher, in nats, on the step's samples"),
+    ("eval_reverse_kl_per_byte", f"eval_{KL}", "The same on the last held-out evaluation"),
+    ("unaligned_ratio", "distill/frac_masked", "Share of sampled tokens that the teacher could not score"),
 )
 # The same, with a label whose value stands for the braces.
 LABELLED = (
@@ -53,7 +56,7 @@ LABELLED = (
     ("tag_probability", "tag", "tags/{}/probability", "In SFT, the tag's mean probability where it belongs"),
     ("phase_duration_seconds", "phase", "time/{}", "Time of one part of the last step"),
 )
-PHASES = "waiting", "learner", "forward_backward", "optimizer", "weight_update", "generation", "rewards"
+PHASES = "waiting", "learner", "forward_backward", "optimizer", "weight_update", "generation", "rewards", "teacher"
 MOST_TAGS = 100
 CAUSES: dict[type[BaseException], str] = {GapError: "logprob_gap", FingerprintError: "fingerprint"}
 

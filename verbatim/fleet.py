@@ -12,7 +12,7 @@ import ray
 from actors.rollout_actor import RolloutActor
 from actors.tasks import GroupReport, GroupTask
 from common.config import Config
-from common.errors import LearnerLostError, LostError
+from common.errors import LostError, PeerLostError
 from verbatim import stopping
 from verbatim.dispatch import Dispatcher, TaskFor
 from verbatim.placement import Slot
@@ -115,7 +115,7 @@ class Fleet:
             self._lose(name, error)
 
     def _lose(self, name: str, error: LostError) -> None:
-        if name not in self._slots or not self.restart or isinstance(error, LearnerLostError):
+        if name not in self._slots or not self.restart or isinstance(error, PeerLostError):
             raise error
         if actor := self.actors.pop(name, None):  # several of its calls may fail
             ray.kill(actor)

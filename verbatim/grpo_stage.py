@@ -1,4 +1,4 @@
-"""GRPO as a stage of the training loop."""
+"""Learning from samples as a stage of the training loop: GRPO, distillation, or both."""
 
 import time
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import cached_property
 
 from common.config import Config
 from verbatim.display import Display
-from verbatim.metrics import Metrics, logged_by_rewards, summarise
+from verbatim.metrics import KL, Metrics, logged_by_rewards, summarise
 from verbatim.prompts import Prompts
 from verbatim.run_folder import RunFolder
 from verbatim.signal_guard import SignalGuard
@@ -26,6 +26,11 @@ class Grpo:
     @cached_property
     def prompts(self) -> Prompts:
         return Prompts(self.config, self.prepared.train, self.prepared.held_out)
+
+    @property
+    def figures(self) -> list[str]:
+        """What an evaluation is summed up by."""
+        return [KL] * bool(self.config.teacher) + ["reward"] * bool(self.config.reward_weights)
 
     def begin(self) -> None:
         if self.folder.step or self.config.model.lora or self.prepared.tokenizer.tags:  # engines load the base alone
@@ -64,6 +69,8 @@ class Grpo:
             "time/waiting": collected - started,
             "time/weight_update": ended - trained,
         }
+        if self.config.teacher:
+            metrics["time/teacher"] = max(report.teacher_s for report in reports)
         metrics |= {name: value for name, value in logged_by_rewards(reports).items() if name not in metrics}
         # The step itself measures the gap, but only on the groups that it trains and for all engines at once.
         if step == self.folder.step + 1 or step % self.config.guard.probe_every == 0 or not metrics["trained_tokens"]:
@@ -89,7 +96,7 @@ class Grpo:
         ]
         record = {"rows": len(tasks), **{f"eval_{k}": value for k, value in summary.items()}, "examples": examples}
         self.display.reward_errors(reports)
-        self.display.held_out("reward", step, record, self.config.max_reward)
+        self.display.held_out(self.figures, step, record, self.config.max_reward)
         return record
 
     def judge(self, metrics: Metrics) -> None:
@@ -97,4 +104,4 @@ class Grpo:
 
     def finish(self) -> None:
         self.guard.at_end()
-        self.display.change("reward", self.folder.evaluations())
+        self.display.change(self.figures, self.folder.evaluations())

@@ -22,9 +22,8 @@ WHOLE_RUN = "the run"
 
 
 def launch(config: Config, config_folder: Path, command: Command) -> RunFolder:
-    config = startup.with_absolute_folder(config)
+    config = startup.as_a_stage(config)
     source = Source.of(config.model)
-    config = config.model_copy(update={"model": source.continued()})
     inputs = startup.read_inputs(config, config_folder, command, startup.known_tags([config.model]))
     trackers.require_installed(config.metrics)
 
@@ -32,7 +31,7 @@ def launch(config: Config, config_folder: Path, command: Command) -> RunFolder:
         folder = stack.enter_context(closing(RunFolder(config, command)))
         display = stack.enter_context(closing(Display(config.train.steps, folder.step)))
         if folder.step >= config.train.steps and not folder.lacks_evaluation:
-            if command == "train":
+            if command != "sft":
                 SignalGuard(config, folder, inputs.rewards, display).at_end()
             display.say(f"{folder.path} has finished {folder.step} steps. Raise train.steps to go on.")
             return folder
@@ -81,15 +80,15 @@ class _Attempt:
         from verbatim.sft_stage import Sft
 
         config, folder, display = self.config, self.folder, self.display
-        prepared = startup.prepare(team, config, self.inputs, folder.stored_tokenizer(), display)
+        prepared = startup.prepare(team, config, self.inputs, folder.stored_tokenizers(), display)
         team.require_shared_folder()
         display.doing("loading the model")
-        folder.store_tokenizer(prepared.tokenizer)
-        warnings, engine = team.load_models(prepared.max_length, folder.step)
+        folder.store_tokenizers(team.frozen)
+        warnings, engines = team.load_models(prepared.max_length, folder.step, prepared.teacher_length)
         folder.begin()
         if not folder.step:
             team.begin()
-        self._introduce(team, prepared, engine)
+        self._introduce(team, prepared, engines)
         for warning in warnings:
             display.warn(warning)
 
@@ -102,7 +101,7 @@ class _Attempt:
         with trackers.opened(config, folder.step, display) as sinks:
             run(stage, config, team, folder, display, [self.exporter.publish, *sinks])
 
-    def _introduce(self, team: "Team", prepared: startup.Prepared, engine: str | None) -> None:
+    def _introduce(self, team: "Team", prepared: startup.Prepared, engines: dict[str, str]) -> None:
         config, folder, say, tokenizer = self.config, self.folder, self.display.say, prepared.tokenizer
         device, ranks = team.slots.learners[0].hardware.device, config.train.ranks
         say(f"run       {folder.path}" + (f", resumed after step {folder.step}" if folder.step else ""))
@@ -110,7 +109,10 @@ class _Attempt:
         say(f"tokenizer {tokenizer.fingerprint[:16]}" + ", with " * bool(tokenizer.tags) + " ".join(tokenizer.tags))
         place = f"{ranks} ranks on " * (ranks > 1) + device
         say(f"learner   {place}, {config.model.compute_dtype(device)}, {len(prepared.train)} rows")
-        if engine:
-            say(f"rollouts  {config.rollout.actors} x {engine} on {team.slots.rollouts[0].hardware.device}")
+        if engines:
+            say(f"rollouts  {config.rollout.actors} x {engines['rollout']} on {team.slots.rollouts[0].hardware.device}")
+        if teacher := config.teacher:
+            place = f"{teacher.actors} x {engines['teacher']} on {team.slots.teachers[0].hardware.device}"
+            say(f"teacher   {teacher.name}, tokenizer {team.frozen['teacher'].fingerprint[:16]}, {place}")
         if self.exporter.url:
             say(f"metrics   {self.exporter.url}")

@@ -1,7 +1,9 @@
 """What the learner and each engine will take of their GPUs, and the cache that fits where they share one."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
+from actors.engines import PREFILL_TOKENS
 from common.config import Config, RolloutConfig
 from common.errors import InputError
 from common.hardware import GB
@@ -12,7 +14,7 @@ from learner.memory import Estimate, Size, estimate
 
 CUDA_PROCESS = 0.6 * GB  # its context, kernels and libraries' workspaces
 CUDA_GRAPHS = 0.5 * GB  # vLLM's
-PREFILL_TOKENS = 8192
+SCORED_AT_ONCE = 1024  # tokens, whose logits vLLM holds for a teacher
 SLACK = 1.15  # on activations, for the allocator's rounding and fragments
 
 
@@ -47,6 +49,20 @@ class Plan:
         overhead = CUDA_PROCESS * (device == "cuda")
         return cls(size, learner, engine, overhead, max_length, token, token * max_length * sequences)
 
+    @classmethod
+    def of_teacher(cls, config: Config, device: str, max_length: int) -> "Plan":
+        """Only what it says of the engine holds. The cache is for one forward pass."""
+        assert config.teacher
+        model, rollout = Source.of(config.teacher.model).served(), config.teacher.rollout
+        plan = cls.of(config.model_copy(update={"model": model, "rollout": rollout}), device, max_length)
+        cache = rollout.cache_gb * GB if rollout.cache_gb else SLACK * plan.token * max(max_length, PREFILL_TOKENS)
+        logits = 12 * SCORED_AT_ONCE * plan.size.config.vocab_size
+        return replace(plan, engine=plan.engine + logits, full_cache=cache)
+
+    @property
+    def engine_total(self) -> float:
+        return self.engine + self.overhead + self.full_cache
+
     @property
     def learner_total(self) -> float:
         return self.learner.state + SLACK * self.learner.activations + self.overhead
@@ -66,26 +82,35 @@ class Plan:
         )
         return f"The weights alone do not fit: {', or '.join(ways)}"
 
-    def cache_beside(self, learners: int, engines: int, gpu: float) -> float:
+    def cache_beside(self, learners: int, engines: int, gpu: float, taken: float = 0) -> float:
         """For each of so many engines on a GPU of this size. It raises if there is no room for one sequence."""
-        fixed = learners * self.learner_total + engines * (self.engine + self.overhead)
+        fixed = taken + learners * self.learner_total + engines * (self.engine + self.overhead)
         least = self.token * self.max_length
         if fixed + engines * least > gpu:
             raise InputError(
-                f"{'the learner and ' * learners}{engines} engine(s) share a GPU of {gpu / GB:.1f} GB, and need about "
+                f"{'the teacher, ' * bool(taken)}{'the learner and ' * learners}{engines} engine(s) share a GPU of "
+                f"{gpu / GB:.1f} GB, and need about "
                 f"{(fixed + engines * least) / GB:.1f} GB. {self.advice('the learner with an engine', gpu)}. "
                 "To try regardless, set rollout.cache_gb"
             )
         return min(SLACK * self.full_cache, (gpu - fixed) / engines)
 
-    def shared(self, rollout: RolloutConfig, learner_share: float, engine_share: float, gpu: float) -> RolloutConfig:
-        """With a cache that fits on whichever GPU Ray puts an engine."""
+    def shared(
+        self, rollout: RolloutConfig, learner_share: float, engine_share: float, gpu: float, taken: float = 0
+    ) -> RolloutConfig:
+        """With a cache that fits on whichever GPU Ray puts an engine. Teachers may have `taken` part of that."""
         if not rollout.cache_gb:
             beside, alone = (min(rollout.actors, int(room / engine_share + 1e-6)) for room in (1 - learner_share, 1))
-            caches = [self.cache_beside(1, beside, gpu)] if learner_share and beside else []
-            caches += [self.cache_beside(0, alone, gpu)] if not caches or beside < rollout.actors else []
+            caches = [self.cache_beside(1, beside, gpu, taken)] if learner_share and beside else []
+            caches += [self.cache_beside(0, alone, gpu, taken)] if not caches or beside < rollout.actors else []
             rollout = rollout.model_copy(update={"cache_gb": min(caches) / GB})
         assert rollout.cache_gb
         # With a cache of a given size, vLLM only checks that this part of the GPU is free.
         part = min(0.9, (self.engine + rollout.cache_gb * GB) / gpu)
         return rollout.model_copy(update={"vllm": {"gpu_memory_utilization": part} | rollout.vllm})
+
+
+def taken_by_teachers(config: Config, plan: Plan, share: float) -> float:
+    """At most, of a GPU that also has an engine on it."""
+    assert config.teacher
+    return plan.engine_total * min(config.teacher.actors, math.ceil(1 / share) - 1) if 0 < share < 1 else 0

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev, variance
 from typing import Any
 
-from actors.tasks import GroupReport
+from actors.tasks import Distance, GroupReport
 from common.drift import Drift
 
 Metrics = dict[str, Any]
 FLAT_STD = 1e-8
+KL = "distill/reverse_kl_per_byte"
+OF_REWARDS = "reward_variance_within_groups", "frac_reward_zero_std", "frac_unscored"
 
 
 def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metrics:
@@ -29,6 +31,11 @@ def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metri
         "completions/clipped_ratio": fmean(truncated),
         "completions/frac_identical_groups": fmean(report.distinct == 1 for report in reports),
     }
+    metrics["completions/distinct_bigrams"] = _of(fmean, (s for report in reports for s in report.distinct_bigrams))
+    if distances := [report.distance for report in reports if report.distance]:
+        metrics |= _from_the_teacher(distances)
+        if not reports[0].reward_values:
+            metrics = {name: value for name, value in metrics.items() if name not in OF_REWARDS}
     if max_reward is not None:
         metrics["frac_reward_max"] = fmean(r is not None and r >= max_reward - FLAT_STD for r in rewards)
     drift = Drift.total(report.drift for report in reports)
@@ -58,6 +65,15 @@ def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metri
         metrics[f"rewards/{name}/variance_within_groups"] = _of(fmean, within)
         metrics[f"rewards/{name}/errors"] = sum(failed == name for report in reports for failed, _ in report.errors)
     return metrics
+
+
+def _from_the_teacher(distances: Sequence[Distance]) -> Metrics:
+    total, count = sum(distances, Distance()), len(distances)
+    kl = total.nats / total.bytes if total.bytes else None
+    error = None
+    if kl is not None and count > 1:  # of a ratio, with each group as one draw
+        error = math.sqrt(sum((d.nats - kl * d.bytes) ** 2 for d in distances) * count / (count - 1)) / total.bytes
+    return {KL: kl, f"{KL}_error": error, "distill/frac_masked": total.masked / total.tokens}
 
 
 def logged_by_rewards(reports: Sequence[GroupReport]) -> Metrics:

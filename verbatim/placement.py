@@ -1,8 +1,8 @@
-"""Decides what the learner and each rollout actor reserve, and reserves all of it or none."""
+"""Decides what the learner and each engine's actor reserve, and reserves all of it or none."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ from verbatim import stopping
 
 Bundle = dict[str, float]
 
+SIDES = "learner rank(s)", "rollout actor(s)", "teacher(s)"
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -28,33 +30,41 @@ class Slot:
 class Slots:
     learners: list[Slot]  # by rank; an evaluation has none
     rollouts: list[Slot]  # and SFT has none of these
+    teachers: list[Slot]
     wait_until_placed: Callable[[], None]  # Ray places a dead node's part again, once there is room
 
 
-def bundles(config: Config, command: Command, cpus: float, gpus: float) -> tuple[list[Bundle], list[Bundle]]:
-    """Each learner rank's, and each rollout actor's. With too few GPUs to have one each, they share if they can."""
+def bundles(config: Config, command: Command, cpus: float, gpus: float) -> tuple[list[Bundle], ...]:
+    """Each learner rank's, rollout actor's and teacher's. With too few GPUs for one each, they share if they can."""
     ranks = 0 if command == "eval" else config.train.ranks
     actors = 0 if command == "sft" else config.rollout.actors
     workers = config.rollout.tensor_parallel
-    default_cpus = min(1, max(0.01, _round_down(cpus / (ranks + actors))))
-    default_gpus = _round_down(1 / math.ceil((ranks + actors) / gpus)) if gpus else 0
+    teachers, their_workers = (config.teacher.actors, config.teacher.tensor_parallel) if config.teacher else (0, 1)
+    default_cpus = min(1, max(0.01, _round_down(cpus / (ranks + actors + teachers))))
+    apart = teachers * (gpus > teachers)  # a teacher is the larger model, so it is the first to get a whole GPU
+    default_gpus = _round_down(1 / math.ceil((ranks + actors + teachers - apart) / (gpus - apart))) if gpus else 0
     sends_by_nccl = ranks and actors and config.rollout.weight_transfer == "nccl"
-    if sends_by_nccl or (gpus and (ranks > 1 or (actors and workers > 1))):  # NCCL refuses two members on one GPU
+    is_spread = ranks > 1 or (actors and workers > 1) or their_workers > 1
+    if sends_by_nccl or (gpus and is_spread):  # NCCL refuses two members on one GPU
         default_gpus = 1
 
-    def bundle(request: Request, devices: int) -> Bundle:
-        each = default_gpus if request.gpus is None else request.gpus
+    def bundle(request: Request, devices: int, default: float = default_gpus) -> Bundle:
+        each = default if request.gpus is None else request.gpus
         wanted = {"CPU": request.cpus or default_cpus, "GPU": each * devices}
         return {name: amount for name, amount in wanted.items() if amount}
 
-    return [bundle(config.resources.learner, 1)] * ranks, [bundle(config.resources.rollout, workers)] * actors
+    return (
+        [bundle(config.resources.learner, 1)] * ranks,
+        [bundle(config.resources.rollout, workers)] * actors,
+        [bundle(config.resources.teacher, their_workers, 1 if apart else default_gpus)] * teachers,
+    )
 
 
 @contextmanager
 def reserved(config: Config, command: Command, can_grow: bool) -> Iterator[Slots]:
     total = ray.cluster_resources()
-    learners, rollouts = bundles(config, command, total.get("CPU", 0), total.get("GPU", 0))
-    group = placement_group(learners + rollouts)
+    sides = bundles(config, command, total.get("CPU", 0), total.get("GPU", 0))
+    group = placement_group([bundle for side in sides for bundle in side])
     timeout = config.resources.timeout_s if can_grow else min(config.resources.timeout_s, 10)
 
     def wait_until_placed() -> None:
@@ -62,23 +72,25 @@ def reserved(config: Config, command: Command, can_grow: bool) -> Iterator[Slots
         while not group.wait(1):
             stopping.check()
             if time.monotonic() > deadline:
-                raise RunError(_shortfall(learners, rollouts, timeout))
+                raise RunError(_shortfall(sides, timeout))
 
     try:
         wait_until_placed()
         nodes = [node for _, node in sorted(placement_group_table(group)["bundles_to_node_id"].items())]
         cores = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
-        slots = []
-        for index, (bundle, node) in enumerate(zip(learners + rollouts, nodes, strict=True)):
-            gpus = bundle.get("GPU", 0)
-            # In synchronous training the learner and the engines take turns, so each side may use a node's every core.
-            own_side = nodes[: len(learners)] if index < len(learners) else nodes[len(learners) :]
-            at_once = (nodes if config.train.max_staleness else own_side).count(node)
-            threads = None if gpus else max(1, int(cores[node] // at_once))
-            strategy = PlacementGroupSchedulingStrategy(group, index)
-            options = {"num_cpus": bundle["CPU"], "num_gpus": gpus, "scheduling_strategy": strategy}
-            slots.append(Slot(options, Hardware("cuda" if gpus else "cpu", threads, gpus)))
-        yield Slots(slots[: len(learners)], slots[len(learners) :], wait_until_placed)
+        slots: list[list[Slot]] = []
+        for side in sides:
+            first = sum(map(len, slots))
+            slots.append([])
+            for index, bundle in enumerate(side, first):
+                gpus, node = bundle.get("GPU", 0), nodes[index]
+                # In synchronous training the sides take turns, so each may use a node's every core.
+                at_once = (nodes if config.train.max_staleness else nodes[first : first + len(side)]).count(node)
+                threads = None if gpus else max(1, int(cores[node] // at_once))
+                strategy = PlacementGroupSchedulingStrategy(group, index)
+                options = {"num_cpus": bundle["CPU"], "num_gpus": gpus, "scheduling_strategy": strategy}
+                slots[-1].append(Slot(options, Hardware("cuda" if gpus else "cpu", threads, gpus)))
+        yield Slots(slots[0], slots[1], slots[2], wait_until_placed)
     finally:
         remove_placement_group(group)
 
@@ -87,14 +99,13 @@ def amounts(resources: Bundle) -> str:
     return f"{resources.get('CPU', 0):g} CPU and {resources.get('GPU', 0):g} GPU"
 
 
-def _shortfall(learners: list[Bundle], rollouts: list[Bundle], timeout: float) -> str:
+def _shortfall(sides: Sequence[list[Bundle]], timeout: float) -> str:
     lines = [
         f"the run could not be placed within {timeout:g} s. Each actor must fit on one node.",
-        *(f"  each of {len(learners)} learner rank(s) needs {amounts(bundle)}" for bundle in learners[:1]),
-        *(f"  each of {len(rollouts)} rollout actor(s) needs {amounts(bundle)}" for bundle in rollouts[:1]),
+        *(f"  each of {len(s)} {name} needs {amounts(s[0])}" for name, s in zip(SIDES, sides, strict=True) if s),
         *(f"  node {n['NodeManagerAddress']} has {amounts(n['Resources'])}" for n in ray.nodes() if n["Alive"]),
         f"  {amounts(ray.available_resources())} are free in all",
-        "Lower resources.learner, resources.rollout, train.ranks, rollout.actors or rollout.tensor_parallel; or raise "
+        "Lower what `resources` asks for, train.ranks, or the number or tensor_parallel of the actors; or raise "
         "resources.timeout_s to wait longer",
     ]
     return "\n".join(lines)

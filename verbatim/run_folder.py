@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from common import frozen
-from common.config import Command, Config
+from common.config import Command, Config, Role
 from common.errors import InputError, RunError
 from common.files import partial_path, write_atomically
 from common.frozen import FrozenTokenizer
@@ -30,6 +30,7 @@ from common.run_layout import (
 from verbatim.run_identity import require_same_run, write_marker
 
 LOCK, METRICS, EVALUATIONS = ".lock", "metrics.jsonl", "eval.jsonl"
+TOKENIZERS = {"student": ".", "teacher": "teacher"}  # the folders that hold them
 
 
 class RunFolder:
@@ -87,12 +88,13 @@ class RunFolder:
                 path.rename(partial_path(path))
         self._remove_unfinished()
 
-    def stored_tokenizer(self) -> FrozenTokenizer | None:
-        return FrozenTokenizer.read(self.path) if self.step else None
+    def stored_tokenizers(self) -> dict[Role, FrozenTokenizer]:
+        roles: list[Role] = ["student", "teacher"] if self._config.teacher else ["student"]
+        return {role: FrozenTokenizer.read(self.path / TOKENIZERS[role]) for role in roles if self.step}
 
-    def store_tokenizer(self, tokenizer: FrozenTokenizer) -> None:
-        if not self.step:
-            self._write(frozen.FILE_NAME, tokenizer.data)
+    def store_tokenizers(self, tokenizers: Mapping[Role, FrozenTokenizer]) -> None:
+        for role, tokenizer in tokenizers.items() if not self.step else ():
+            self._write(str(Path(TOKENIZERS[role], frozen.FILE_NAME)), tokenizer.data)
 
     def begin(self) -> None:
         """Drops the records of steps after the checkpoint, which has loaded by now. Those steps are trained again."""

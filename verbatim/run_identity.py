@@ -1,11 +1,12 @@
 """What must stay the same within a run, so that a resume never continues another one."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common.config import Command, Config
+from common.config import Command, Config, ModelConfig
 from common.errors import InputError
 from common.files import sha256, write_atomically
 from common.run_layout import MARKER, start_path
@@ -27,6 +28,8 @@ FREE_SETTINGS = (
         "train.max_staleness",
         "train.fused_kernels",
     ),
+    *("teacher.base", "teacher.dtype", "teacher.trust_remote_code", "teacher.engine", "teacher.actors"),
+    *("teacher.tensor_parallel", "teacher.max_tokens", "teacher.cache_gb", "teacher.vllm"),
     *("train.steps", "train.micro_batch_tokens", "train.gradient_checkpointing"),
 )
 
@@ -62,23 +65,43 @@ def require_same_run(config: Config, command: Command) -> None:
 
 def _identity(config: Config, command: Command) -> dict[str, Any]:
     """It has no paths, since each submitted job unpacks to a new one."""
-    values = config.model_dump(mode="json", exclude={"rewards", "rollout"} if command == "sft" else None)
-    model = values["model"]
+    unused = {"rewards", "rollout"} if command == "sft" else set()
+    values = config.model_dump(mode="json", exclude=unused if config.teacher else unused | {"teacher", "distill"})
     values["data"]["train"] = f"content {sha256(config.data.train)[:16]}"
     if config.model.lora:
-        model["lora"]["alpha"] = config.model.lora.effective_alpha
-    for name in ("chat_template", "response_template"):
-        model[name] = model[name] and f"content {sha256(Path(model[name]))[:16]}"
+        values["model"]["lora"]["alpha"] = config.model.lora.effective_alpha
+    values["model"] |= _without_paths(config.model)
+    if config.teacher:
+        values["teacher"] |= _without_paths(config.teacher.model)
+        if (folder := Path(config.teacher.name)).is_absolute() and not Source.of(config.teacher.model).adapter:
+            values["teacher"]["name"] = f"weights {_sampled_hash(folder)[:16]}"
     values["tools"] = [Path(tool).name for tool in config.tools]
     values["environment"] = [f"{name}={Path(factory).name}" for name, factory in config.environments.items()]
-    if adapter := Source.of(config.model).adapter:
-        model["name"] = f"adapter {sha256(adapter / ADAPTER_FILE)[:16]}"
-    elif Path(config.model.name).is_absolute():  # the learner compares the weights themselves
-        model["name"] = Path(config.model.name).name
     for reward in values.get("rewards", []):
         reward["function"] = Path(reward["function"]).name
         del reward["max"]
     return {"command": command} | {key: value for key, value in _flatten(values) if not key.startswith(FREE_SETTINGS)}
+
+
+def _sampled_hash(folder: Path) -> str:
+    """Of a model's weights. To read all of a large teacher's would take minutes."""
+    found = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for part in range(256):
+                file.seek(path.stat().st_size * part // 256)
+                found.update(file.read(4096))
+    return found.hexdigest()
+
+
+def _without_paths(model: ModelConfig) -> dict[str, str | None]:
+    templates = {"chat_template": model.chat_template, "response_template": model.response_template}
+    values = {name: f"content {sha256(path)[:16]}" if path else None for name, path in templates.items()}
+    if adapter := Source.of(model).adapter:
+        values["name"] = f"adapter {sha256(adapter / ADAPTER_FILE)[:16]}"
+    elif Path(model.name).is_absolute():  # the learner compares its weights themselves
+        values["name"] = Path(model.name).name
+    return values
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -45,7 +45,7 @@ class Sft:
         self.display.doing("evaluating")
         found = self.team.measure(self.prepared.held_out).metrics()
         record = {"rows": len(self.prepared.held_out)} | {f"eval_{name}": value for name, value in found.items()}
-        self.display.held_out("loss", step, record)
+        self.display.held_out(["loss"], step, record)
         return record
 
     def judge(self, metrics: Metrics) -> None:
@@ -54,7 +54,7 @@ class Sft:
     def finish(self) -> None:
         """The loss can look healthy while no tag is ever written, as tags are few among the tokens."""
         evaluations = self.folder.evaluations()
-        self.display.change("loss", evaluations)
+        self.display.change(["loss"], evaluations)
         if not (tags := self.prepared.tokenizer.tags):
             return
         if self.prepared.held_out:

@@ -19,6 +19,8 @@ KEPT = (
     "skipped",
     "grad_norm",
     "reward",
+    "distill/abs_advantage",
+    "distill/frac_masked",
     "reward_variance_within_groups",
     "frac_reward_max",
     "completions/frac_identical_groups",
@@ -46,6 +48,8 @@ class SignalGuard:
     def after_step(self, metrics: Metrics) -> None:
         self._history.append(_brief(metrics))
         self._skipped = self._skipped + 1 if metrics["skipped"] else 0
+        if len(self._history) >= MAX_SKIPPED_IN_A_ROW:
+            self._require_teaching(self._history[-MAX_SKIPPED_IN_A_ROW:])
         if self._skipped == MAX_SKIPPED_IN_A_ROW:
             raise RunError(self._diagnosis(f"{self._skipped} steps in a row trained nothing: {metrics['skipped']}"))
         window = self._history[-self._config.guard.dead_signal_steps :]
@@ -56,17 +60,25 @@ class SignalGuard:
 
     def at_end(self) -> None:
         """A run can be over before the guard has had its steps."""
+        self._require_teaching(self._history)
         if self._history and not any(map(_has_signal, self._history)):
             self._flat(self._history)
+
+    def _require_teaching(self, steps: Sequence[Metrics]) -> None:
+        """Rewards could otherwise hide that a run distils nothing."""
+        if steps and all(step.get("distill/frac_masked") == 1 for step in steps):
+            raise RunError(self._diagnosis(f"in {len(steps)} step(s) in a row, the teacher could score no token"))
 
     def _flat(self, window: Sequence[Metrics]) -> None:
         if self._has_spoken:
             return
         self._has_spoken = True
         start = f"no group's rewards have differed in {len(window)} step(s)"
-        if self._is_solved(window):
+        if self._history[-1].get("distill/abs_advantage") is not None:
+            self._printer.warn(f"the student has given each token the teacher's logprob for {len(window)} step(s)")
+        elif self._is_solved(window):
             self._printer.warn(f"{start}: the task is solved, at the reward's maximum of {self._config.max_reward:g}")
-        elif any(map(_has_signal, self._history)):
+        elif any(map(_has_signal, self._history)) and not self._config.teacher:
             self._printer.warn(f"{start}: {self._why_it_stopped(window)}")
         else:
             cause = self._history[-1]["skipped"] or "no group had two trainable completions with different rewards"
@@ -101,6 +113,8 @@ class SignalGuard:
         )
 
     def _diagnosis(self, headline: str) -> str:
+        if self._config.teacher:
+            return f"{headline}\n`verbatim inspect {self._folder.path}` shows what was sampled, and what was masked"
         from verbatim.diagnosis import diagnose  # here, as it loads transformers
 
         steps = [metrics["step"] for metrics in self._history[-self._config.guard.dead_signal_steps :]]
@@ -112,4 +126,5 @@ def _brief(step: Metrics) -> Metrics:
 
 
 def _has_signal(step: Metrics) -> bool:
-    return bool(step.get("grad_norm") and step["reward_variance_within_groups"])
+    taught = step.get("distill/abs_advantage")
+    return bool(step.get("grad_norm") and (taught or step.get("reward_variance_within_groups")))

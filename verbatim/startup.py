@@ -1,7 +1,7 @@
 """What every command with a config does first, in the order that finds mistakes soonest: files, Ray, the tokenizer."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -14,7 +14,7 @@ from actors import builtin_rewards, user_code
 from actors.reward_worker import PROVIDED
 from actors.tool_worker import Toolkit
 from actors.user_code import UserCode
-from common.config import Command, Config, ModelConfig, RewardConfig
+from common.config import Command, Config, ModelConfig, RewardConfig, Role
 from common.data import PromptRow, read_rows
 from common.errors import InputError
 from common.frozen import FrozenTokenizer
@@ -46,6 +46,13 @@ class Prepared:
     held_out: list[PromptRow]
     lengths: list[int]  # of both, in that order
     max_length: int  # with room for a completion
+    teacher_length: int = 0  # the same in the teacher's tokens
+
+
+def as_a_stage(config: Config) -> Config:
+    """With the checkpoints that the names of runs stand for now, and the shape of an adapter that is continued."""
+    config = with_absolute_folder(config).model_copy(update={"model": Source.of(config.model).continued()})
+    return config.changed(teacher={"name": Source.of(config.teacher.model).model.name}) if config.teacher else config
 
 
 def with_absolute_folder(config: Config) -> Config:
@@ -100,12 +107,15 @@ def placed(config: Config, command: Command, can_grow: bool, printer: Printer) -
         yield team
 
 
-def prepare(team: "Team", config: Config, inputs: Inputs, stored: FrozenTokenizer | None, printer: Printer) -> Prepared:
+def prepare(
+    team: "Team", config: Config, inputs: Inputs, stored: Mapping[Role, FrozenTokenizer], printer: Printer
+) -> Prepared:
     printer.doing("loading the tokenizer" + " and the rewards" * bool(inputs.rewards))
     firsts = [rows[0] for rows in (inputs.train, inputs.held_out) if rows]
     columns = [name for name in firsts[0].columns if name in firsts[-1].columns]
-    tokenizer, context, offers = team.prepare(stored, inputs.rewards, inputs.toolkit, columns)
-    if offers and not firsts[0].completion and (warning := team.require_turns(offers.values())):
+    contexts, offers = team.prepare(stored, inputs.rewards, inputs.toolkit, columns)
+    context = contexts["student"]
+    for warning in team.require_turns(offers.values()) if offers and not firsts[0].completion else ():
         printer.warn(warning)
 
     if firsts[0].completion:
@@ -140,7 +150,28 @@ def prepare(team: "Team", config: Config, inputs: Inputs, stored: FrozenTokenize
         episode = config.episode
         enough = max(lengths) + episode.max_turns * (new_tokens + episode.max_reply_tokens + SEAM_TOKENS)
         max_length = min(filter(None, [context, episode.max_tokens or enough]))
-    return Prepared(tokenizer, [r for r, _ in train], [r for r, _ in held_out], lengths, max_length)
+    prepared = Prepared(team.frozen["student"], [r for r, _ in train], [r for r, _ in held_out], lengths, max_length)
+    if config.teacher:
+        length = _teacher_length(team, config.teacher.max_tokens, contexts["teacher"], prepared, printer)
+        return replace(prepared, teacher_length=length)
+    return prepared
+
+
+def _teacher_length(team: "Team", limit: int | None, context: int | None, prepared: Prepared, printer: Printer) -> int:
+    rows = prepared.train + prepared.held_out
+    try:
+        lengths = team.lengths(rows, "teacher")
+    except InputError as error:
+        raise InputError(f"for the teacher, {error}".replace("model.chat_template", "teacher.chat_template")) from None
+    # Another tokenizer may need more tokens for the same answer.
+    enough = max(lengths) + 2 * (prepared.max_length - min(prepared.lengths)) + SEAM_TOKENS
+    length = min(filter(None, [context and context - 1, limit or enough]))
+    if over := [row for row, own in zip(rows, lengths, strict=True) if own >= length]:
+        message = f"{len(over)} of {len(rows)} prompts, such as {over[0].place}, fill the teacher's {length} tokens"
+        if len(over) == len(rows):
+            raise InputError(f"{message} (teacher.max_tokens, or its context)")
+        printer.warn(f"{message}, so their answers will be masked")
+    return length
 
 
 def _in_environment(row: PromptRow, config: Config) -> PromptRow:

@@ -11,13 +11,14 @@ from typing import Any
 
 import ray
 
+from actors.teacher_actor import Faculty, TeacherActor
 from actors.tokenizer_actor import TokenizerActor
 from actors.tool_pool import RemoteWorker
 from actors.tool_worker import Offer, Toolkit
 from actors.user_code import UserCode
-from common.config import Config, RolloutConfig
+from common.config import Config, ModelConfig, Role, RolloutConfig
 from common.data import PromptRow
-from common.errors import InputError, LearnerLostError, LostError
+from common.errors import InputError, LostError, PeerLostError
 from common.frozen import FrozenTokenizer
 from common.groups import GroupId
 from common.hardware import GB
@@ -37,12 +38,16 @@ class Team:
     def __init__(self, config: Config, slots: Slots, restarts: Restarts) -> None:
         self._config, self.slots, self._restarts = config, slots, restarts
         self._tokenizer = spawn(TokenizerActor, {"num_cpus": 0})
-        self._frozen: FrozenTokenizer | None = None
+        self.frozen: dict[Role, FrozenTokenizer] = {}
         self._ranks = {
             f"learner rank {rank}" if rank else LEARNER: spawn(LearnerActor, slot.options, config, slot.hardware, rank)
             for rank, slot in enumerate(slots.learners)
         }
         self._learner: Any = self._ranks.get(LEARNER)
+        self._teachers = {
+            f"teacher {index}": spawn(TeacherActor, slot.options, config, slot.hardware, uuid.uuid4().hex)
+            for index, slot in enumerate(slots.teachers)
+        }
         self.fleet = Fleet(config, slots.rollouts, self._ranks, restarts)
 
     def require_shared_folder(self) -> None:
@@ -55,57 +60,69 @@ class Team:
                 raise InputError(f"run.dir: {name} has a {folder} of its own; put it on a shared volume") from None
 
     def prepare(
-        self, stored: FrozenTokenizer | None, rewards: Mapping[str, UserCode], toolkit: Toolkit, columns: Sequence[str]
-    ) -> tuple[FrozenTokenizer, int | None, dict[str, Offer]]:
-        """Loads what is quick to load and likely to be wrong. Returns the tokenizer, the context and the tools."""
+        self,
+        stored: Mapping[Role, FrozenTokenizer],
+        rewards: Mapping[str, UserCode],
+        toolkit: Toolkit,
+        columns: Sequence[str],
+    ) -> tuple[dict[Role, int | None], dict[str, Offer]]:
+        """Loads what is quick to load and likely to be wrong. Returns each model's context, and the tools."""
         self._code = rewards, toolkit, columns
-        calls = {TOKENIZER: self._tokenizer.start.remote(self._config.model, stored, self._config.episode.history)}
-        calls |= each(self.fleet.actors, "load_code", *self._code)
+        starts, loading = self._start_tokenizer(stored), each(self.fleet.actors, "load_code", *self._code)
         offers = self._describe(toolkit, columns) if toolkit else {}
-        context, *_ = self._wait("loading the tokenizer and the rewards", calls)
-        frozen = self._frozen = self._ask_tokenizer("freezing the tokenizer", "frozen")
-        return frozen, context, offers
+        contexts = {role: self._wait("loading the tokenizer", {TOKENIZER: call})[0] for role, call in starts.items()}
+        self._wait("loading the rewards", loading)
+        self.frozen = {role: self._ask_tokenizer("freezing the tokenizer", "frozen", role) for role in starts}
+        return contexts, offers
 
-    def require_turns(self, offers: Collection[Offer]) -> str | None:
+    def require_turns(self, offers: Collection[Offer]) -> list[str]:
         needs = any(offer.tools for offer in offers), any(offer.has_user_turns for offer in offers)
-        return self._ask_tokenizer("trying the template", "require_turns", *needs)
+        warnings = (self._ask_tokenizer("trying the template", "require_turns", *needs, role) for role in self.frozen)
+        return list(filter(None, warnings))
 
-    def lengths(self, rows: Sequence[PromptRow]) -> list[int]:
-        return self._ask_tokenizer("rendering the rows", "lengths", rows)
+    def lengths(self, rows: Sequence[PromptRow], role: Role = "student") -> list[int]:
+        return self._ask_tokenizer("rendering the rows", "lengths", rows, role)
 
     def gpu_bytes(self) -> float | None:
         """Of the GPU to plan for, if that is known."""
         if given := self._config.resources.gpu_memory_gb:
             return given * GB
-        actors = zip((self._ranks | self.fleet.actors).items(), self.slots.learners + self.slots.rollouts, strict=True)
+        slots = self.slots.learners + self.slots.rollouts + self.slots.teachers
+        actors = zip((self._ranks | self.fleet.actors | self._teachers).items(), slots, strict=True)
         calls = {name: actor.gpu_bytes.remote() for (name, actor), slot in actors if slot.hardware.gpu_share}
         return min(self._wait("asking for the GPUs' memory", calls), default=None)
 
-    def load_models(self, max_length: int, step: int) -> tuple[list[str], str | None]:
-        """Returns the learner's warnings, and the engine's name."""
-        rollout, address, rollouts = self._fitted(max_length), None, self.fleet.actors
+    def load_models(self, max_length: int, step: int, teacher_length: int = 0) -> tuple[list[str], dict[str, str]]:
+        """Returns the learner's warnings, and the names of the engines of the rollouts and the teacher."""
+        (rollout, teaching), address = self._fitted(max_length, teacher_length), None
+        faculty = Faculty(list(self._teachers.values()), teacher_length) if self._teachers else None
         if len(self._ranks) > 1:
             [address] = self._wait("joining the ranks", {LEARNER: self._learner.open_meeting.remote()})
-        calls = each(self._ranks, "start", self._tokenizer, address, max_length, step, not rollouts)
-        results = []
-        for name, actor in rollouts.items():
-            if self.slots.rollouts[0].hardware.shares_gpu:  # vLLM refuses to start while the free memory changes
-                results += self._wait("loading the model", calls)
+        calls = each(self._ranks, "start", self._tokenizer, address, max_length, step, not self.fleet.actors)
+        arguments = self._learner, max_length, rollout, faculty
+        engines: list[tuple[str, Any, tuple[Any, ...]]] = []
+        engines += [(*entry, (teacher_length, teaching)) for entry in self._teachers.items()]
+        engines += [(*entry, arguments) for entry in self.fleet.actors.items()]
+        results: dict[str, Any] = {}
+        for name, actor, own in engines:
+            # vLLM refuses to start while the free memory changes.
+            if any(slot.hardware.shares_gpu for slot in self.slots.rollouts + self.slots.teachers):
+                results |= self.fleet.wait("loading the model", calls)
                 calls = {}
-            calls[name] = actor.start.remote(self._tokenizer, self._learner, max_length, rollout)
-        results += self._wait("loading the model", calls)
+            calls[name] = actor.start.remote(self._tokenizer, *own)
+        results |= self.fleet.wait("loading the model", calls)
 
         def restart(actor: Any) -> Any:
             self.keep_tokenizer()
-            return actor.start_over.remote(self._code, self._tokenizer, self._learner, max_length, rollout)
+            return actor.start_over.remote(self._code, self._tokenizer, *arguments)
 
         if rollout.weight_transfer != "nccl":  # whose group cannot take a new member
             self.fleet.restart = restart
-        warnings = dict.fromkeys(warning for own in results[: len(self._ranks)] for warning in own)
-        return list(warnings), results[-1] if rollouts else None
+        warnings = dict.fromkeys(warning for name in self._ranks for warning in results[name])
+        return list(warnings), {name.split()[0]: results[name] for name, _, _ in engines}
 
     def keep_tokenizer(self) -> None:
-        self._ask_tokenizer("checking the tokenizer", "is_alive")
+        self._ask_tokenizer("checking the tokenizer", "__ray_ready__")
         self._restarts.forgive([TOKENIZER])
 
     def begin(self) -> None:
@@ -130,9 +147,11 @@ class Team:
         self._wait("saving a checkpoint", each(self._ranks, "save"))
 
     def close(self) -> None:
-        if closing := list(each(self.fleet.actors, "close").values()):  # vLLM has a child process to end
+        if closing := list(
+            each(self.fleet.actors | self._teachers, "close").values()
+        ):  # vLLM has a child process to end
             ray.wait(closing, num_returns=len(closing), timeout=CLOSE_TIMEOUT_S)
-        for actor in [*self.fleet.actors.values(), *self._ranks.values(), self._tokenizer]:
+        for actor in [*self.fleet.actors.values(), *self._teachers.values(), *self._ranks.values(), self._tokenizer]:
             ray.kill(actor)
         # A rank that was still saving would write under the next team. These calls end when it does.
         if last := list(each(self._ranks, "__ray_ready__").values()):
@@ -140,27 +159,44 @@ class Team:
 
     def _ask_tokenizer(self, doing: str, method: str, *arguments: Any) -> Any:
         """A replacement serves the bytes that the first one froze."""
-        model, history, is_new = self._config.model, self._config.episode.history, False
+        is_new = False
         while True:
             try:
-                if is_new:
-                    self._wait(doing, {TOKENIZER: self._tokenizer.start.remote(model, self._frozen, history)})
+                for call in self._start_tokenizer(self.frozen).values() if is_new else ():
+                    self._wait(doing, {TOKENIZER: call})
                 return self._wait(doing, {TOKENIZER: getattr(self._tokenizer, method).remote(*arguments)})[0]
             except LostError as error:
-                if not self._frozen or isinstance(error, LearnerLostError) or TOKENIZER not in str(error):
+                if not self.frozen or isinstance(error, PeerLostError) or TOKENIZER not in str(error):
                     raise
                 self._restarts.allow("tokenizer", TOKENIZER, error, "It is being replaced, with the same tokenizer")
                 ray.kill(self._tokenizer)
                 self._tokenizer, is_new = spawn(TokenizerActor, {"num_cpus": 0}), True
 
-    def _fitted(self, max_length: int) -> RolloutConfig:
-        learners, rollouts = ([slot.hardware for slot in side] for side in (self.slots.learners, self.slots.rollouts))
-        if not (rollouts and rollouts[0].shares_gpu and (gpu := self.gpu_bytes())):
-            return self._config.rollout
-        from verbatim.memory_plan import Plan  # here, as it loads torch
+    def _start_tokenizer(self, stored: Mapping[Role, FrozenTokenizer]) -> dict[Role, Any]:
+        config = self._config
+        models: dict[Role, ModelConfig] = {"student": config.model}
+        if config.teacher:
+            models["teacher"] = config.teacher.model
+        start, history = self._tokenizer.start.remote, config.episode.history
+        return {role: start(model, stored.get(role), history, role) for role, model in models.items()}
 
-        shares = learners[0].gpu_share if learners else 0, rollouts[0].gpu_share
-        return Plan.of(self._config, "cuda", max_length).shared(self._config.rollout, *shares, gpu)
+    def _fitted(self, max_length: int, teacher_length: int) -> tuple[RolloutConfig, RolloutConfig | None]:
+        """The settings of the two kinds of engine, with caches that fit if they share GPUs."""
+        config, slots = self._config, self.slots
+        sides = slots.learners, slots.rollouts, slots.teachers
+        learner, engine, teacher = (side[0].hardware.gpu_share if side else 0 for side in sides)
+        rollout, teaching, taken = config.rollout, config.teacher.rollout if config.teacher else None, 0.0
+        if not ((0 < engine < 1 or 0 < teacher < 1) and (gpu := self.gpu_bytes())):
+            return rollout, teaching
+        from verbatim.memory_plan import Plan, taken_by_teachers  # here, as it loads torch
+
+        if teaching and 0 < teacher < 1:
+            plan = Plan.of_teacher(config, "cuda", teacher_length)
+            teaching = plan.shared(teaching.model_copy(update={"cache_gb": plan.full_cache / GB}), 0, teacher, gpu)
+            taken = taken_by_teachers(config, plan, teacher)
+        if 0 < engine < 1:
+            rollout = Plan.of(config, "cuda", max_length).shared(rollout, learner, engine, gpu, taken)
+        return rollout, teaching
 
     def _describe(self, toolkit: Toolkit, columns: Sequence[str]) -> dict[str, Offer]:
         worker = {"the tool worker": spawn(RemoteWorker, {"num_cpus": 0})}

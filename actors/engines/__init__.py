@@ -6,9 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from common.config import ModelConfig, RolloutConfig
 from common.errors import InputError
 from common.hardware import Hardware
+
+PREFILL_TOKENS = 8192  # bounds the activations of one forward pass
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,12 @@ class EngineSettings:
     stop_ids: tuple[int, ...]
     max_length: int  # of a prompt with its completion
     rows: int = 0  # the model is grown if it has fewer
+    ranked: int | None = None  # for an engine that scores: how many of each position's highest logprobs it gives
+
+    @property
+    def section(self) -> str:
+        """Of the config, for messages."""
+        return "rollout" if self.ranked is None else "teacher"
 
 
 @dataclass(frozen=True)
@@ -53,11 +63,20 @@ class Sample:
             self.finish_reason = "length"
 
 
+@dataclass(frozen=True)
+class Context:
+    prompt: tuple[int, ...]
+    sampled: Sequence[int] = ()
+
+
 class Engine(Protocol):
     name: str
 
     async def generate(self, request: Request) -> list[Sample]:
         """Logprobs are those of the distribution that was sampled: after temperature, over the allowed IDs."""
+
+    async def score(self, rows: Sequence[Context]) -> list[np.ndarray]:
+        """For each row, [sampled tokens, 1 + ranked] at temperature 1: the token's logprob, then the highest ones."""
 
     async def load(self, folder: Path, version: int) -> None:
         """Takes an adapter and its rows, or a whole model. An adapter's folder stays until the next load.
@@ -72,19 +91,19 @@ class Engine(Protocol):
 
 
 def create_engine(settings: EngineSettings) -> Engine:
-    choice = settings.rollout.engine
+    choice, section = settings.rollout.engine, settings.section
     if choice == "vllm" and not find_spec("vllm"):
-        raise InputError("rollout.engine: vLLM is not installed; install the `vllm` extra, or use torch")
+        raise InputError(f"{section}.engine: vLLM is not installed; install the `vllm` extra, or use torch")
     if choice != "torch" and find_spec("vllm"):
         from actors.engines.vllm_engine import VllmEngine, runs_on
 
         if runs_on(settings.hardware.device):
             return VllmEngine(settings)
         if choice == "vllm":
-            raise InputError(f"rollout.engine: this build of vLLM cannot run on {settings.hardware.device}; use torch")
+            raise InputError(f"{section}.engine: this build of vLLM cannot run on {settings.hardware.device}")
     if settings.rollout.tensor_parallel > 1 or settings.rollout.weight_transfer == "nccl":
         key = "tensor_parallel" if settings.rollout.tensor_parallel > 1 else "weight_transfer"
-        raise InputError(f"rollout.{key} needs vLLM, and this run has the torch engine")
+        raise InputError(f"{section}.{key} needs vLLM, and this run has the torch engine")
     from actors.engines.torch_engine import TorchEngine
 
     return TorchEngine(settings)

@@ -2,22 +2,14 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from actors.engines import PREFILL_TOKENS, Context
 from common.attention import Layer, PackedLayout, Segment, attend, using
 from common.models import Model, without_wrapper
-
-PREFILL_TOKENS = 8192  # bounds the activations of one forward pass
-
-
-@dataclass(frozen=True)
-class Context:
-    prompt: tuple[int, ...]
-    sampled: Sequence[int] = ()  # so far: a row is computed anew when the weights change under it
 
 
 class Decoder(Protocol):
@@ -30,7 +22,7 @@ class Decoder(Protocol):
         """Drops all other rows. Row i is then what was row `rows[i]`."""
 
 
-class _Prefill:
+class Prefill:
     """Rows as one packed sequence, in which neighbours with the same prompt share it."""
 
     def __init__(self) -> None:
@@ -38,6 +30,7 @@ class _Prefill:
         self.segments: list[Segment] = []
         self.places: list[tuple[slice, slice, slice]] = []  # rows of the cache, their columns, and the same in `ids`
         self.last: list[int] = []  # in `ids`, for each row
+        self.sources: list[int] = []  # in `ids`, what predicts each sampled token
 
     def append(self, row: int, context: Context, is_new_prompt: bool) -> None:
         size, tail = len(context.prompt), len(context.sampled)
@@ -48,6 +41,7 @@ class _Prefill:
         rows, columns, span = self.places[self._prompt]
         self.places[self._prompt] = slice(rows.start, row + 1), columns, span
         if tail:
+            self.sources += [span.stop - 1, *range(len(self.ids), len(self.ids) + tail - 1)]
             span = self._extend(context.sampled)
             self.places.append((slice(row, row + 1), slice(size, size + tail), span))
             self.segments[-1] = Segment(size, (*self.segments[-1].branches, tail))
@@ -58,13 +52,13 @@ class _Prefill:
         return slice(len(self.ids) - len(ids), len(self.ids))
 
 
-def _prefills(rows: Sequence[Context], first_row: int) -> Iterator[_Prefill]:
-    prefill, prompt = _Prefill(), None
+def prefills(rows: Sequence[Context], first_row: int) -> Iterator[Prefill]:
+    prefill, prompt = Prefill(), None
     for row, context in enumerate(rows, first_row):
         added = len(context.sampled) + len(context.prompt) * (context.prompt != prompt)
         if prefill.ids and added and len(prefill.ids) + added > PREFILL_TOKENS:
             yield prefill
-            prefill, prompt = _Prefill(), None
+            prefill, prompt = Prefill(), None
         prefill.append(row, context, context.prompt != prompt)
         prompt = context.prompt
     yield prefill
@@ -78,7 +72,7 @@ class CachedDecoder:
         self._capacity = self._length = 0
         self._cache: dict[torch.nn.Module, list[Tensor]] = {}  # keys and values: [capacity, heads, length, dim]
         self._positions = torch.empty(0, dtype=torch.long, device=model.device)
-        self._prefilling: tuple[PackedLayout, _Prefill] | None = None
+        self._prefilling: tuple[PackedLayout, Prefill] | None = None
         self._masks: dict[int | None, Tensor] = {}
 
     def add(self, rows: Sequence[Context], length: int) -> Tensor:
@@ -87,7 +81,7 @@ class CachedDecoder:
             self._capacity = max(first + len(rows), min(2 * self._capacity, self._most_rows))
         self._length = max(self._length, length)
         logits = []
-        for prefill in _prefills(rows, first):
+        for prefill in prefills(rows, first):
             layout = PackedLayout(prefill.segments, self._model.device)
             self._prefilling = layout, prefill
             last, of_row = tensor(prefill.last).unique(return_inverse=True)

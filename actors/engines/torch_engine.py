@@ -15,11 +15,13 @@ import torch
 from peft import PeftConfig, PeftModel
 from safetensors.torch import load_file
 
-from actors.engines import EngineSettings, Request, Sample
-from actors.engines.decoders import CachedDecoder, Context, Decoder, NativeDecoder
+from actors.engines import Context, EngineSettings, Request, Sample, scoring
+from actors.engines.decoders import CachedDecoder, Decoder, NativeDecoder
 from actors.engines.sampling import draw
 from common.adapters import load_lora, rows_for_engine
 from common.attention import NAME, adopt_layouts, same_logprobs
+from common.distribution import Distribution
+from common.errors import InputError
 from common.hardware import GB
 from common.lora import pack_for_sampling, use_lean_lora
 from common.models import Model, cached_values_per_token, grow, load_model, write_rows
@@ -47,6 +49,7 @@ class TorchEngine:
         self._waiting: dict[tuple[int, tuple[int, ...]], list[_Row]] = {}
         self._pump: asyncio.Task[None] | None = None
         self._live: list[_Row] = []
+        self._to_score: list[Context] = []
         self._decoder: Decoder | None = None
         self._model: Model = None
         # All of torch's work is on one thread. Each thread that computes gets an OpenMP team, and once there are
@@ -62,6 +65,13 @@ class TorchEngine:
         if not self._pump or self._pump.done():
             self._pump = asyncio.create_task(self._serve())
         return await asyncio.gather(*(row.done for row in rows))
+
+    async def score(self, rows: Sequence[Context]) -> list[np.ndarray]:
+        if not self._to_score:
+            self._scoring = asyncio.create_task(self._score_together())
+        first = len(self._to_score)
+        self._to_score += rows
+        return [part.numpy() for part in (await asyncio.shield(self._scoring))[first : first + len(rows)]]
 
     async def load(self, folder: Path, version: int) -> None:
         await self._compute(self._load, folder, version)
@@ -85,16 +95,34 @@ class TorchEngine:
         def agrees() -> bool:
             decoder = CachedDecoder(model, 2)
             decoder.add([Context(tuple(ids[0, :7].tolist())), Context(tuple(ids[1, :4].tolist()))], 8)
-            logits = decoder.step(torch.stack([ids[0, 7], ids[1, 4]]))
-            return same_logprobs(logits.float().log_softmax(-1), expected, self._dtype)
+            found = decoder.step(torch.stack([ids[0, 7], ids[1, 4]]))
+            return same_logprobs(found.float().log_softmax(-1), expected, self._dtype)
 
         with torch.no_grad():
-            expected = model(ids, use_cache=False).logits[[0, 1], [7, 4]].float().log_softmax(-1)
+            logits = model(ids, use_cache=False).logits.float()
+        expected = logits[[0, 1], [7, 4]].log_softmax(-1)
         self.why_native = adopt_layouts(model, agrees)
         self._model, self._most_rows = model, settings.rollout.max_sequences
         if cache_gb := settings.rollout.cache_gb:
             row_bytes = cached_values_per_token(model.config) * self._dtype.itemsize * settings.max_length
             self._most_rows = max(1, min(self._most_rows, int(cache_gb * GB // row_bytes)))
+        if settings.ranked is not None:
+            [found] = self._score([Context((int(ids[0, 0]),), ids[0, 1:].tolist())])
+            own = logits[0, :-1, : settings.id_count].log_softmax(-1).gather(1, ids[0, 1:, None])
+            if not same_logprobs(found[:, :1], own.cpu(), self._dtype):
+                raise InputError(
+                    f"teacher.name: {model.config.model_type} models change their logits in a way that the torch "
+                    "engine does not know; use teacher.engine: vllm"
+                )
+
+    @torch.inference_mode()
+    def _score(self, rows: Sequence[Context]) -> list[torch.Tensor]:
+        distribution = Distribution.of(self._model, self._settings.id_count, 1, self._settings.ranked)
+        with self._autocast():
+            return scoring.score(self._model, distribution, rows, not self.why_native)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
     def _load_whole(self, name: str) -> Model:
         settings = self._settings
@@ -119,6 +147,17 @@ class TorchEngine:
             write_rows(self._model, rows_for_engine(folder))
             pack_for_sampling(self._model)
         self._version = version
+
+    async def _score_together(self) -> list[torch.Tensor]:
+        """All that arrives together, or while the last pass runs, shares one."""
+        await self._compute(lambda: None)
+        seen = 0
+        while seen != (seen := len(self._to_score)):
+            await asyncio.sleep(GATHER_S)
+        rows, self._to_score = self._to_score, []
+        found = await self._compute(self._score, rows)
+        self._thread.submit(self._settings.hardware.release_memory)
+        return found
 
     async def _serve(self) -> None:
         while self._waiting or self._live:
@@ -162,7 +201,7 @@ class TorchEngine:
             )
             self._live, joining = [], sorted(self._live, key=lambda row: row.request.prompt_ids) + joining
         parts = []
-        with torch.autocast(self._model.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+        with self._autocast():
             if self._live:
                 last = [row.sample.token_ids[-1] for row in self._live]
                 parts.append(self._decoder.step(torch.tensor(last, device=self._model.device)))

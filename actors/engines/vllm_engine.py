@@ -5,21 +5,23 @@ import dataclasses
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 from vllm.config.lora import MaxLoRARanks
 from vllm.config.weight_transfer import WeightTransferConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs.engine import tokens_input
+from vllm.logprobs import FlatLogprobs
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from actors.engines import EngineSettings, Request, Sample
+from actors.engines import Context, EngineSettings, Request, Sample
 from common.adapters import ROWS_FILE
 from common.errors import InputError, LostError, RunError
 from common.hardware import GB
@@ -58,6 +60,10 @@ class VllmEngine:
         # A request for each sample, as `n` would give them consecutive seeds. The prefix cache shares the prompt.
         with self._alive():
             return await asyncio.gather(*(self._sample(request, seed) for seed in request.seeds))
+
+    async def score(self, rows: Sequence[Context]) -> list[np.ndarray]:
+        with self._alive():
+            return await asyncio.gather(*map(self._score, rows))
 
     async def load(self, folder: Path, version: int) -> None:
         with self._alive():
@@ -113,6 +119,17 @@ class VllmEngine:
             if self._llm.errored:
                 raise LostError("vLLM's engine died; if it said why, that is above") from None
             raise
+
+    async def _score(self, row: Context) -> np.ndarray:
+        """vLLM scores a prompt over the whole head, spare rows included, and without its prefix cache."""
+        ranked = min(self._settings.ranked or 0, self._settings.id_count)
+        parameters = SamplingParams(max_tokens=1, prompt_logprobs=ranked, flat_logprobs=True, detokenize=False)
+        prompt = tokens_input([*row.prompt, *row.sampled])
+        async for output in self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter):
+            found = output.prompt_logprobs
+        assert isinstance(found, FlatLogprobs)
+        first = found.start_indices[len(row.prompt)]
+        return np.array(found.logprobs[first:], np.float32).reshape(len(row.sampled), 1 + ranked)
 
     async def _sample(self, request: Request, seed: int) -> Sample:
         stop_ids = self._settings.stop_ids
@@ -179,28 +196,30 @@ def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngin
     if hardware.device == "cpu":  # its sampler fails on a seeded request whose prompt is split between steps
         arguments.enable_chunked_prefill = False
         arguments.max_num_batched_tokens = max(2048, settings.max_length, rollout.max_sequences)
+    if settings.ranked is not None:
+        arguments.max_logprobs = max(1, settings.ranked)
     if masked:
         arguments.masked_token_ids = masked
     if model.lora:
         arguments.max_lora_rank = min(rank for rank in get_args(MaxLoRARanks) if rank >= model.lora.rank)
-    if hardware.gpu_share:
-        arguments.gpu_memory_utilization = 0.9 * min(1, hardware.gpu_share)
+    if hardware.gpu_share:  # a teacher's logits are outside of what vLLM plans for
+        arguments.gpu_memory_utilization = (0.9 if settings.ranked is None else 0.8) * min(1, hardware.gpu_share)
     if rollout.cache_gb:
         arguments.kv_cache_memory_bytes = int(rollout.cache_gb * GB)
     if rollout.weight_transfer == "nccl":
         arguments.weight_transfer_config = WeightTransferConfig(backend="nccl")
-    return dataclasses.replace(arguments, **_user_arguments(rollout.vllm))
+    return dataclasses.replace(arguments, **_user_arguments(rollout.vllm, settings.section))
 
 
-def _user_arguments(given: dict[str, Any]) -> dict[str, Any]:
+def _user_arguments(given: dict[str, Any], section: str) -> dict[str, Any]:
     ours = {"model", "revision", "trust_remote_code", "load_format", "dtype", "max_model_len", "skip_tokenizer_init"}
     ours |= {"logprobs_mode", "enable_lora", "worker_extension_cls", "masked_token_ids", "scheduling_policy"}
     moved = {"tensor_parallel_size": "tensor_parallel", "kv_cache_memory_bytes": "cache_gb"}
     for name in given:
         if name not in ARGUMENTS:
-            raise InputError(f"rollout.vllm.{name}: vLLM has no such engine argument")
+            raise InputError(f"{section}.vllm.{name}: vLLM has no such engine argument")
         if name in moved:
-            raise InputError(f"rollout.vllm.{name}: set rollout.{moved[name]} instead")
+            raise InputError(f"{section}.vllm.{name}: set {section}.{moved[name]} instead")
         if name in ours:
-            raise InputError(f"rollout.vllm.{name}: Verbatim sets this argument itself; remove it")
+            raise InputError(f"{section}.vllm.{name}: Verbatim sets this argument itself; remove it")
     return given
