@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import validate_call
 
 from actors.tag_format import JsonKind, between, closer, format_error
-from common.data import Prompt
+from common.data.rows import Prompt
 
 FORMAT_ERROR = "format_error"  # the extra that `verbatim eval` counts
 

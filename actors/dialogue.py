@@ -10,7 +10,7 @@ from actors.tool_pool import Session, ToolPool
 from actors.tool_worker import Failure
 from common.config import EpisodeConfig
 from common.conversation import Conversation, Turn
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.parsing import Parsed, Parser
 from common.template import Message, RenderError, tool_call, tool_reply
 from common.tokenizer import Tokenizer

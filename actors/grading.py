@@ -16,7 +16,7 @@ from common.alignment import Aligner, Alignment, Chunk, Opening
 from common.chat import prompt_ids
 from common.config import Config
 from common.conversation import Conversation
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.errors import LostError, PeerLostError, RunError
 from common.overlap import shared
 from common.spelling import Spelling

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import json
-import math
 import os
 import pickle
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from actors import user_code
+from actors import user_code, verl
 from actors.user_code import UserCode
 from common.errors import InputError
 
@@ -62,6 +61,10 @@ class RewardWorker:
         self._runner = asyncio.Runner()  # one loop for good, as a function may keep a client that is bound to it
         self._functions = {name: user_code.load(code, scratch) for name, code in rewards.items()}
         self._options = {name: code.options for name, code in rewards.items()}
+        for name, function in self._functions.items():
+            if verl.is_for_verl(function):
+                self._functions[name] = verl.adapted(name, function, columns, self._options[name])
+                self._options[name] = {}
         self._accepted = {name: _accepted(name, f, columns, self._options[name]) for name, f in self._functions.items()}
         return {
             name
@@ -127,13 +130,8 @@ async def _finish(call: Call, result: Any, log: _Log, timeout: float) -> Outcome
 
 
 def _score(value: Any, extras: dict[str, Any]) -> Score:
-    if value is None:
-        return Score(extras=extras)
-    try:
-        if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
-            return Score(number, extras=extras)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        pass
+    if (number := user_code.finite(value)) is not None or value is None:
+        return Score(number, extras=extras)
     return Score(error=f"returned {value!r:.80}, which is not a finite number", extras=extras)
 
 

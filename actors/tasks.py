@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from actors.reward_worker import TrainerState
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.drift import Drift
 from common.groups import GroupId
 from common.trajectory import Row

@@ -12,7 +12,7 @@ import ray
 
 from actors.delivery import push
 from common.config import History, ModelConfig, Role
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.errors import InputError
 from common.frozen import FrozenTokenizer
 from common.groups import GroupId

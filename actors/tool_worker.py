@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import math
 import os
 import sys
 from collections import defaultdict
@@ -18,7 +17,7 @@ from typing import Any
 from actors import user_code
 from actors.environment import Environment, Step
 from actors.user_code import UserCode
-from common.data import check_messages
+from common.data.chats import check_messages
 from common.errors import InputError
 from common.template import Schema
 
@@ -107,7 +106,7 @@ class ToolWorker:
         return _wrong(f"reset returned {text!r:.80}, and not text or None")
 
     async def call(self, episode: str, name: str, arguments: dict[str, Any]) -> str | Failure:
-        session = self._sessions.setdefault(episode, _Session(""))
+        session = self._sessions[episode] = self._sessions.get(episode) or _Session("")
         tools = self._tools | _methods(session.instance)
         if name not in tools:
             return Failure(f"there is no tool called {name!r}; use {', '.join(tools)}", "a call to an unknown tool")
@@ -197,9 +196,8 @@ def _methods(instance: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _number(value: Any) -> float | None:
-    with suppress(TypeError, ValueError, OverflowError):
-        if value is None or (not isinstance(value, str | bytes) and math.isfinite(float(value))):
-            return None if value is None else float(value)
+    if (number := user_code.finite(value)) is not None or value is None:
+        return number
     raise InputError(f"its reward is {value!r:.80}, which is not a finite number")
 
 

@@ -3,9 +3,11 @@
 import ast
 import difflib
 import importlib
+import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -101,6 +103,14 @@ def _import_file(path: Path) -> Any:
     sys.modules[name] = module = module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def finite(value: Any) -> float | None:
+    """A reward that a user's code returned, if it is a finite number."""
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if not isinstance(value, str | bytes) and math.isfinite(number := float(value)):
+            return number
+    return None
 
 
 def describe(error: BaseException) -> str:

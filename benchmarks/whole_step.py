@@ -74,7 +74,7 @@ def time_verbatim(folder, steps, new_tokens, engine):
                 "groups_per_step": PROMPTS,
                 "lr": LR,
                 "gradient_checkpointing": False,
-                "micro_batch_tokens": 512,
+                "micro_batch_tokens": max(512, 9 * new_tokens),  # one whole group
             },
             "resources": {"learner": {"gpus": 0}, "rollout": {"gpus": 0}},
             "run": {"dir": f"{folder}/run"},

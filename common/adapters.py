@@ -76,12 +76,12 @@ class Adapter:
     def read(cls, source: Source, tag_ids: Collection[int]) -> "Adapter":
         """Refuses an adapter that the learner and both engines could not all compute."""
         contents, options = Contents.of(source), source.adapter_config
-        if obstacle := _obstacle(source, contents, tag_ids):
+        if obstacle := _obstacle(source, contents, tag_ids, tied := is_tied(source.base)):
             raise InputError(
                 f"{source.model.name} {obstacle}, and only plain LoRA with token rows can be continued or served. "
                 f"Run `verbatim merge {source.model.name} OUT`, and use OUT"
             )
-        sides: list[Side] = ["input"] if is_tied(source.base) else ["input", "output"]
+        sides: list[Side] = ["input"] if tied else ["input", "output"]
         rows: Rows = {}
         for side in sides:
             matrix = contents.matrices.get(side, torch.empty(0))
@@ -133,7 +133,7 @@ def load_lora(model: Model, tensors: dict[str, Tensor]) -> None:
         tensor.detach().copy_(tensors[name])
 
 
-def _obstacle(source: Source, contents: Contents, tag_ids: Collection[int]) -> str | None:
+def _obstacle(source: Source, contents: Contents, tag_ids: Collection[int], tied: bool) -> str | None:
     defaults = peft.LoraConfig().to_dict()
     for name, value in source.adapter_config.items():
         # Other starts, such as PiSSA's, rewrite the base weights.
@@ -142,7 +142,7 @@ def _obstacle(source: Source, contents: Contents, tag_ids: Collection[int]) -> s
             return f"sets {name}"
     if contents.others or not contents.lora:
         return f"holds {contents.others[0]}" if contents.others else "has no LoRA layers"
-    if "output" in contents.rows and is_tied(source.base):
+    if "output" in contents.rows and tied:
         return "gives a tied head rows of its own"
     base = read_matrices(source.base) if contents.matrices else {}
     for side, saved in contents.matrices.items():

@@ -1,6 +1,6 @@
 """Turns a row's prompt into token IDs."""
 
-from common.data import Prompt, PromptRow
+from common.data.rows import Prompt, PromptRow
 from common.errors import InputError
 from common.tokenizer import Tokenizer
 

@@ -1,38 +1,40 @@
 """Reads a config from YAML and `key=value` overrides, and says where each mistake is."""
 
 import difflib
-import re
+import glob
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
-from common.config import Command, Config
+from common import config_yaml
+from common.config import Command, Config, DataSource
+from common.config_yaml import Key, dotted
+from common.data.places import resolved
 from common.errors import InputError
 
-Key = tuple[str | int, ...]
-
 TRUNCATING_SAMPLERS = {"top_p", "top_k", "min_p", "repetition_penalty"}
-
-
-class Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars: `1e-5` is a number, while `no`, `007` and `2026-01-01` are text."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
-
-
-for tag, pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9]*)",
-    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
-    "merge": r"<<",
-}.items():
-    Loader.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(rf"({pattern})\Z"), None)
+# What TRL and verl call the keys that users are likeliest to bring. docs/migrating.md has more.
+ELSEWHERE = {
+    "learning_rate": "train.lr",
+    "max_steps": "train.steps",
+    "total_training_steps": "train.steps",
+    "train_batch_size": "train.groups_per_step",
+    "beta": "train.kl_coef",
+    "loss_type": "train.loss",
+    "num_generations": "rollout.group_size",
+    "max_completion_length": "rollout.max_tokens",
+    "max_response_length": "rollout.max_tokens",
+    "max_prompt_length": "data.max_prompt_tokens",
+    "train_files": "data.train",
+    "val_files": "data.eval",
+    "model_name_or_path": "model.name",
+    "output_dir": "run.dir",
+}
 
 
 def load_config(
@@ -42,8 +44,9 @@ def load_config(
     if isinstance(source, Mapping):
         raw, places, folder = deepcopy(dict(source)), dict[Key, str]({(): "config"}), Path.cwd()
     else:
-        (raw, places), folder = _read(Path(source)), Path(source).absolute().parent
+        (raw, places), folder = config_yaml.read(Path(source)), Path(source).absolute().parent
     overridden = [_override(raw, text, places) for text in overrides]
+    raw = {name: value for name, value in raw.items() if value is not None}  # a heading with nothing under it
     if command == "eval":
         _stand_in_for_training(raw, places)
     try:
@@ -51,17 +54,18 @@ def load_config(
     except ValidationError as error:
         raise InputError("\n".join(_explain(fault, places) for fault in error.errors())) from None
     for key, fault in _faults_for(command, config):
-        raise InputError(f"{_place(key, places)}: {_dotted(key)}: {fault}")
+        raise InputError(f"{_place(key, places)}: {dotted(key)}: {fault}")
 
     def locate(key: Key, path: str | Path) -> Path:
         # The shell completes a path from the current folder, so an override is looked for there first.
         path = Path(path).expanduser()
         typed = any(key[: len(prefix)] == prefix for prefix in overridden)
-        return (path if typed and path.exists() else folder / path).absolute()
+        is_here = typed and (path.exists() or glob.glob(str(path), recursive=True))  # noqa: PTH207
+        return (path if is_here else folder / path).absolute()
 
     def require(key: Key, path: str | Path) -> str:
         if not (found := locate(key, path)).is_file():
-            raise InputError(f"{_place(key, places)}: {_dotted(key)}: there is no file {found}")
+            raise InputError(f"{_place(key, places)}: {dotted(key)}: there is no file {found}")
         return str(found.parent.resolve() / found.name)  # a link keeps its name, which says what kind of file it is
 
     def code(key: Key, reference: str) -> str:
@@ -74,20 +78,28 @@ def load_config(
             if path.is_dir():
                 return str(path.resolve())
         if not could_be_on_hub(name):
-            raise InputError(f"{_place(key, places)}: {_dotted(key)}: there is no folder {locate(key, name)}")
+            raise InputError(f"{_place(key, places)}: {dotted(key)}: there is no folder {locate(key, name)}")
         return name
 
+    def data(key: Key, source: DataSource) -> dict[str, Any]:
+        try:
+            return resolved(source, partial(locate, key), "train" if key[1] == "train" else "test").model_dump()
+        except (ValueError, OSError) as error:
+            raise InputError(f"{_place(key, places)}: {dotted(key)}: {error}") from None
+
     values = config.model_dump(exclude_unset=True)
+    if config.data.eval:
+        values["data"]["eval"] = data(("data", "eval"), config.data.eval)
+    values["data"]["train"] = (
+        values["data"]["eval"] if command == "eval" else data(("data", "train"), config.data.train)
+    )
     for section, name in [
-        ("data", "eval"),
-        ("data", "train"),
         ("model", "chat_template"),
         ("model", "response_template"),
         ("teacher", "chat_template"),
     ]:
         if (values.get(section) or {}).get(name) is not None:
-            key = ("data", "eval") if (command, name) == ("eval", "train") else (section, name)
-            values[section][name] = require(key, values[section][name])
+            values[section][name] = require((section, name), values[section][name])
     for section, name in product(("model", "teacher"), ("name", "base")):
         if (values.get(section) or {}).get(name):
             values[section][name] = model((section, name), values[section][name])
@@ -131,52 +143,14 @@ def _stand_in_for_training(raw: dict[str, Any], places: dict[Key, str]) -> None:
     """An evaluation reads no training settings or data, so they may be missing."""
     raw["train"] = {"steps": 1, "lr": 1}
     if isinstance(data := raw.get("data"), dict):
-        if not isinstance(data.get("eval"), str | Path):
+        if not data.get("eval"):
             raise InputError(f"{_place(('data', 'eval'), places)}: data.eval: name the file of rows to evaluate on")
         data["train"] = data["eval"]
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
-    try:
-        content = path.read_bytes()
-        raw = yaml.load(content, Loader)
-        root = yaml.compose(content, Loader)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read the config: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        began = f" that starts on line {error.context_mark.line + 1}" if error.context_mark else ""
-        cause = f"{error.context}{began}, {error.problem}" if error.context else error.problem
-        raise InputError(f"{path}{line}: not valid YAML: {cause}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid YAML in UTF-8: {error}") from None
-    if not (root and isinstance(raw, dict)):
-        raise InputError(f"{path}: a config is a mapping with the keys model, data, rewards, train and run")
-    places: dict[Key, str] = {(): str(path)}
-    for key, number in _lines(root, (), set()):
-        if key in places:
-            raise InputError(f"{path}:{number}: {_dotted(key)} is set twice, first at {places[key]}; keep one")
-        places[key] = f"{path}:{number}"
-    return raw, places
-
-
-def _lines(node: yaml.Node, key: Key, seen: set[int]) -> Iterator[tuple[Key, int]]:
-    if id(node) in seen:  # an alias
-        return
-    seen.add(id(node))
-    if isinstance(node, yaml.MappingNode):
-        for name, child in node.value:
-            yield (*key, name.value), name.start_mark.line + 1
-            yield from _lines(child, (*key, name.value), seen)
-    elif isinstance(node, yaml.SequenceNode):
-        for index, child in enumerate(node.value):
-            yield (*key, index), child.start_mark.line + 1
-            yield from _lines(child, (*key, index), seen)
-
-
 def _override(raw: dict[str, Any], text: str, places: dict[Key, str]) -> Key:
-    dotted, equals, value = text.partition("=")
-    key = tuple(dotted.split("."))
+    names, equals, value = text.partition("=")
+    key = tuple(names.split("."))
     if not (equals and all(key)) or text.startswith("-"):
         raise InputError(f"override {text!r}: write it as key=value with no dashes, such as train.steps=10")
     section = raw
@@ -186,11 +160,8 @@ def _override(raw: dict[str, Any], text: str, places: dict[Key, str]) -> Key:
             places[key[:depth]] = f"override {text!r}"
         section = section[name]
         if not isinstance(section, dict):
-            raise InputError(f"override {text!r}: {_dotted(key[:depth])} is not a section; set the whole of it")
-    try:
-        section[key[-1]] = yaml.load(value, Loader)
-    except (yaml.YAMLError, ValueError):
-        raise InputError(f"override {text!r}: the value is not valid YAML; put text in quotes") from None
+            raise InputError(f"override {text!r}: {dotted(key[:depth])} is not a section; set the whole of it")
+    section[key[-1]], _ = config_yaml.parse(value.encode(errors="replace"), key, lambda _: f"override {text!r:.200}")
     for replaced in [known for known in places if known[: len(key)] == key]:
         del places[replaced]
     places[key] = f"override {text!r}"
@@ -206,20 +177,31 @@ def _explain(fault: Mapping[str, Any], places: dict[Key, str]) -> str:
                 "changed one would bias the gradient. Use rollout.temperature; evaluation has eval.top_p and eval.top_k"
             )
         case "extra_forbidden":
-            known = _keys(key[:-1])
-            close = difflib.get_close_matches(str(key[-1]).lower(), known, n=1)
-            cause = f"unknown key; did you mean {close[0]}?" if close else f"unknown key; use {', '.join(known)}"
+            cause = f"unknown key; {_instead(key)}"
         case "missing":
             cause = "this key is required"
+        case kind if kind.endswith("_type") and fault["input"] is None:
+            cause = "this key has no value"
         case "value_error":
             cause = str(fault["ctx"]["error"])
         case "model_type":
             cause = f"expected a section with the keys {', '.join(_keys(key))}, not {fault['input']!r:.80}"
-        case "path_type":
-            cause = f"expected a path, not {fault['input']!r:.80}; put a number in quotes"
+        case "path_type" | "string_type":
+            cause = f"expected text, not {fault['input']!r:.80}; put a number in quotes"
         case _:
             cause = f"{fault['msg'][0].lower()}{fault['msg'][1:]} (got {fault['input']!r:.80})"
-    return ": ".join(filter(None, [_place(key, places), _dotted(key), cause]))
+    return ": ".join(filter(None, [_place(key, places), dotted(key), cause]))
+
+
+def _instead(key: Key) -> str:
+    name, known = str(key[-1]).lower(), _keys(key[:-1])
+    if "." in name and name.partition(".")[0] in known:
+        return "in a file, put each key under its section, as in train: {lr: 1.0e-5}"
+    if name in ELSEWHERE:
+        return f"here it is called {ELSEWHERE[name]}"
+    close = difflib.get_close_matches(name, known, n=1)
+    close = close or [f"{section}.{name}" for section in Config.model_fields if name in _keys((section,))]
+    return f"did you mean {' or '.join(close)}?" if close else f"use {', '.join(known)}"
 
 
 def _keys(key: Key) -> list[str]:
@@ -228,12 +210,8 @@ def _keys(key: Key) -> list[str]:
         if isinstance(name, str):
             kind: Any = section.model_fields[name].annotation
             section = (get_args(kind) or [kind])[0]  # unwraps `X | None` and `list[X]`
-    return list(section.model_fields)
+    return list(getattr(section, "model_fields", []))
 
 
 def _place(key: Key, places: dict[Key, str]) -> str:
     return places[key] if key in places else _place(key[:-1], places)
-
-
-def _dotted(key: Key) -> str:
-    return ".".join(map(str, key))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from common.chat import prompt_ids, render
 from common.config import History
 from common.conversation import MARK, Conversation, Turn, to_rows
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.errors import InputError
 from common.overlap import shared
 from common.template import Message, RenderError
@@ -16,6 +16,11 @@ from common.trajectory import Episode
 def demonstration(tokenizer: Tokenizer, row: PromptRow, history: History = "buffer") -> Episode:
     """Each answer follows the very IDs that sampling would be given, so prompt and answer are encoded apart."""
     assert row.completion
+    if not row.prompt:  # plain text, of which only the first token has nothing to be predicted from
+        ids = tokenizer.start_ids + tokenizer.encode(render(tokenizer, row, row.completion))
+        ids = ids[len(tokenizer.start_ids) :] if ids[:1] == ids[1:2] == tokenizer.start_ids else ids
+        ended = ids[1:] and ids[-1] in tokenizer.stop_ids
+        return Episode(to_rows([Turn(ids[:1], ids[1:] + ([] if ended else _ended(tokenizer, "", row.place)))]))
     if isinstance(row.prompt, str) or isinstance(row.completion, str):
         answer = _ended(tokenizer, render(tokenizer, row, row.completion), row.place)
         return Episode(to_rows([Turn(prompt_ids(tokenizer, row), answer)]))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:  # the run loop adds these up, and loads no transformers
     from common.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ class Drift:
     @classmethod
     def of(cls, tokenizer: "Tokenizer", completions: Sequence[Sequence[int]]) -> "Drift":
         found = [changes(tokenizer, ids) for ids in completions]
-        changed = sum(len(sampled) for stretches in found for sampled, _ in stretches)
+        changed = sum(len(change.sampled) for own in found for change in own)
         return cls(len(found), sum(map(bool, found)), sum(map(len, completions)), changed)
 
     @classmethod
@@ -28,16 +28,23 @@ class Drift:
         return cls(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
-def changes(tokenizer: "Tokenizer", sampled: Sequence[int]) -> list[tuple[list[int], list[int]]]:
-    """Each stretch of sampled IDs that would not come back, with what would take its place."""
+class Change(NamedTuple):
+    """A stretch of sampled IDs that would not come back, and what would take its place."""
+
+    start: int
+    sampled: list[int]
+    again: list[int]
+
+
+def changes(tokenizer: "Tokenizer", sampled: Sequence[int]) -> list[Change]:
     ids, again = list(sampled), tokenizer.encode_continuation(tokenizer.decode_continuation(sampled))
     found, ours, theirs = [], 0, 0
     while ours < len(ids):
         if ids[ours : ours + 1] == again[theirs : theirs + 1]:
             ours, theirs = ours + 1, theirs + 1
             continue
-        found.append(_stretch(tokenizer, ids[ours : ours + WINDOW], again[theirs : theirs + WINDOW]))
-        ours, theirs = ours + len(found[-1][0]), theirs + len(found[-1][1])
+        found.append(Change(ours, *_stretch(tokenizer, ids[ours : ours + WINDOW], again[theirs : theirs + WINDOW])))
+        ours, theirs = ours + len(found[-1].sampled), theirs + len(found[-1].again)
     return found
 
 

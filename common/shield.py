@@ -4,14 +4,13 @@ What spells such a token is replaced by a placeholder before the template sees i
 afterwards. Text that spells none is untouched, and so gets the template's own IDs.
 """
 
-import json
 import re
 import secrets
 from functools import cached_property, lru_cache
 
 import tokenizers
 
-from common.tokenizer import Tokenizer
+from common.tokenizer import Tokenizer, without_added_tokens
 
 NONCE = str(10**24 + secrets.randbelow(10**24))  # unknown to any reply, and left alone by a template's filters
 PLACEHOLDER = re.compile(f"{NONCE}([0-9a-fA-F]+?){NONCE}")
@@ -66,8 +65,7 @@ class Shield:
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        layout = json.loads(self._tokenizer.frozen.fields()["backend"])
-        return tokenizers.Tokenizer.from_str(json.dumps(layout | {"added_tokens": []}))
+        return without_added_tokens(self._tokenizer.frozen)
 
 
 @lru_cache(maxsize=2)

@@ -1,5 +1,6 @@
 """A frozen tokenizer, thawed for use. `common.freezing` builds one."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,10 @@ from transformers import PreTrainedTokenizerFast
 from common.errors import FingerprintError
 from common.frozen import FrozenTokenizer
 from common.template import Template
+
+
+def without_added_tokens(frozen: FrozenTokenizer) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer.from_str(json.dumps(json.loads(frozen.fields()["backend"]) | {"added_tokens": []}))
 
 
 class Tokenizer:

@@ -1,15 +1,12 @@
 # Grade-school mathematics (GSM8K, Cobbe et al. 2021), sized for one 80 GB GPU.
 # These settings are a starting point: they have not been run on a GPU.
-#
-# Fetch the data first:
-#   hf download openai/gsm8k --repo-type dataset --include 'main/*' --local-dir configs/gsm8k/data
 model:
   name: Qwen/Qwen3-4B
   lora: {rank: 32}
   template_options: {enable_thinking: false}
 data:
-  train: gsm8k/data/main/train-00000-of-00001.parquet
-  eval: gsm8k/data/main/test-00000-of-00001.parquet
+  train: {dataset: openai/gsm8k, subset: main}
+  eval: {dataset: openai/gsm8k, subset: main}
   columns: {prompt: question}
   system: "Solve the problem step by step. End with a line of the form: #### <number>"
   max_prompt_tokens: 512

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -58,8 +58,7 @@ class Optimizer:
         """A gradient stays 0 where flat groups were skipped, as it would have been."""
         gradients = []
         for name, part in self._parts.items():
-            gradient = self._parameters[name].grad
-            part.grad = torch.zeros_like(part) if gradient is None else local(gradient)
+            part.grad = local(cast(Tensor, self._parameters[name].grad))
             gradients.append(part.grad)
         norm = math.hypot(*self._ranks.gather(float(torch.nn.utils.get_total_norm(gradients))))
         if not math.isfinite(norm):

@@ -1,4 +1,4 @@
-"""Prometheus and Kubernetes' own programs, from scripts/setup-tools or from PATH."""
+"""Prometheus, Chromium and Kubernetes' own programs, from scripts/setup-tools or from PATH."""
 
 import os
 import shutil

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from common.config import Config
 from common.config_file import load_config
 from common.errors import InputError
 
@@ -13,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 
 def test_paths_are_relative_to_the_config_but_the_runs_folder_is_not(project):
     config = load_config(project, ["run.dir=runs/a"])
-    assert config.data.train == project.parent / "train.jsonl"
+    assert config.data.train.files == [str(project.parent / "train.jsonl")]
     assert config.rewards[0].function == f"{project.parent / 'rewards.py'}:low_ids"
     assert config.run.dir == Path("runs/a")
 
@@ -23,12 +22,12 @@ def test_an_overridden_path_is_looked_for_in_the_current_folder_first(project, t
     (here / "train.jsonl").touch()
     monkeypatch.chdir(here)
     config = load_config(project, ["data.train=train.jsonl", "data.eval=eval.jsonl"])
-    assert (config.data.train.parent, config.data.eval.parent) == (here, project.parent)
+    assert config.data.train.files + config.data.eval.files == [f"{here}/train.jsonl", f"{project.parent}/eval.jsonl"]
 
 
 def test_a_linked_file_keeps_its_name(project):
     (project.parent / "linked.jsonl").symlink_to((project.parent / "eval.jsonl").rename(project.parent / "blob"))
-    assert load_config(project, ["data.eval=linked.jsonl"]).data.eval.name == "linked.jsonl"
+    assert load_config(project, ["data.eval=linked.jsonl"]).data.eval.files[0].endswith("/linked.jsonl")
 
 
 def test_overrides_are_yaml_with_no_surprises(project):
@@ -74,6 +73,18 @@ def test_a_bad_override_is_named_with_its_cause(project, override, message):
         ("a: {b: 1\nc: 2\n", "mapping that starts on line 1"),
         ("a: !!python/object/apply:os.getcwd []\n", r"c.yaml:1: not valid YAML"),
         ("", "a config is a mapping"),
+        ("a:\n\tb: 1\n", "c.yaml:2: .*Indent with spaces"),
+        ("rollout: {num_generations: 4}", "here it is called rollout.group_size"),
+        ("train: {seed: 4}", "did you mean run.seed"),
+        ("train.lr: 1", "put each key under its section"),
+        ("model: {revision: 1.10}", "model.revision: expected text, not 1.1; put a number in quotes"),
+        ("model:\n  template_options: {think: no}", "c.yaml:2: model.template_options.think: write true, false"),
+        pytest.param("#" * 300_000, "at most 256 KiB", id="large"),
+        pytest.param("a: " + "[" * 40 + "]" * 40, "at most 32 deep", id="deep"),
+        pytest.param("a: &a [*a]", "at most 32 deep", id="circular"),
+        pytest.param(
+            "a0: &a0 1\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28)), "aliases", id="aliases"
+        ),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
@@ -102,11 +113,16 @@ def test_settings_that_exclude_each_other(project, overrides, message):
         load_config(project, overrides)
 
 
-def test_every_key_is_documented():
-    manual = (ROOT / "docs" / "configuration.md").read_text()
-    for name, field in Config.model_fields.items():
-        for key in getattr(field.annotation, "model_fields", []):
-            assert f"`{name}.{key}" in manual
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(project, encoding):
+    saved = project.with_name("saved.yaml")
+    saved.write_bytes(("# \u00e9\n---\n" + project.read_text() + "\nguard:\n").replace("\n", "\r\n").encode(encoding))
+    assert load_config(saved) == load_config(project)
+
+
+def test_the_settings_page_is_what_the_code_says():
+    page = subprocess.run([sys.executable, ROOT / "scripts/settings-page"], capture_output=True, text=True, check=True)
+    assert page.stdout == (ROOT / "docs/settings.md").read_text(), "run scripts/settings-page > docs/settings.md"
 
 
 def command(*arguments, cwd=ROOT, flags=()):

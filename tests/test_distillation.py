@@ -18,7 +18,7 @@ from actors.grading import Grader
 from actors.teacher_actor import Faculty
 from common.config_file import load_config
 from common.conversation import Conversation, to_rows
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.errors import FingerprintError, InputError, RunError
 from common.freezing import freeze
 from common.groups import GroupId

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,17 @@ def test_an_exception_or_nan_costs_one_row_and_is_never_zero(score):
     assert "rewards.py:" in scores[1].error
     [(_, loads)] = {tuple(s.extras["process"]) for s in scores if s.extras}
     assert loads == "1"
+
+
+def test_verls_compute_score_runs_unchanged(score):
+    columns = {"data_source": ["gsm8k"] * 2, "reward_model": [{"ground_truth": "007"}] * 2}
+    chats = [[{"role": "assistant", "content": text}] for text in ("007", "7")]
+    [scores] = score("compute_score", chats, extra_info=[{"index": 3}] * 2, **columns)
+    assert scores == [Score(value, extras={"from": "gsm8k", "index": 3}) for value in (1, 0)]
+    code = replace(gather(f"{FILES / 'rewards.py'}:compute_later", FILES), options={"bonus": 0.5})
+    assert score("later", ["007", "7"], code=code, **columns) == [[Score(1.5), Score(0.5)]]
+    with pytest.raises(InputError, match="needs a ground_truth"):
+        score("compute_score", chats)
 
 
 def test_a_worker_that_hangs_or_dies_is_replaced(score):

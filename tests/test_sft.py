@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from common.chat import prompt_ids
 from common.config import DataConfig
-from common.data import read_rows
+from common.data.rows import read_rows
 from common.demonstrations import demonstration
 from common.errors import InputError, RunError
 from common.trajectory import from_table, to_table
@@ -34,7 +34,8 @@ OPENS_REASONING = CHATML.replace("assistant\n{% endif", "assistant\n<think>{% en
 
 def read(tmp_path, record, **options):
     path = write_rows(tmp_path / "rows.jsonl", [record])
-    return read_rows(path, DataConfig(train=path, **options), with_answers=True)[0]
+    config = DataConfig(train=path, **options)
+    return read_rows(config.train, config, with_answers=True)[0]
 
 
 def marked(tokenizer, row, history="template"):

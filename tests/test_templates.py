@@ -10,7 +10,7 @@ import verbatim
 from benchmarks.templates import stand_in, trl_templates
 from common.config import ModelConfig
 from common.conversation import Conversation
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.demonstrations import demonstration
 from common.drift import Drift
 from common.errors import InputError

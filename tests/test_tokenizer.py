@@ -7,7 +7,7 @@ import pytest
 from actors.episodes import Player
 from common.chat import prompt_ids
 from common.config import ModelConfig
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.errors import FingerprintError, InputError
 from common.freezing import freeze
 from common.frozen import FrozenTokenizer

@@ -10,7 +10,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from common.config import Config
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.demonstrations import demonstration
 from common.freezing import freeze
 from common.groups import GroupId

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common.config import Command, DataConfig, ModelConfig
+from common.config import Command, DataConfig, DataSource, ModelConfig
 from common.config_file import could_be_on_hub, load_config
+from common.data.places import resolved
 from common.errors import InputError
 from common.frozen import FILE_NAME, FrozenTokenizer
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from verbatim.auditing.report import AuditResult
     from verbatim.comparison import EvalResult
     from verbatim.merging import MergeResult
+    from verbatim.viewing.archive import Viewed
+
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Settings = str | Path | Mapping[str, Any]  # a YAML file, or a mapping of the same shape
 
@@ -101,7 +105,7 @@ def audit(
     """Looks for what breaks tags in any model or adapter. A fault is in the result, and is not raised."""
     settings = _model(model, base, trust_remote_code).model_copy(update={"chat_template": template and Path(template)})
     other = _model(against).name if against else None
-    from common.data import read_rows
+    from common.data.rows import read_rows
     from verbatim.run_folder import stored_settings
 
     if not (chat or system):  # a run knows how its own rows were read
@@ -111,13 +115,52 @@ def audit(
         raise InputError("drift is measured on your prompts: give --data FILE, and a temperature and limit above 0")
     rows = []
     if data:
-        options = DataConfig(train=Path(data), chat=chat, system=system or None)
-        rows = read_rows(Path(data), options, with_answers=None if drift else True)[:max_rows]
+        try:
+            source = resolved(DataSource(files=[str(data)]), lambda name: Path(name).expanduser().absolute(), "train")
+        except ValueError as error:
+            raise InputError(f"--data: {error}") from None
+        options = DataConfig(train=source, chat=chat, system=system or None)
+        rows = read_rows(source, options, with_answers=None if drift else True)[:max_rows]
     from verbatim.auditing.drift import Sampling
     from verbatim.auditing.model import audit
 
     sampling = Sampling(max_tokens, temperature) if drift else None
     return audit(settings, tags, rows, other, Path(code) if code else None, sampling)
+
+
+def init(folder: str | Path = ".", model: str = STARTER_MODEL) -> Path:
+    """Writes a project that trains as it is, and returns its config. It overwrites nothing."""
+    from verbatim import starter
+
+    starter.write(folder := Path(folder).expanduser(), _model(model).name)
+    return folder / "config.yaml"
+
+
+def inspect(
+    run: str | Path,
+    *,
+    step: int | str | None = None,
+    group: str | None = None,
+    min_reward: float | None = None,
+    max_reward: float | None = None,
+    flat: bool | None = None,
+    unscored: bool = False,
+    drifted: bool = False,
+    limit: int | None = 4,
+) -> list["Viewed"]:
+    """The first episodes that match, token by token. Without a step or a range such as "5:10", the newest go first."""
+    from verbatim.viewing.archive import Filter
+    from verbatim.viewing.terminal import choose
+
+    return choose(Path(run).expanduser(), step, Filter(group, min_reward, max_reward, flat, unscored, drifted), limit)
+
+
+def report(*runs: str | Path, out: str | Path = "report.html", tokens: int = 300_000) -> Path:
+    """Writes one page with the runs' curves, and about so many tokens of their episodes."""
+    from verbatim.viewing import page
+
+    page.write([Path(run).expanduser() for run in runs], out := Path(out).expanduser(), tokens)
+    return out
 
 
 def verify_prefix_preserving(tokenizer: Any, **template_options: Any) -> "PrefixReport":

@@ -13,7 +13,7 @@ from actors.tasks import GroupReport
 from common.chat import prompt_ids
 from common.config import Config, Request
 from common.conversation import Turn, to_rows
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.demonstrations import demonstration
 from common.errors import RunError
 from common.groups import GroupId
@@ -131,8 +131,7 @@ def _try_rewards(
     row = prepared.train[0]
     if count:
         prompts = Prompts(config.changed(train={"groups_per_step": count}), prepared.train, [])
-        if config.model.lora or prepared.tokenizer.tags:
-            team.fleet.update()
+        team.bring_engines_up(0)
         for gap in team.fleet.probe(prompts.for_probe(0)):
             printer.say(f"sampler    agrees with the learner: their logprobs differ by {gap['mean']:.0e}")
         tasks = [replace(prompts.for_group(GroupId(1, slot)), wants_answers=True) for slot in range(count)]

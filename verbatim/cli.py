@@ -1,6 +1,7 @@
 """The `verbatim` command. It imports what a command needs only when that command runs."""
 
 import json
+import shlex
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +11,7 @@ import typer
 
 import verbatim
 from verbatim.shadowing import shadowed
+from verbatim.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -37,6 +39,17 @@ def _root(
     ] = False,
 ) -> None:
     """Token-exact GRPO post-training of language models on Ray."""
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(help="Where to write it.", metavar="[FOLDER]")] = Path(),
+    model: Annotated[str | None, typer.Option(help="A hub name or a folder, in place of SmolLM2-135M.")] = None,
+) -> None:
+    """Write a project that trains as it is: a config, a reward and data."""
+    config = verbatim.init(folder, model) if model else verbatim.init(folder)
+    print(printable(f"wrote {config}, with rewards.py, train.jsonl and eval.jsonl beside it"))
+    print(printable(f"next: verbatim train {shlex.quote(str(config))}"))
 
 
 @app.command(context_settings=TAKES_OVERRIDES)
@@ -82,8 +95,6 @@ def merge(
     trust_remote_code: RemoteCode = False,
 ) -> None:
     """Write a plain Hugging Face folder, checked against the unmerged model."""
-    from verbatim.text import printable
-
     result = verbatim.merge(run, out, dtype=dtype, base=base, trust_remote_code=trust_remote_code)
     print(printable(f"merged {result.source} into {result.dir}"))
     print(f"its logprobs differ from the unmerged ones by {result.gap:.1e}; {dtype} is allowed {result.tolerance:g}")
@@ -133,12 +144,55 @@ def audit(
     raise typer.Exit(1 if result.verdict == "fail" else 0)
 
 
+@app.command()
+def inspect(
+    run: Annotated[Path, typer.Argument(help="A run's folder.", metavar="RUN")],
+    step: Annotated[str | None, typer.Option(help="One, or a range such as 5:10. Else the newest go first.")] = None,
+    group: Annotated[str | None, typer.Option(help="One group, such as 12-0.", metavar="STEP-SLOT")] = None,
+    min_reward: Annotated[float | None, typer.Option(help="Only rewards from this up.")] = None,
+    max_reward: Annotated[float | None, typer.Option(help="Only rewards up to this.")] = None,
+    flat: Annotated[bool | None, typer.Option(help="Only groups whose rewards are all equal, or only others.")] = None,
+    unscored: Annotated[bool, typer.Option("--unscored", help="Only episodes with no reward.")] = False,
+    drifted: Annotated[bool, typer.Option("--drifted", help="Only those that encoding again would change.")] = False,
+    limit: Annotated[int, typer.Option(min=0, help="Episodes to show; 0 is all.")] = 4,
+    whole: Annotated[bool, typer.Option("--whole", help="List each token of prompts and replies too.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each episode.")] = False,
+) -> None:
+    """Print a run's episodes token by token."""
+    episodes = verbatim.inspect(
+        run,
+        step=step,
+        group=group,
+        min_reward=min_reward,
+        max_reward=max_reward,
+        flat=flat,
+        unscored=unscored,
+        drifted=drifted,
+        limit=limit or None,
+    )
+    from verbatim.viewing.terminal import show
+
+    if as_json:
+        sys.stdout.writelines(json.dumps(asdict(episode)) + "\n" for episode in episodes)
+    else:
+        show(episodes, whole)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Runs' folders, to show side by side.", metavar="RUN...")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="It may replace an earlier report.")] = Path("report.html"),
+    tokens: Annotated[int, typer.Option(min=0, help="About how many of the episodes' tokens it holds.")] = 300_000,
+) -> None:
+    """Write one HTML page with the runs' curves and episodes."""
+    print(printable(f"wrote {verbatim.report(*runs, out=out, tokens=tokens)}"))
+
+
 def main() -> None:
     if message := shadowed():
         print(f"error: {message}", file=sys.stderr)
         sys.exit(2)
     from common.errors import VerbatimError
-    from verbatim.text import printable
 
     try:
         app(prog_name="verbatim")

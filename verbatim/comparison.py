@@ -11,7 +11,7 @@ from actors.builtin_rewards import FORMAT_ERROR
 from actors.tag_format import answer_tags, format_error
 from actors.tasks import GroupReport
 from common.config import Config, ModelConfig
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.errors import InputError, RunError
 from common.files import write_atomically
 from common.run_layout import COMPARISONS, checkpoint_steps

@@ -38,7 +38,6 @@ class Dispatcher:
         )
         self._queue: deque[GroupTask] = deque()
         self._sent: dict[Any, _Sent] = {}
-        self._load: Counter[str] = Counter()
         self._open: dict[int, set[int]] = {}  # by step, the slots that the learner has no group for yet
         self._reports: dict[int, dict[GroupId, GroupReport]] = defaultdict(dict)
 
@@ -65,7 +64,6 @@ class Dispatcher:
                     self._open[task.id.step].add(task.id.slot)
                 del self._sent[stream]
         self._queue = deque(sorted(self._queue, key=lambda task: task.id))
-        del self._load[actor]
         self.send()
 
     def read(self, stream: Any) -> None:
@@ -75,7 +73,6 @@ class Dispatcher:
         task = sent.tasks.pop(group)
         if not sent.tasks:
             del self._sent[stream]
-        self._load[sent.actor] -= 1
         self._reports[group.step][group] = report
         if task.may_refill and report.is_flat:  # before later steps' groups, as the learner needs it sooner
             self._queue.appendleft(self._task_for(group._replace(refill=group.refill + 1)))
@@ -100,10 +97,13 @@ class Dispatcher:
 
     def send(self) -> None:
         shares: dict[str, list[GroupTask]] = defaultdict(list)
+        load: Counter[str] = Counter()
+        for sent in self._sent.values() if self._queue else ():
+            load[sent.actor] += len(sent.tasks)
         while self._queue and self._actors:
-            if self._load[name := min(self._actors, key=self._load.__getitem__)] >= self._most:
+            if load[name := min(self._actors, key=load.__getitem__)] >= self._most:
                 break
             shares[name].append(self._queue.popleft())
-            self._load[name] += 1
+            load[name] += 1
         for name, tasks in shares.items():  # in one message, so that they start as one batch
             self._sent[self._actors[name].collect.remote(tasks)] = _Sent(name, tasks, {task.id: task for task in tasks})

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from actors.tasks import GroupReport
 from common.config import Config
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from verbatim.eval_figures import pass_reward
 from verbatim.metrics import KL, Metrics
 from verbatim.printer import Printer, number

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from common.config import Config
 from common.errors import FingerprintError, GapError, InputError, VerbatimError
+from common.hardware import GB
 from verbatim.metrics import KL, Metrics
 
 GAP, PROBE_GAP = "sampling/sampling_logp_difference", "sampling/probe_logp_difference"
@@ -131,7 +132,7 @@ class Exporter:
         for name, meaning, value in (
             ("planned_steps", "train.steps", config.train.steps),
             ("last_progress_timestamp_seconds", "When the run began, or last ended a step", self._progress_at),
-            ("learner_peak_memory_bytes", "Of the largest rank, since it started", peak and peak * 1e9),
+            ("learner_peak_memory_bytes", "Of the largest rank, since it started", peak and peak * GB),
         ):
             yield family(GaugeMetricFamily, name, meaning, {"": value})
         yield family(CounterMetricFamily, "sampled_tokens", "Tokens sampled for training", {"": self._tokens})

@@ -33,8 +33,7 @@ class Grpo:
         return [KL] * bool(self.config.teacher) + ["reward"] * bool(self.config.reward_weights)
 
     def begin(self) -> None:
-        if self.folder.step or self.config.model.lora or self.prepared.tokenizer.tags:  # engines load the base alone
-            self.team.fleet.update()
+        self.team.bring_engines_up(self.folder.step)
         self.probe(self.folder.step)
 
     def gather(self, step: int) -> None:

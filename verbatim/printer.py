@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from actors.tasks import GroupReport
-from common.data import Prompt
+from common.data.rows import Prompt
 from common.template import Message
 from verbatim.text import printable
 

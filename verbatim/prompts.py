@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from actors.reward_worker import TrainerState
 from actors.tasks import GroupTask
 from common.config import Config
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.groups import GroupId, derive_seed, prompt_index
 
 PROBE_SAMPLES = 4

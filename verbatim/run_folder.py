@@ -101,7 +101,7 @@ class RunFolder:
         settings = yaml.safe_dump(self._config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
         self._write("config.yaml", settings.encode())
         for name in (METRICS, EVALUATIONS):
-            kept = [record for record in self._read(name) if self.step and record["step"] <= self.step]
+            kept = [record for record in read_log(self.path / name) if self.step and record["step"] <= self.step]
             self._write(name, "".join(map(_line, kept)).encode())
         for step in archive_steps(self.path):
             if step > self.step:
@@ -116,10 +116,10 @@ class RunFolder:
         self._append(EVALUATIONS, record)
 
     def metrics(self) -> list[dict[str, Any]]:
-        return self._read(METRICS)
+        return read_log(self.path / METRICS)
 
     def evaluations(self) -> list[dict[str, Any]]:
-        return self._read(EVALUATIONS)
+        return read_log(self.path / EVALUATIONS)
 
     def _remove_unfinished(self) -> None:
         for path in self.path.glob("checkpoints/.*.partial"):
@@ -137,15 +137,6 @@ class RunFolder:
         if not (self.step or archive_steps(self.path)):  # new, or an attempt that has nothing to lose
             with self._writing():
                 write_marker(self._config, command)
-
-    def _read(self, name: str) -> list[dict[str, Any]]:
-        path = self.path / name
-        # What follows the last newline is nothing, or a line that a crash cut short.
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise InputError(f"{path} has a line that is not JSON ({error}); mend or remove that line") from None
 
     def _write(self, name: str, data: bytes) -> None:
         with self._writing():
@@ -180,6 +171,18 @@ def inspect_folder(config: Config, command: Command) -> int:
     if step or archive_steps(path):
         require_same_run(config, command)
     return step
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    # What follows the last newline is nothing, or a line that a crash cut short.
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    try:
+        records = [json.loads(line) for line in lines if line.strip()]
+        if not all(isinstance(record, dict) and isinstance(record.get("step"), int) for record in records):
+            raise ValueError("it has no step")
+    except ValueError as error:
+        raise InputError(f"{path} has a line that is not a record ({error}); mend or remove that line") from None
+    return records
 
 
 def stored_settings(folder: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common.config import Command, Config, ModelConfig
+from common.config import Command, Config, DataSource, ModelConfig
 from common.errors import InputError
 from common.files import sha256, write_atomically
 from common.run_layout import MARKER, start_path
@@ -67,7 +67,7 @@ def _identity(config: Config, command: Command) -> dict[str, Any]:
     """It has no paths, since each submitted job unpacks to a new one."""
     unused = {"rewards", "rollout"} if command == "sft" else set()
     values = config.model_dump(mode="json", exclude=unused if config.teacher else unused | {"teacher", "distill"})
-    values["data"]["train"] = f"content {sha256(config.data.train)[:16]}"
+    values["data"]["train"] = _content(config.data.train)
     if config.model.lora:
         values["model"]["lora"]["alpha"] = config.model.lora.effective_alpha
     values["model"] |= _without_paths(config.model)
@@ -80,7 +80,13 @@ def _identity(config: Config, command: Command) -> dict[str, Any]:
     for reward in values.get("rewards", []):
         reward["function"] = Path(reward["function"]).name
         del reward["max"]
-    return {"command": command} | {key: value for key, value in _flatten(values) if not key.startswith(FREE_SETTINGS)}
+    return {"command": command} | {key: value for key, value in flattened(values) if not key.startswith(FREE_SETTINGS)}
+
+
+def _content(source: DataSource) -> str:
+    hashes = [sha256(Path(name)) for name in source.files]
+    whole = hashlib.sha256("".join(hashes).encode()).hexdigest() if len(hashes) > 1 else "".join(hashes)
+    return f"content {whole[:16]}" if whole else str(source)
 
 
 def _sampled_hash(folder: Path) -> str:
@@ -104,9 +110,9 @@ def _without_paths(model: ModelConfig) -> dict[str, str | None]:
     return values
 
 
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

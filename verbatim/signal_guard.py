@@ -41,21 +41,19 @@ class SignalGuard:
 
     def is_dead(self, metrics: Metrics) -> bool:
         """Whether this step, which it has not seen yet, ends a whole window with no signal on an unsolved task."""
-        size = self._config.guard.dead_signal_steps
-        window = [*self._history[-size:], metrics][-size:]
-        return len(window) == size and not any(map(_has_signal, window)) and not self._is_solved(window)
+        return bool(window := self._flat_window(metrics)) and not self._is_solved(window)
 
     def after_step(self, metrics: Metrics) -> None:
+        window = self._flat_window(metrics)
         self._history.append(_brief(metrics))
         self._skipped = self._skipped + 1 if metrics["skipped"] else 0
         if len(self._history) >= MAX_SKIPPED_IN_A_ROW:
             self._require_teaching(self._history[-MAX_SKIPPED_IN_A_ROW:])
         if self._skipped == MAX_SKIPPED_IN_A_ROW:
             raise RunError(self._diagnosis(f"{self._skipped} steps in a row trained nothing: {metrics['skipped']}"))
-        window = self._history[-self._config.guard.dead_signal_steps :]
         if _has_signal(metrics):
             self._has_spoken = False
-        elif len(window) == self._config.guard.dead_signal_steps and not any(map(_has_signal, window)):
+        elif window:
             self._flat(window)
 
     def at_end(self) -> None:
@@ -68,6 +66,12 @@ class SignalGuard:
         """Rewards could otherwise hide that a run distils nothing."""
         if steps and all(step.get("distill/frac_masked") == 1 for step in steps):
             raise RunError(self._diagnosis(f"in {len(steps)} step(s) in a row, the teacher could score no token"))
+
+    def _flat_window(self, metrics: Metrics) -> list[Metrics]:
+        """The whole window that this step ends, if none of it has a signal."""
+        size = self._config.guard.dead_signal_steps
+        window = [*self._history[-size:], metrics][-size:]
+        return window if len(window) == size and not any(map(_has_signal, window)) else []
 
     def _flat(self, window: Sequence[Metrics]) -> None:
         if self._has_spoken:

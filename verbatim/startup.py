@@ -14,8 +14,8 @@ from actors import builtin_rewards, user_code
 from actors.reward_worker import PROVIDED
 from actors.tool_worker import Toolkit
 from actors.user_code import UserCode
-from common.config import Command, Config, ModelConfig, RewardConfig, Role
-from common.data import PromptRow, read_rows
+from common.config import Command, Config, DataSource, ModelConfig, RewardConfig, Role
+from common.data.rows import PromptRow, read_rows
 from common.errors import InputError
 from common.frozen import FrozenTokenizer
 from common.source import Source
@@ -130,14 +130,14 @@ def prepare(
         kind, rule = "prompt", "data.max_prompt_tokens, or the model's context less max_tokens"
         limit = min(filter(None, [context and context - new_tokens, config.data.max_prompt_tokens]), default=None)
 
-    def within(rows: list[PromptRow], path: Path | None) -> list[tuple[PromptRow, int]]:
+    def within(rows: list[PromptRow], source: DataSource | None) -> list[tuple[PromptRow, int]]:
         if offers:
             rows = [replace(row, tools=row.tools or offers[row.environment].tools) for row in rows]
         lengths = team.lengths(rows) if rows else []
         kept = [(row, length) for row, length in zip(rows, lengths, strict=True) if not limit or length <= limit]
         over = f"over the limit of {limit} tokens ({rule})"
         if rows and not kept:
-            raise InputError(f"{path}: every {kind} is {over}; the shortest has {min(lengths)}")
+            raise InputError(f"{source}: every {kind} is {over}; the shortest has {min(lengths)}")
         if skipped := len(rows) - len(kept):
             longest = rows[lengths.index(max(lengths))]
             printer.warn(f"skipped {skipped} of {len(rows)} {kind}s as {over}; {longest.place} has {max(lengths)}")

@@ -17,7 +17,7 @@ from actors.tool_pool import RemoteWorker
 from actors.tool_worker import Offer, Toolkit
 from actors.user_code import UserCode
 from common.config import Config, ModelConfig, Role, RolloutConfig
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.errors import InputError, LostError, PeerLostError
 from common.frozen import FrozenTokenizer
 from common.groups import GroupId
@@ -31,6 +31,7 @@ from verbatim.waiting import Calls, each, spawn
 
 CLOSE_TIMEOUT_S = 10
 ROWS_MEASURED_AT_ONCE = 256
+ROWS_RENDERED_AT_ONCE = 4096
 TOKENIZER, LEARNER = "the tokenizer actor", "the learner"
 
 
@@ -81,7 +82,8 @@ class Team:
         return list(filter(None, warnings))
 
     def lengths(self, rows: Sequence[PromptRow], role: Role = "student") -> list[int]:
-        return self._ask_tokenizer("rendering the rows", "lengths", rows, role)
+        parts = (rows[start : start + ROWS_RENDERED_AT_ONCE] for start in range(0, len(rows), ROWS_RENDERED_AT_ONCE))
+        return [length for part in parts for length in self._ask_tokenizer("rendering the rows", "lengths", part, role)]
 
     def gpu_bytes(self) -> float | None:
         """Of the GPU to plan for, if that is known."""
@@ -127,6 +129,11 @@ class Team:
 
     def begin(self) -> None:
         self._wait("storing the starting weights", each(self._ranks, "begin"))
+
+    def bring_engines_up(self, step: int) -> None:
+        """They have loaded the base model alone."""
+        if step or self._config.model.lora or self.frozen["student"].tags:
+            self.fleet.update()
 
     def demonstrate(self, rows: Mapping[GroupId, PromptRow]) -> None:
         self._ask_tokenizer(f"step {min(rows).step}", "demonstrate", rows, self._learner)

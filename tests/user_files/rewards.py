@@ -65,3 +65,12 @@ def ordered(completion_ids, order, log_extra, **kwargs):
         Path(path).touch()
     log_extra("process", [os.getpid()] * len(order))
     return [float(ids[0]) for ids in completion_ids]
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    """As in verl."""
+    return {"score": float(solution_str == ground_truth), "from": data_source, "index": extra_info["index"]}
+
+
+async def compute_later(solution_str, ground_truth, bonus=0.0):
+    return float(solution_str == ground_truth) + bonus

@@ -4,10 +4,9 @@ import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-import tokenizers
-
 from actors.tag_format import closer
 from common.frozen import FrozenTokenizer
+from common.tokenizer import without_added_tokens
 
 SHOWN = 8
 PARTS = ("vocabulary", "normalizer", "pre_tokenizer", "post_processor", "decoder")
@@ -32,7 +31,7 @@ def paired(tokens: Collection[str]) -> list[str]:
 
 def pieces(frozen: FrozenTokenizer, texts: Iterable[str]) -> dict[str, list[int]]:
     """What each text would be if there were no added tokens."""
-    plain = tokenizers.Tokenizer.from_str(json.dumps(json.loads(frozen.fields()["backend"]) | {"added_tokens": []}))
+    plain = without_added_tokens(frozen)
     return {text: plain.encode(text, add_special_tokens=False).ids for text in texts}
 
 

@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from common.chat import prompt_ids
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.drift import Drift, changes
 from common.errors import InputError
 from common.models import Model
@@ -58,6 +58,6 @@ def measure_drift(model: Model, tokenizer: Tokenizer, rows: Sequence[PromptRow],
     examples = [
         DriftExample(sampled, again, *([tokenizer.piece(token) for token in ids] for ids in (sampled, again)))
         for ids in completions
-        for sampled, again in changes(tokenizer, ids)[:1]
+        for _, sampled, again in changes(tokenizer, ids)[:1]
     ]
     return DriftReport(**vars(Drift.of(tokenizer, completions)), **vars(sampling), examples=examples[:EXAMPLES])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from common.config import ModelConfig
-from common.data import PromptRow
+from common.data.rows import PromptRow
 from common.demonstrations import demonstration
 from common.freezing import as_it_is, freeze, from_files, is_structural
 from common.frozen import FrozenTokenizer

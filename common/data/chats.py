@@ -1,0 +1,66 @@
+"""Checks a row's messages, and brings the shapes that data sets have to the one that templates take."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+from unicodedata import normalize
+
+from common.errors import InputError
+
+SPELT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+ROLES = "system", "developer", "user", "assistant", "tool"
+SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+
+
+def unspelt(value: Any, place: str) -> Any:
+    """A cell of a table holds a list of messages as JSON, or as Python prints it."""
+    if not (isinstance(value, str) and SPELT.match(value)):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value.strip())
+    raise InputError(f"{place}: {value!r:.60} begins as a list of messages, but is not valid JSON")
+
+
+def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
+    messages = [_plain(message, number, place) for number, message in enumerate(value, 1)]
+    for number, message in enumerate(messages, 1):
+        if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
+            raise InputError(f'{place}: message {number} needs a string as its "content"')
+        calls = message.get("tool_calls") or []
+        if not (isinstance(calls, list) and all(isinstance(call, dict) and _has_name(call) for call in calls)):
+            raise InputError(
+                f'{place}: the "tool_calls" of message {number} must look like '
+                '[{"type": "function", "function": {"name": "...", "arguments": {...}}}]'
+            )
+        for function in (call.get("function", call) for call in calls):
+            # OpenAI's format spells them, and a template that expects an object would quote that again.
+            with suppress(ValueError, RecursionError):
+                if isinstance(arguments := function.get("arguments"), str):
+                    function["arguments"] = json.loads(arguments or "{}")
+            if not isinstance(function.get("arguments") or {}, dict):
+                raise InputError(f'{place}: the "arguments" of a call in message {number} must be a JSON object')
+    return [{"content": ""} | message for message in messages]
+
+
+def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
+    if isinstance(message, dict) and "role" not in message and isinstance(speaker := message.get("from"), str):
+        others = {key: field for key, field in message.items() if key not in ("from", "value")}
+        message = {"role": SPEAKERS.get(speaker, speaker), "content": message.get("value"), **others}
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        raise InputError(f'{place}: message {number} must look like {{"role": "user", "content": "..."}}')
+    if (role := normalize("NFKC", message["role"]).strip(" .").lower()) in ROLES:  # a template would write it as it is
+        message = message | {"role": role}
+    if isinstance(parts := message.get("content"), list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise InputError(f"{place}: message {number} has a part that is not text, and only text can be trained on")
+        message = message | {"content": "".join(part["text"] for part in parts)}
+    # Parquet gives every message every field, and a template would take a null `tool_calls` for a call.
+    return {key: field for key, field in message.items() if field is not None}
+
+
+def _has_name(call: dict[str, Any]) -> bool:
+    function = call.get("function", call)
+    return isinstance(function, dict) and isinstance(function.get("name"), str)

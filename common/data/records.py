@@ -1,0 +1,181 @@
+"""Reads each kind of file as plain records, with the place of each for messages."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from common.config import DataSource
+from common.data import delimited
+from common.data.places import SUFFIXES, kind_of
+from common.errors import InputError
+
+Record = tuple[str, dict[str, Any]]
+
+MAX_ROW_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+TOO_LARGE = f"this row is over the limit of {MAX_ROW_BYTES // 2**20} MiB"
+TOO_DEEP = f"this row is nested more than {MAX_DEPTH} deep"
+SPACE = re.compile("[\\s\ufeff]*")  # files that were joined have a byte order mark in the middle
+
+
+def read_records(source: DataSource, encoding: str | None, headings: Collection[str]) -> Iterator[Record]:
+    """A CSV file's header is the first line that has one of the `headings`."""
+    if source.dataset:
+        yield from _from_hub(source)
+    for path in map(Path, source.files):
+        if (kind := kind_of(path)) not in SUFFIXES:
+            advice = "; save the sheet as CSV" if kind in (".xlsx", ".xls", ".ods") else ""
+            raise InputError(f"{path}: data must end in {', '.join(SUFFIXES)}{advice}")
+        try:
+            if kind in (".parquet", ".arrow"):
+                yield from _from_batches(_batches(path, kind), str(path))
+            elif kind in (".csv", ".tsv"):
+                yield from delimited.read(_text(path, encoding), path, headings, MAX_ROW_BYTES)
+            else:
+                yield from _from_json(_text(path, encoding), path, headings)
+        except pa.ArrowException as error:
+            raise InputError(f"{path}: not a readable {kind[1:].title()} file: {error}") from None
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"{path}: cannot read the data: {error}") from None
+
+
+def _text(path: Path, encoding: str | None) -> str:
+    data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    encoding = encoding or json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise InputError(
+            f"{path}:{line}: the file is not {encoding.removesuffix('-sig').upper()}. Save it as UTF-8, or name its "
+            "encoding, as in data.encoding: cp1252"
+        ) from None
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _from_json(text: str, path: Path, headings: Collection[str]) -> Iterator[Record]:
+    values = _json_values(text, path)
+    first, second = next(values, None), next(values, None)
+    if first and not second and (rows := _unwrapped(first[1], headings)) is not None:
+        for number, row in enumerate(rows, 1):
+            place = f"{path}, row {number}"
+            yield place, _checked(row, json.dumps(row, ensure_ascii=False), place)
+        return
+    for part in (filter(None, [first, second]), values):
+        for place, value, spelt in part:
+            yield place, _checked(value, spelt, place)
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any, str]]:
+    """One after another or in a list, on a line each or not."""
+    decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
+    at = counted = _after_space(text, 0)
+    line, in_list = text.count("\n", 0, at) + 1, False
+    while at < len(text):
+        line, counted = line + text.count("\n", counted, at), at
+        if text[at] in (",]" if in_list else "["):
+            at, in_list = _after_space(text, at + 1), text[at] != "]"
+            continue
+        try:
+            value, end = decode(text, at)
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno}, " * (error.lineno != line) + f"column {error.colno}"
+            cause = f"{error.msg.removesuffix(' at')} at {where}, before {text[error.pos : error.pos + 20]!r}"
+            raise InputError(f"{path}:{line}: not valid JSON ({cause})") from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}:{line}: {TOO_DEEP if isinstance(error, RecursionError) else error}") from None
+        yield f"{path}:{line}", value, text[at:end]
+        at = _after_space(text, end)
+    if in_list:
+        raise InputError(f"{path}:{line}: the list of rows never ends; the file may have been cut short")
+
+
+def _after_space(text: str, at: int) -> int:
+    return match.end() if (match := SPACE.match(text, at)) else at
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        seen: set[str] = set()
+        for name, _ in pairs:
+            if name in seen:
+                raise ValueError(f"the key {name!r:.80} is there twice; keep one")
+            seen.add(name)
+    return found
+
+
+def _unwrapped(value: Any, headings: Collection[str]) -> list[Any] | None:
+    """The rows of a file that is one object: its only list of objects, or its columns, as pandas writes them."""
+    if not isinstance(value, dict):
+        return None
+    if not (own := [column for name, column in value.items() if name.lower() in headings]):
+        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        return lists[0] if len(lists) == 1 else None
+    if isinstance(own[0], dict) and all(isinstance(c, dict) and c.keys() == own[0].keys() for c in value.values()):
+        return [{name: column[index] for name, column in value.items()} for index in own[0]]
+    is_column = isinstance(own[0], list) and own[0] and not isinstance(own[0][0], dict)
+    if is_column and all(isinstance(column, list) and len(column) == len(own[0]) for column in value.values()):
+        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    return None
+
+
+def _checked(value: Any, spelt: str, place: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f'{place}: a row must be one JSON object, such as {{"prompt": "..."}}, not {spelt!r:.80}')
+    if len(spelt) > MAX_ROW_BYTES // 4 and len(spelt.encode(errors="replace")) > MAX_ROW_BYTES:
+        raise InputError(f"{place}: {TOO_LARGE}")
+    level: list[Any] = [value] if spelt.count("{") + spelt.count("[") > MAX_DEPTH else []
+    for _ in range(MAX_DEPTH if level else 0):
+        items = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in items if isinstance(item, dict | list)]
+    if level:
+        raise InputError(f"{place}: {TOO_DEEP}")
+    return value
+
+
+def _batches(path: Path, kind: str) -> Iterable[pa.RecordBatch]:
+    if kind == ".parquet":
+        return pq.ParquetFile(path).iter_batches(1024)
+    with path.open("rb") as file:
+        is_stream = file.read(6) != b"ARROW1"
+    return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(str(path)).read_all().to_batches(1024)
+
+
+def _from_batches(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[Record]:
+    done = 0
+    for batch in batches:
+        if twice := {column for column in batch.column_names if batch.column_names.count(column) > 1}:
+            raise InputError(f"{name}: the column {min(twice)!r} is there twice; keep one")
+        for index in range(len(batch)) if batch.nbytes > MAX_ROW_BYTES else ():
+            if batch.slice(index, 1).nbytes > MAX_ROW_BYTES:
+                raise InputError(f"{name}, row {done + index + 1}: {TOO_LARGE}")
+        try:
+            records = batch.to_pylist(maps_as_pydicts="strict")
+        except (KeyError, ValueError, OverflowError) as error:
+            raise InputError(f"{name}: a value after row {done} cannot be read: {error}") from None
+        for number, record in enumerate(records, done + 1):
+            yield f"{name}, row {number}", record
+        done += len(batch)
+
+
+def _from_hub(source: DataSource) -> Iterator[Record]:
+    import datasets  # here, as it takes seconds
+
+    datasets.disable_progress_bars()
+    try:
+        loaded = datasets.load_dataset(source.dataset, source.subset, split=source.split, revision=source.revision)
+    except Exception as error:  # it has many kinds, with no base of their own
+        raise InputError(
+            f"there is no file or folder {source.dataset}, and its split {source.split!r} could not be loaded from the "
+            f"hub. To choose a part, write {{dataset: {source.dataset}, subset: NAME, split: NAME}}.\n"
+            + " ".join(str(error).split())[:300]
+        ) from None
+    tables = loaded.with_format("arrow").iter(1024)
+    yield from _from_batches((batch for table in tables for batch in table.to_batches()), str(source))
