@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+from common.data.chats import literal
 from common.errors import InputError
 
 PROVIDED = "data_source", "solution_str", "ground_truth", "extra_info"
@@ -48,15 +49,29 @@ def adapted(
 
 def _sample(group: dict[str, Any], index: int) -> dict[str, Any]:
     row = {name: group[name][index] for name in (*PROVIDED, *TRUTHS) if name in group}
-    row["reward_model"] = (row.get("reward_model") or {}).get("ground_truth")
+    fields = _fields(row, "reward_model")
+    row["reward_model"] = fields.get("ground_truth")
+    truth = next((row[name] for name in TRUTHS if row.get(name) is not None), None)
+    if truth is None and fields and "ground_truth" not in fields:
+        raise InputError(
+            f"this row's reward_model has no ground_truth, only {', '.join(fields):.200}. "
+            "Map one with data.columns: {ground_truth: reward_model.NAME}"
+        )
     completion = group["completions"][index]
     texts = [completion] if isinstance(completion, str) else [message["content"] for message in completion]
     return {
         "data_source": row.get("data_source"),
         "solution_str": "\n".join(texts),
-        "ground_truth": next((row[name] for name in TRUTHS if row.get(name) is not None), None),
-        "extra_info": {**(row.get("extra_info") or {}), "num_turns": len(texts) + 1, "rollout_reward_scores": {}},
+        "ground_truth": truth,
+        "extra_info": {**_fields(row, "extra_info"), "num_turns": len(texts) + 1, "rollout_reward_scores": {}},
     }
+
+
+def _fields(row: dict[str, Any], name: str) -> dict[str, Any]:
+    """A CSV file holds them as text."""
+    if not isinstance(fields := literal(row.get(name) or {}), dict):
+        raise InputError(f"this row's {name} must be an object, not {row[name]!r:.80}")
+    return fields
 
 
 def _scores(name: str, results: Sequence[Any], group: dict[str, Any]) -> list[Any]:

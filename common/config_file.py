@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
@@ -16,6 +17,7 @@ from common.config import Command, Config, DataSource
 from common.config_yaml import Key, dotted
 from common.data.places import resolved
 from common.errors import InputError
+from common.files import expanded
 
 TRUNCATING_SAMPLERS = {"top_p", "top_k", "min_p", "repetition_penalty"}
 # What TRL and verl call the keys that users are likeliest to bring. docs/migrating.md has more.
@@ -58,7 +60,7 @@ def load_config(
 
     def locate(key: Key, path: str | Path) -> Path:
         # The shell completes a path from the current folder, so an override is looked for there first.
-        path = Path(path).expanduser()
+        path = expanded(path)
         typed = any(key[: len(prefix)] == prefix for prefix in overridden)
         is_here = typed and (path.exists() or glob.glob(str(path), recursive=True))  # noqa: PTH207
         return (path if is_here else folder / path).absolute()
@@ -93,6 +95,13 @@ def load_config(
     values["data"]["train"] = (
         values["data"]["eval"] if command == "eval" else data(("data", "train"), config.data.train)
     )
+    if config.data.eval:
+        trained, held_out = (set(values["data"][name]["files"]) for name in ("train", "eval"))
+        if trained != held_out and (both := trained & held_out):  # naming the same for both is no accident
+            where = _place(("data", "train"), places)
+            raise InputError(
+                f"{where}: data.train takes in {min(both)}, which data.eval holds out; leave it out of one"
+            )
     for section, name in [
         ("model", "chat_template"),
         ("model", "response_template"),
@@ -110,7 +119,7 @@ def load_config(
     values["tools"] = [code(("tools", index), tool) for index, tool in enumerate(config.tools)]
     if environments := {name: code(("environment",), factory) for name, factory in config.environments.items()}:
         values["environment"] = environments.get("", environments)
-    values["run"]["dir"] = config.run.dir.expanduser()
+    values["run"]["dir"] = expanded(config.run.dir)
     return Config.model_validate(values)
 
 
@@ -161,6 +170,10 @@ def _override(raw: dict[str, Any], text: str, places: dict[Key, str]) -> Key:
         section = section[name]
         if not isinstance(section, dict):
             raise InputError(f"override {text!r}: {dotted(key[:depth])} is not a section; set the whole of it")
+    if not value.strip():
+        raise InputError(f"override {text!r}: it has no value; to unset the key, write {names}=null")
+    if "#" in value and value.lstrip()[0] not in "\"'[{":  # YAML would take the rest for a comment
+        value = json.dumps(value, ensure_ascii=False)
     section[key[-1]], _ = config_yaml.parse(value.encode(errors="replace"), key, lambda _: f"override {text!r:.200}")
     for replaced in [known for known in places if known[: len(key)] == key]:
         del places[replaced]

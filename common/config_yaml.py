@@ -1,5 +1,6 @@
 """Parses a config's YAML within stated limits, and keeps the line of each key."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,11 +12,12 @@ from common.errors import InputError
 
 Key = tuple[str | int, ...]
 
-MAX_BYTES = 256 * 2**10
+MAX_BYTES = 64 * 2**10
 MAX_DEPTH = 32
 MAX_VALUES = 50_000  # with each alias counted as what it stands for
 PASSED_ON = {"template_options", "options", "vllm"}  # these have no types by which to tell a word from a switch
 AMBIGUOUS = {"yes", "no", "on", "off", "none"}
+TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float", "str", "seq", "map")}
 
 
 class Loader(yaml.SafeLoader):
@@ -27,8 +29,8 @@ class Loader(yaml.SafeLoader):
 for tag, pattern in {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9]*)",
-    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
+    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?|[-+]?\.inf",
     "merge": r"<<",
 }.items():
     Loader.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(rf"({pattern})\Z"), None)
@@ -53,7 +55,7 @@ def parse(content: bytes, key: Key, place: Callable[[int], str]) -> tuple[Any, d
         raise InputError(f"{place(0)}: a config may have at most {MAX_BYTES // 2**10} KiB; is this a data file?")
     places: dict[Key, str] = {}
     try:
-        loader = Loader(content)
+        loader = Loader(_text(content, place))
         if not (root := loader.get_single_node()):
             return None, {}
         for count, (own, line, node) in enumerate(_walk(root, key, root.start_mark.line + 1)):
@@ -66,6 +68,10 @@ def parse(content: bytes, key: Key, place: Callable[[int], str]) -> tuple[Any, d
                 raise InputError(
                     f"{place(line)}: {dotted(own)}: write true, false or null, or put {node.value} in quotes"
                 )
+            if is_bare and own == ("model", "lora") and not node.value:
+                raise InputError(f"{place(line)}: model.lora: write {{}} for LoRA's defaults, or null for all weights")
+            if node.tag not in TAGS:
+                raise InputError(f"{place(line)}: {dotted(own)}: a config has no use for the tag {node.tag!r:.80}")
             places[own] = place(line)
         return loader.construct_document(root), {own: where for own, where in places.items() if own != key}
     except RecursionError:
@@ -78,8 +84,21 @@ def parse(content: bytes, key: Key, place: Callable[[int], str]) -> tuple[Any, d
         raise InputError(
             f"{place(error.problem_mark.line + 1 if error.problem_mark else 0)}: not valid YAML: {cause}{advice}"
         ) from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{place(0)}: not valid YAML in UTF-8: {str(error).splitlines()[0]}") from None
+    except (
+        yaml.YAMLError,
+        ValueError,
+        LookupError,
+        AttributeError,
+    ) as error:  # the last three from a tag, as in !!int a
+        raise InputError(f"{place(0)}: not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _text(content: bytes, place: Callable[[int], str]) -> str:
+    try:
+        return content.decode(encoding := json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise InputError(f"{place(line)}: this line is not valid UTF-8; save the config as that") from None
 
 
 def dotted(key: Key) -> str:

@@ -34,6 +34,9 @@ def test_overrides_are_yaml_with_no_surprises(project):
     config = load_config(project, ["train.lr=1e-5", "model.lora=null", "rollout.stop=[no, 007]", "guard.probe_every=3"])
     assert (config.train.lr, config.model.lora, config.guard.probe_every) == (1e-5, None, 3)
     assert config.rollout.stop == ["no", "007"]
+    config = load_config(project, ["data.system=Say # first", "model.template_options={n: 1_000}", "run.dir=~nobody-0"])
+    assert (config.data.system, config.model.template_options) == ("Say # first", {"n": 1000})
+    assert config.run.dir.name == "~nobody-0"
 
 
 @pytest.mark.parametrize(
@@ -49,6 +52,8 @@ def test_overrides_are_yaml_with_no_surprises(project):
         ("train.max_staleness=-1", "greater than or equal to 0"),
         ("train=3", "expected a section"),
         ("train.steps", "key=value"),
+        ("model.lora=", "write model.lora=null"),
+        ("data.train=[train.jsonl, eval.jsonl]", "which data.eval holds out"),
         ("--train.steps=2", "no dashes"),
         ("model.name=./gone", "there is no folder"),
         ("train.steps.x=1", "not a section"),
@@ -71,7 +76,10 @@ def test_a_bad_override_is_named_with_its_cause(project, override, message):
         ("\ntrain: {steps: 1}\n", r"c.yaml:2: train.lr: this key is required"),
         ("a: 1\nb: [\n", r"c.yaml:3: not valid YAML"),
         ("a: {b: 1\nc: 2\n", "mapping that starts on line 1"),
-        ("a: !!python/object/apply:os.getcwd []\n", r"c.yaml:1: not valid YAML"),
+        ("a: !!python/object/apply:os.getcwd []\n", r"c.yaml:1: a: a config has no use for the tag"),
+        ("a: !!bool maybe", "not valid YAML"),
+        ("model:\n  lora:\n", "c.yaml:2: model.lora: write {} for LoRA's defaults, or null"),
+        ("a: 1\n# \u00e9", "c.yaml:2: this line is not valid UTF-8"),
         ("", "a config is a mapping"),
         ("a:\n\tb: 1\n", "c.yaml:2: .*Indent with spaces"),
         ("rollout: {num_generations: 4}", "here it is called rollout.group_size"),
@@ -79,7 +87,7 @@ def test_a_bad_override_is_named_with_its_cause(project, override, message):
         ("train.lr: 1", "put each key under its section"),
         ("model: {revision: 1.10}", "model.revision: expected text, not 1.1; put a number in quotes"),
         ("model:\n  template_options: {think: no}", "c.yaml:2: model.template_options.think: write true, false"),
-        pytest.param("#" * 300_000, "at most 256 KiB", id="large"),
+        pytest.param("#" * 70_000, "at most 64 KiB", id="large"),
         pytest.param("a: " + "[" * 40 + "]" * 40, "at most 32 deep", id="deep"),
         pytest.param("a: &a [*a]", "at most 32 deep", id="circular"),
         pytest.param(
@@ -88,7 +96,7 @@ def test_a_bad_override_is_named_with_its_cause(project, override, message):
     ],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
-    (tmp_path / "c.yaml").write_text(text)
+    (tmp_path / "c.yaml").write_text(text, "cp1252")
     with pytest.raises(InputError, match=message):
         load_config(tmp_path / "c.yaml")
 
@@ -113,7 +121,7 @@ def test_settings_that_exclude_each_other(project, overrides, message):
         load_config(project, overrides)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_config_as_windows_saves_it(project, encoding):
     saved = project.with_name("saved.yaml")
     saved.write_bytes(("# \u00e9\n---\n" + project.read_text() + "\nguard:\n").replace("\n", "\r\n").encode(encoding))

@@ -70,6 +70,9 @@ FORMS = {
     "case.csv": as_csv(header=("PROMPT ", "Answer")),
     "index.csv": as_csv(header=("", "prompt", "answer"), lead=[0]),
     "joined.csv": as_csv().replace("NA,", "\ufeffprompt,answer\nNA,"),
+    "joined-titles.csv": "Export\n" + as_csv().replace("NA,", "Export\nAnswer,Prompt\n,NA"),
+    "padded-title.csv": "Prompt,\n" + as_csv(),
+    "wide-title.csv": "Export, prompt, version 2\n" + as_csv(),
 }
 
 
@@ -80,6 +83,28 @@ def test_each_form_in_each_encoding_gives_the_same_rows(tmp_path, name):
             assert records(read(tmp_path / name, FORMS[name].replace("\n", ending).encode(encoding))) == RECORDS
     assert records(read(tmp_path / f"{name}.gz", gzip.compress(FORMS[name].encode()))) == RECORDS
     assert records(read(tmp_path / name, FORMS[name].encode("gb18030"), encoding="gb18030")) == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        (",prompt\n0,a\n1,text\n2,b", ["a", "text", "b"]),
+        ("prompt\na; text\nb; c\nd; e", ["a; text", "b; c", "d; e"]),
+        ('prompt,answer\n"Columns:\nid,prompt,text",1\nb,2', ["Columns:\nid,prompt,text", "b"]),
+        ("answer, prompt\n1,    indented\n2,b", ["    indented", "b"]),
+        ('answer, prompt\n1, "a,b"\n2, " c"', ["a,b", " c"]),
+    ],
+)
+def test_a_row_is_not_taken_for_the_header_and_keeps_its_spaces(tmp_path, content, prompts):
+    assert [row.prompt for row in read(tmp_path / "a.csv", content)] == prompts
+
+
+def test_names_that_differ_in_case_are_one_column_unless_a_row_has_both(tmp_path):
+    written = [{"prompt": "a", "Level": 1, "x": 1, "X": 2}, {"prompt": "b", "level": 2, "image": "python:3.12"}]
+    assert records(read(write_rows(tmp_path / "a.jsonl", written))) == [
+        {"prompt": "a", "level": 1, "x": 1, "X": 2, "image": None},
+        {"prompt": "b", "level": 2, "x": None, "X": None, "image": "python:3.12"},
+    ]
 
 
 def test_rows_keep_their_own_nested_fields(tmp_path):
@@ -97,6 +122,16 @@ def test_verls_parquet(tmp_path):
     pq.write_table(pa.Table.from_pylist(written), tmp_path / "a.parquet")
     rows = read(tmp_path / "a.parquet", columns={"answer": "reward_model.ground_truth"})
     assert records(rows) == [record | {"answer": "007"} for record in written]
+    with pytest.raises(InputError, match=r"no row has 'reward_model\.truth'.*ground_truth"):
+        read(tmp_path / "a.parquet", columns={"answer": "reward_model.truth"})
+    [row] = read(tmp_path / "a.csv", "prompt,info\na,{'id': '007'}", columns={"answer": "info.id"})
+    assert row.columns["answer"] == "007"
+
+
+def test_sharegpts_system_message(tmp_path):
+    record = {"system": "s", "conversations": [{"from": "human", "value": "q"}]}
+    [row] = read(write_rows(tmp_path / "a.jsonl", [record]), system="the config's")
+    assert row.prompt == [{"role": "system", "content": "s"}, user("q")]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +142,8 @@ def test_verls_parquet(tmp_path):
         {"prompt": [user([{"type": "text", "text": "q", "image": None}])], "completion": "a"},
         {"messages": [user("q"), assistant("a")]},
         {"Messages": [user("q") | {"role": "User"}, assistant("a") | {"role": "ASSISTANT "}]},
-        {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
+        {"messages": [user("q") | {"role": "Human"}, assistant("a") | {"role": "model"}]},
+        {"conversations": [{"from": "human", "value": "q"}, {"from": "GPT", "value": "a"}]},
     ],
 )
 def test_trls_shapes(tmp_path, record):
@@ -138,6 +174,8 @@ def test_columns_are_mapped_and_strings_become_chats(tmp_path):
         ("a.jsonl", '{"question": "a"}', "the data has 'question'.*data.columns"),
         ("a.jsonl", '{"prompt": [{"from": "human"}]}', "a.jsonl:1: message 1"),
         ("a.jsonl", '{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
+        ("a.jsonl", '{"prompt": "a", "images": ["a.png"]}', "a.jsonl:1: .*never see this row's 'images'"),
+        ("a.csv", "prompt, with notes\nprompt,answer\na,1", "a.csv:2: .*both look like the header"),
         ("a.jsonl", '{"prompt": 7}', "a string or a list"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "a.jsonl:1: the key 'prompt' is there twice"),
         ("a.jsonl", '{"prompt": "a", "chat_template_kwargs": {"x": 1}}', "model.template_options"),
@@ -185,7 +223,14 @@ def test_folders_globs_and_lists(project):
         "cb",
     ]
     (folder / "test.csv").write_text("prompt\nd")
-    for source, message in {"parts": "several splits", "parts/*.tsv": "no data file", "parts/trian": "no file"}.items():
+    (folder / "train-2" / "more.jsonl.zst").write_bytes(b"")
+    for source, message in {
+        "parts": "several splits",
+        "parts/*.csv": "several splits",
+        "parts/train-2": "more.jsonl.zst: .*unpack it",
+        "parts/*.tsv": "no data file",
+        "parts/trian": "no file",
+    }.items():
         with pytest.raises(InputError, match=message):
             prompts(source)
 

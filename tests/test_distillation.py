@@ -290,3 +290,13 @@ def test_a_run_of_several_turns_nears_its_teacher_though_that_dies(project, othe
     assert json.loads((result.dir / "run.json").read_text())["identity"]["command"] == "distill"
     with pytest.raises(InputError, match=r"distill\.loss: was"):
         verbatim.distill(result.dir / "config.yaml", ["distill.loss=uld"])
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_run_with_its_own_start_as_the_teacher_on_vllm(project, model_folder):
+    model = model_folder(spare=0)
+    settings = [f"model.name={model}", f"teacher={{name: {model}, engine: vllm}}", "distill.loss=uld", "data.eval=null"]
+    first, _, third = verbatim.distill(project, [*settings, "train.steps=3"]).metrics
+    assert first["distill/abs_advantage"] < 1e-4 < third["distill/abs_advantage"]  # the reward moves it away

@@ -47,7 +47,8 @@ def test_an_exception_or_nan_costs_one_row_and_is_never_zero(score):
 def test_verls_compute_score_runs_unchanged(score):
     columns = {"data_source": ["gsm8k"] * 2, "reward_model": [{"ground_truth": "007"}] * 2}
     chats = [[{"role": "assistant", "content": text}] for text in ("007", "7")]
-    [scores] = score("compute_score", chats, extra_info=[{"index": 3}] * 2, **columns)
+    columns["reward_model"][1] = '{"ground_truth": "007"}'  # as a CSV file has it
+    [scores] = score("compute_score", chats, extra_info=[{"index": 3}, "{'index': 3}"], **columns)
     assert scores == [Score(value, extras={"from": "gsm8k", "index": 3}) for value in (1, 0)]
     code = replace(gather(f"{FILES / 'rewards.py'}:compute_later", FILES), options={"bonus": 0.5})
     assert score("later", ["007", "7"], code=code, **columns) == [[Score(1.5), Score(0.5)]]

@@ -18,6 +18,7 @@ from common.trajectory import Episode, Group, to_table
 from tests.programs import call
 from tests.tiny import make_config, make_row, write_rows
 from verbatim.cli import app
+from verbatim.viewing.charts import curves
 
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\">\x1b[2J\u202e[red]"
 
@@ -29,7 +30,7 @@ def run(tmp_path_factory, model_folder):
     (folder / "trajectories").mkdir(parents=True)
     frozen = freeze(make_config(model_folder(), model={"tags": ["<mod>"]}).model)
     encode = Tokenizer(frozen).encode
-    drifting = [*encode("<mod>"), *encode("a"), *encode("b"), *encode(" "), encode("好")[0]]
+    drifting = [*encode("<mod>"), *encode("a"), *encode("b"), *encode(" 你"), encode("好")[0]]
     answers = [[(encode("same"), 0.5), (encode("too"), 0.5)], [(drifting, 1.0), (encode(HOSTILE), 0.0), ([5], None)]]
     for step in (1, 2):
         tables = []
@@ -60,7 +61,7 @@ def run(tmp_path_factory, model_folder):
         ({"step": "1:2", "flat": True}, "1-0-0/0 1-0-0/1 2-0-0/0 2-0-0/1"),
         ({"step": 1, "flat": False, "max_reward": 0.5}, "1-1-0/1"),
         ({"group": "1-1", "min_reward": 0}, "1-1-0/0 1-1-0/1"),
-        ({"unscored": True}, "2-1-0/2 1-1-0/2"),
+        ({"unscored": True, "limit": 0}, "2-1-0/2 1-1-0/2"),
         ({"drifted": True, "step": 2}, "2-1-0/0"),
     ],
 )
@@ -74,7 +75,13 @@ def test_the_terminal_marks_tokens_and_obeys_none(run):
     assert '13 270 1 -1.000 1 "<mod>" tag' in lines
     assert '14 64 1 -1.000 1 "a" drift to [256]' in lines
     assert any('"\\xe5" drift to' in line for line in lines)
+    assert any(line.endswith('"\\xa0" completes "你"') for line in lines)
     assert "\x1b" not in shown and "\u202e" not in shown and '"\\x1b"' in shown
+
+
+def test_a_curve_breaks_where_a_step_has_no_value():
+    steps = [{"step": step, "reward": None if step == 3 else 1} for step in range(1, 7)]
+    assert [len(mark.points) for mark in curves([(steps, [])])[0].marks] == [2, 3]
 
 
 def test_mistakes_are_named_and_no_file_is_lost(run, tmp_path):
@@ -106,9 +113,9 @@ def test_the_page_in_chromium(run, tmp_path):
     whole, articles = view("")
     assert len(articles) == 5
     assert "<title>&lt;b&gt;one, two" in whole and "<img" not in whole
-    assert "<td>dapo</td><td>gspo</td>" in whole and "0.250 \u2192 0.750" in whole
+    assert "<td>dapo</td><td>gspo</td>" in whole and "0.250 at step 0 \u2192 0.750 at step 2" in whole
     assert whole.count("<figure>") == 6 and whole.count('class="line c1"') == 4
     assert HOSTILE.partition("\x1b")[0] + "\\u{1b}" in unescape(re.sub("<[^>]*>", "", articles[3]))
-    [drifted] = view("run=1&step=1&only=drift")[1]
+    [drifted] = view("run=1&step=1&only=drift&text=ab+%E4%BD%A0")[1]
     assert "group 1-1-0" in drifted and drifted.count("own drift") == 3 and "own tag" in drifted
     assert [re.search(r"reward (\S+)", a)[1] for a in view("only=varied&order=worst")[1]] == ["0.000", "1.000", "none"]

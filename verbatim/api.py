@@ -14,6 +14,7 @@ from common.config import Command, DataConfig, DataSource, ModelConfig
 from common.config_file import could_be_on_hub, load_config
 from common.data.places import resolved
 from common.errors import InputError
+from common.files import expanded
 from common.frozen import FILE_NAME, FrozenTokenizer
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ def merge(
     model = _model(run, base, trust_remote_code)
     from verbatim import merging
 
-    return merging.merge(model, Path(out).expanduser(), dtype)
+    return merging.merge(model, expanded(out), dtype)
 
 
 def audit(
@@ -116,7 +117,7 @@ def audit(
     rows = []
     if data:
         try:
-            source = resolved(DataSource(files=[str(data)]), lambda name: Path(name).expanduser().absolute(), "train")
+            source = resolved(DataSource(files=[str(data)]), lambda name: expanded(name).absolute(), "train")
         except ValueError as error:
             raise InputError(f"--data: {error}") from None
         options = DataConfig(train=source, chat=chat, system=system or None)
@@ -132,7 +133,7 @@ def init(folder: str | Path = ".", model: str = STARTER_MODEL) -> Path:
     """Writes a project that trains as it is, and returns its config. It overwrites nothing."""
     from verbatim import starter
 
-    starter.write(folder := Path(folder).expanduser(), _model(model).name)
+    starter.write(folder := expanded(folder), _model(model).name)
     return folder / "config.yaml"
 
 
@@ -146,20 +147,20 @@ def inspect(
     flat: bool | None = None,
     unscored: bool = False,
     drifted: bool = False,
-    limit: int | None = 4,
+    limit: int = 4,
 ) -> list["Viewed"]:
     """The first episodes that match, token by token. Without a step or a range such as "5:10", the newest go first."""
     from verbatim.viewing.archive import Filter
     from verbatim.viewing.terminal import choose
 
-    return choose(Path(run).expanduser(), step, Filter(group, min_reward, max_reward, flat, unscored, drifted), limit)
+    return choose(expanded(run), step, Filter(group, min_reward, max_reward, flat, unscored, drifted), limit)
 
 
 def report(*runs: str | Path, out: str | Path = "report.html", tokens: int = 300_000) -> Path:
     """Writes one page with the runs' curves, and about so many tokens of their episodes."""
     from verbatim.viewing import page
 
-    page.write([Path(run).expanduser() for run in runs], out := Path(out).expanduser(), tokens)
+    page.write([expanded(run) for run in runs], out := expanded(out), tokens)
     return out
 
 
@@ -214,7 +215,7 @@ def _folder(config: Settings) -> Path:
 
 def _model(name: str | Path, base: str | Path | None = None, trust_remote_code: bool = False) -> ModelConfig:
     def locate(name: str | Path) -> str:
-        if name and (path := Path(name).expanduser()).is_dir():
+        if name and (path := expanded(name)).is_dir():
             return str(path.resolve())
         if not name or not could_be_on_hub(str(name)):
             raise InputError(f"there is no folder {str(name)!r}")

@@ -83,8 +83,8 @@ def _describe_data(printer: Printer, config: Config, prepared: Prepared, tokeniz
     printer.say(
         f"data       {len(rows)} rows, {len(prepared.held_out)} held out; {train.steps} steps make {passes:.2g} passes"
     )
-    known = {str(row.prompt) for row in rows}
-    if shared := [row for row in prepared.held_out if str(row.prompt) in known]:
+    known = {str(row.prompt or row.completion) for row in rows}
+    if shared := [row for row in prepared.held_out if str(row.prompt or row.completion) in known]:
         printer.warn(f"{len(shared)} held-out prompt(s) are also trained on, such as {shared[0].place}")
     kind = "rows" if rows[0].completion else "prompts"
     printer.say(f"lengths    {kind} of {min(lengths)} to {max(lengths)} tokens, median {median(lengths):g}")

@@ -168,7 +168,7 @@ def inspect(
         flat=flat,
         unscored=unscored,
         drifted=drifted,
-        limit=limit or None,
+        limit=limit,
     )
     from verbatim.viewing.terminal import show
 

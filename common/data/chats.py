@@ -11,17 +11,26 @@ from common.errors import InputError
 
 SPELT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 ROLES = "system", "developer", "user", "assistant", "tool"
-SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+SPEAKERS = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")}
 
 
 def unspelt(value: Any, place: str) -> Any:
     """A cell of a table holds a list of messages as JSON, or as Python prints it."""
     if not (isinstance(value, str) and SPELT.match(value)):
         return value
+    if (messages := literal(value)) is None:
+        raise InputError(f"{place}: {value!r:.60} begins as a list of messages, but is not valid JSON")
+    return messages
+
+
+def literal(value: Any) -> Any:
+    """What a text spells, as JSON or as Python prints it, or None. Any other value stays as it is."""
+    if not isinstance(value, str):
+        return value
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(value.strip())
-    raise InputError(f"{place}: {value!r:.60} begins as a list of messages, but is not valid JSON")
+    return None
 
 
 def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
@@ -46,12 +55,15 @@ def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
 
 
 def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
-    if isinstance(message, dict) and "role" not in message and isinstance(speaker := message.get("from"), str):
+    if (
+        isinstance(message, dict) and "role" not in message and isinstance(speaker := message.get("from"), str)
+    ):  # ShareGPT
         others = {key: field for key, field in message.items() if key not in ("from", "value")}
-        message = {"role": SPEAKERS.get(speaker, speaker), "content": message.get("value"), **others}
+        message = {"role": speaker, "content": message.get("value"), **others}
     if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
         raise InputError(f'{place}: message {number} must look like {{"role": "user", "content": "..."}}')
-    if (role := normalize("NFKC", message["role"]).strip(" .").lower()) in ROLES:  # a template would write it as it is
+    role = normalize("NFKC", message["role"]).strip(" .").lower()
+    if (role := SPEAKERS.get(role, role)) in ROLES:  # a template would write it as it is
         message = message | {"role": role}
     if isinstance(parts := message.get("content"), list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):

@@ -1,13 +1,17 @@
 """What a path, a folder, a glob or a hub name in `data.train` stands for."""
 
 import glob
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 from common.config import DataSource
+from common.files import expanded
 
 SUFFIXES = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"
+PACKED = ".zst", ".bz2", ".xz", ".lz4", ".zip"
+SPLIT = re.compile(r"(?<![a-z])(train|test|eval|val|dev)(?:ing|id|idation|uation)?(?![a-z])")
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # `datasets` writes these
 
 
@@ -24,11 +28,11 @@ def resolved(source: DataSource, locate: Callable[[str], Path], split: str) -> D
     for name in source.files:
         path = locate(name)
         if path.is_dir():
-            files += _in_folder(path)
+            files += _of_one_split(_in_folder(path), name, split)
         elif path.exists():
             files.append(path)
         elif re.search(r"[*?\[]", name):
-            files += _matching(path, name)
+            files += _of_one_split(_matching(path, name), name, split)
         elif source.files == [name] and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and _could_be_on_hub(path):
             return DataSource(dataset=name, split=split)
         else:
@@ -43,7 +47,7 @@ def _could_be_on_hub(path: Path) -> bool:
 
 def _matching(path: Path, name: str) -> list[Path]:
     # The folders before the name that was given are no pattern, whatever they are called.
-    start = str(path).removesuffix(str(Path(name).expanduser()))
+    start = str(path).removesuffix(str(expanded(name)))
     pattern = glob.escape(start) + str(path).removeprefix(start)
     if found := [Path(match) for match in sorted(glob.glob(pattern, recursive=True)) if _is_data(Path(match))]:  # noqa: PTH207
         return found
@@ -56,21 +60,27 @@ def _in_folder(folder: Path) -> list[Path]:
     ]
     if not found:
         raise ValueError(f"{folder} has no file that ends in {', '.join(SUFFIXES)}")
-    splits = {
-        name: path
-        for path in found
-        for name in re.findall(
-            r"(?<![a-z])(train|test|eval|val|dev)(?:ing|id|idation)?(?![a-z])", str(path.relative_to(folder)).lower()
-        )[:1]
-    }
+    return found
+
+
+def _of_one_split(found: list[Path], name: str, split: str) -> list[Path]:
+    """A file's own name says its split, or else the nearest folder's. With none, it is training data."""
+    shared = os.path.commonpath([path.parent for path in found])
+    splits = {}
+    for path in (path.relative_to(shared) for path in found):
+        named = [word for part in reversed(path.parts) for word in SPLIT.findall(part.lower())]
+        if named or split == "train":
+            splits[named[0] if named else split] = path
     if len(splits) > 1:
-        first, second, *_ = (path.relative_to(folder) for path in splits.values())
+        first, second, *_ = splits.values()
         raise ValueError(
-            f"{folder} holds several splits, such as {first} and {second}, which would be mixed. "
-            "Name one file, its folder, or a glob such as 'train*'"
+            f"{name} holds several splits, such as {first} and {second}, which would be mixed. "
+            "List the files, or write a glob such as 'train*'"
         )
     return found
 
 
 def _is_data(path: Path) -> bool:
-    return kind_of(path) in SUFFIXES and path.name not in NOT_DATA and not path.is_dir()
+    """A packed shard counts, so that it is refused and not left out."""
+    kind = kind_of(path.with_suffix("") if path.suffix.lower() in PACKED else path)
+    return kind in SUFFIXES and path.name not in NOT_DATA and not path.is_dir()

@@ -4,7 +4,7 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from common.config import DataSource
 from common.data import delimited
-from common.data.places import SUFFIXES, kind_of
+from common.data.places import PACKED, SUFFIXES, kind_of
 from common.errors import InputError
 
 Record = tuple[str, dict[str, Any]]
@@ -25,13 +25,15 @@ TOO_DEEP = f"this row is nested more than {MAX_DEPTH} deep"
 SPACE = re.compile("[\\s\ufeff]*")  # files that were joined have a byte order mark in the middle
 
 
-def read_records(source: DataSource, encoding: str | None, headings: Collection[str]) -> Iterator[Record]:
-    """A CSV file's header is the first line that has one of the `headings`."""
+def read_records(source: DataSource, encoding: str | None, headings: Sequence[str]) -> Iterator[Record]:
+    """A CSV file's header has one of the `headings`, of which the earlier are the surer sign."""
     if source.dataset:
         yield from _from_hub(source)
     for path in map(Path, source.files):
         if (kind := kind_of(path)) not in SUFFIXES:
-            advice = "; save the sheet as CSV" if kind in (".xlsx", ".xls", ".ods") else ""
+            advice = (
+                "; save the sheet as CSV" if kind in (".xlsx", ".xls", ".ods") else "; unpack it" * (kind in PACKED)
+            )
             raise InputError(f"{path}: data must end in {', '.join(SUFFIXES)}{advice}")
         try:
             if kind in (".parquet", ".arrow"):

@@ -1,19 +1,22 @@
 """Makes rows of prompts, with or without written answers, from records in TRL's and verl's shapes."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from common.config import DataConfig, DataSource
-from common.data.chats import check_messages, unspelt
+from common.data.chats import check_messages, literal, unspelt
 from common.data.records import Record, read_records
 from common.errors import InputError
 
 MAX_COLUMNS = 1000
 # The columns that mean something here, and so are found in any letter case.
 KNOWN = "prompt", "messages", "conversations", "completion", "text", "answer", "tools", "environment"
+MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
+MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|mp[34]|wav|flac)$|^data:", re.IGNORECASE)
 
 Prompt = str | list[dict[str, Any]]
 
@@ -31,7 +34,8 @@ class PromptRow:
 
 def read_rows(source: DataSource, config: DataConfig, with_answers: bool | None = False) -> list[PromptRow]:
     """With `with_answers` None, answers are read if the data has them."""
-    headings = {*KNOWN[:5], *(name.lower() for name in config.columns.values())}
+    own = [theirs.lower() for ours, theirs in config.columns.items() if ours in KNOWN[:5]]
+    headings = [*own, *KNOWN[:5], *(name.lower() for name in config.columns.values())]
     if not (records := list(read_records(source, config.encoding, headings))):
         raise InputError(f"{source}: there are no rows")
     names = _names(records)
@@ -45,27 +49,50 @@ def read_rows(source: DataSource, config: DataConfig, with_answers: bool | None 
         raise _no_column(missing, missing, names, source, shapes)
 
     rows, doubled = [], {name: written for name, written in names.items() if len(written) > 1}
+    media = [name for name in names if name.lower() in MEDIA]
     for index, (place, record) in enumerate(records):
         columns = {name: record.get(written[0]) for name, written in names.items()}
         for name, written in doubled.items():
             columns[name] = next((record[other] for other in written if other in record), None)
+        for name in media:
+            if _is_media(columns[name]):
+                raise InputError(f"{place}: the model would never see this row's {name!r}; only text can be trained on")
         columns |= {ours: _at(columns, path) for ours, path in mapped.items()}
         rows.append(_row(index, place, columns, shape, config, with_answers))
         records[index] = place, {}  # so that the rows take the records' memory
+    for ours, (first, *keys) in mapped.items():
+        if keys and ours != shape and all(row.columns[ours] is None for row in rows):
+            raise InputError(
+                f"{source}: no row has {config.columns[ours]!r}; the first one's {first!r} is "
+                f"{rows[0].columns.get(first)!r:.200}"
+            )
     return rows
 
 
 def _names(records: Iterable[Record]) -> dict[str, list[str]]:
-    """Each column's name, with the ways in which it is written."""
+    """Each column's name, with the ways in which it is written. Two that no row has together are one."""
+    layouts: dict[tuple[str, ...], None] = {}
     written: dict[str, Any] = {}
     for place, record in records:
         written.update(record)
+        layouts[tuple(record)] = None
         if len(written) > MAX_COLUMNS:
             raise InputError(f"{place}: the data has more than {MAX_COLUMNS} columns by this row")
-    names: dict[str, list[str]] = {}
+    alike: dict[str, list[str]] = {}
     for name in sorted(written, key=lambda name: name not in KNOWN):
-        names.setdefault(plain if (plain := name.strip().lower()) in KNOWN else name, []).append(name)
+        alike.setdefault(name.strip().lower(), []).append(name)
+    names: dict[str, list[str]] = {}
+    for plain, ways in alike.items():
+        is_one = plain in KNOWN or (len(ways) > 1 and all(len(set(ways) & set(own)) < 2 for own in layouts))
+        names |= {plain: ways} if is_one else {name: [name] for name in ways}
     return names
+
+
+def _is_media(value: Any) -> bool:
+    """Other text may be an environment's container image, say."""
+    if isinstance(value, list):
+        return any(map(_is_media, value))
+    return bool(MEDIA_FILE.search(value)) if isinstance(value, str) else isinstance(value, dict | bytes)
 
 
 def _path(ours: str, theirs: str, names: dict[str, list[str]], source: DataSource) -> list[str]:
@@ -76,9 +103,10 @@ def _path(ours: str, theirs: str, names: dict[str, list[str]], source: DataSourc
     raise _no_column(ours, theirs, names, source)
 
 
-def _at(value: Any, path: list[str]) -> Any:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
+def _at(columns: dict[str, Any], path: list[str]) -> Any:
+    value = columns[path[0]]
+    for key in path[1:]:
+        value = fields.get(key) if isinstance(fields := literal(value), dict) else None
     return value
 
 
@@ -104,15 +132,19 @@ def _row(
         raise InputError(f"{place}: rows cannot have their own chat_template_kwargs; use model.template_options")
     prompt: Prompt
     completion: Prompt | None = None
+    # ShareGPT keeps it beside the messages.
+    system = (
+        own if shape == "conversations" and isinstance(own := columns.get("system"), str) and own else config.system
+    )
     if shape == "text":
         prompt, completion = "", _completion(columns.pop(shape), "", place)
     elif shape == "prompt":
-        prompt = _prompt(columns.pop(shape), place, config)
+        prompt = _prompt(columns.pop(shape), place, system, config.chat)
         completion = _completion(columns["completion"], prompt, place) if with_answers else None
     elif with_answers:
-        prompt, completion = _split(_prompt(columns.pop(shape), place, config), place)
+        prompt, completion = _split(_prompt(columns.pop(shape), place, system, config.chat), place)
     else:  # the model answers in place of the last message, which rewards still get
-        prompt = _prompt(columns[shape], place, config)
+        prompt = _prompt(columns[shape], place, system, config.chat)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and len(prompt) > 1:
             prompt = prompt[:-1]
     return PromptRow(
@@ -155,17 +187,17 @@ def _completion(value: Any, prompt: Prompt, place: str) -> Prompt:
     return messages
 
 
-def _prompt(value: Any, place: str, config: DataConfig) -> Prompt:
+def _prompt(value: Any, place: str, system: str | None, chat: bool) -> Prompt:
     value = unspelt(value, place)
     if not value or (isinstance(value, str) and value.isspace()):
         raise InputError(f"{place}: the prompt is missing or empty")
     if isinstance(value, str):
-        if not (config.chat or config.system):
+        if not (chat or system):
             return value
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list):
         raise InputError(f"{place}: a prompt is a string or a list of messages, not {value!r:.80}")
     messages = check_messages(value, place)
-    if config.system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": config.system})
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
     return messages

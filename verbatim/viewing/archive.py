@@ -1,5 +1,6 @@
 """Reads episodes back from a run's archive, as tokens that a person can look at."""
 
+import codecs
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,11 +30,10 @@ class Token:
     logprob: float | None  # None unless it was sampled
     version: int | None
     is_tag: bool
-    becomes: (
-        list[int] | None
-    )  # if encoding again would change it: what it would become, with its neighbours that change
+    becomes: list[int] | None  # what encoding again would make of it, and of its neighbours that change
     chunk: int | None  # in distillation, its place in its chunk; 0 if the teacher did not score it
     teacher_logprob: float | None  # of the chunk that it begins
+    reads: str | None  # if it holds part of a character: the characters that it completes
 
 
 @dataclass(frozen=True)
@@ -136,11 +136,14 @@ class Archive:
             for change in changes(self._tokenizer, [ids[at] for at in places]) if flag and is_sampled else ():
                 becomes |= dict.fromkeys(places[change.start : change.start + len(change.sampled)], change.again)
         tags, chunks = set(self._frozen.tags.values()), row.get("teacher_chunks")
+        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         for at, token in enumerate(ids):
+            piece = self._piece(token)
+            text, reads = piece.decode(errors="backslashreplace"), decoder.decode(piece, at == len(ids) - 1)
             own, chunk = bool(mask[at] and is_sampled), chunks[at] if chunks and mask[at] else None
             yield Token(
                 id=token,
-                text=self._text(token),
+                text=text,
                 mask=mask[at],
                 logprob=row["logprobs"][at] if own else None,
                 version=row["policy_versions"][at] if own else None,
@@ -148,12 +151,11 @@ class Archive:
                 becomes=becomes.get(at),
                 chunk=chunk,
                 teacher_logprob=row["teacher_logprobs"][at] if chunk == 1 else None,
+                reads=None if reads == text else reads,
             )
 
-    def _text(self, token: int) -> str:
-        if token in self._pieces:
-            return self._pieces[token].decode(errors="backslashreplace")
-        return self._tokenizer.decode_continuation([token])
+    def _piece(self, token: int) -> bytes:
+        return self._pieces[token] if token in self._pieces else self._tokenizer.decode_continuation([token]).encode()
 
     @cached_property
     def _frozen(self) -> FrozenTokenizer:

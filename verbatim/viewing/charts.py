@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from statistics import fmean
 
 from verbatim.metrics import KL, Metrics
@@ -18,7 +18,7 @@ CURVES = {
     "frac_reward_zero_std": "Share of flat groups",
     GAP: "Logprob gap, sampler to learner",
     "completions/mean_length": "Tokens in a completion",
-    "drift/completions": "Share of completions with drift",
+    "drift/completions": "Share with drift, in a sample",
     "loss": "Loss",
 }
 PHASES = {"time/waiting": "rollouts", "time/learner": "learner", "time/weight_update": "weight update"}
@@ -47,7 +47,7 @@ def curves(runs: Sequence[tuple[Sequence[Metrics], Sequence[Metrics]]]) -> list[
     """Each run is its steps and its evaluations. The latter are dots."""
     charts = []
     for key, title in CURVES.items():
-        series = [("line", colour, _thinned(_points(steps, key))) for colour, (steps, _) in enumerate(runs)]
+        series = [("line", colour, part) for colour, (steps, _) in enumerate(runs) for part in _lines(steps, key)]
         if key in ("reward", KL, "loss"):
             series += [("dots", colour, _points(found, f"eval_{key}")) for colour, (_, found) in enumerate(runs)]
         if series := [entry for entry in series if entry[2]]:
@@ -70,6 +70,14 @@ def time_split(name: str, steps: Sequence[Metrics]) -> Chart | None:
 def _points(records: Sequence[Metrics], key: str) -> Points:
     known = (record for record in records if isinstance(record.get(key), int | float))
     return [(record["step"], record[key]) for record in known if math.isfinite(record[key])]
+
+
+def _lines(records: Sequence[Metrics], key: str) -> list[Points]:
+    """A line breaks at a step that has no value, unless it is drawn from means."""
+    if len(points := _points(records, key)) > MOST_POINTS:
+        return [_thinned(points)]
+    stretches = groupby(enumerate(points), lambda entry: entry[1][0] - entry[0])
+    return [[point for _, point in stretch] for _, stretch in stretches]
 
 
 def _thinned(points: Points) -> Points:

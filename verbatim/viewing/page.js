@@ -21,12 +21,13 @@ function visible(text) {
   return spelt.replaceAll("\n", "↵\n");
 }
 
-function token([id, text, mask, logprob, version, isTag, becomes, chunk, teacher]) {
+function token([id, text, mask, logprob, version, isTag, becomes, chunk, teacher, reads]) {
   const classes = [mask && "own", logprob < -3 && "rare", isTag && "tag", becomes && "drift", chunk === 0 && "unscored"];
-  const span = element("span", classes.filter(Boolean).join(" "), visible(text));
+  const span = element("span", classes.filter(Boolean).join(" "), visible(reads ?? text));
   span.dataset.id = id;
   span.title = [
     `ID ${id}, mask ${mask}`,
+    reads != null && `bytes ${visible(text)}`,
     logprob != null && `logprob ${logprob}, version ${version}`,
     teacher != null && `teacher's logprob of its chunk ${teacher}`,
     becomes && `encoded again, this stretch would be [${becomes.join(", ")}]`,
@@ -38,7 +39,7 @@ function article(episode) {
   const figure = (value) => (value === null ? "none" : value.toFixed(3));
   const parts = Object.entries(episode.rewards);
   const notes = [
-    `group ${episode.group}, episode ${episode.episode}, data row ${episode.prompt_id}`,
+    `group ${episode.group}, episode ${episode.episode}, prompt_id ${episode.prompt_id}`,
     ...(parts.length > 1 ? parts.map(([name, value]) => `${name} ${figure(value)}`) : []),
     episode.finish_reason,
     episode.is_flat && "flat group",
@@ -74,7 +75,7 @@ function show(choice) {
   list.className = (form.ids.checked = choice.has("ids")) ? "ids" : "";
 
   const own = all.filter((episode) => String(episode.step) === form.step.value);
-  const says = (row) => row.map((fields) => fields[1]).join("").includes(form.text.value);
+  const says = (row) => row.map((fields) => fields[9] ?? fields[1]).join("").includes(form.text.value);
   const found = own.filter((episode) => (ONLY[form.only.value]?.(episode) ?? true) && episode.rows.some(says));
   const sign = { best: -1, worst: 1 }[form.order.value];
   if (sign) found.sort((a, b) => (a.reward === null) - (b.reward === null) || sign * (a.reward - b.reward));

@@ -67,9 +67,12 @@ def _summary(paths: Sequence[Path], logs: Sequence[tuple[list[Metrics], list[Met
     """Their results, and the settings in which they differ."""
     rows = [["steps", *(str(len(steps)) for steps, _ in logs)]]
     for key, label in FIGURES.items():
-        found = [[e[f"eval_{key}"] for e in own if e.get(f"eval_{key}") is not None] for _, own in logs]
+        found = [
+            [f"{number(value)} at step {e['step']}" for e in own if (value := e.get(f"eval_{key}")) is not None]
+            for _, own in logs
+        ]
         if any(found):
-            rows.append([label, *(" \u2192 ".join(map(number, own[:1] + own[1:][-1:])) or "-" for own in found)])
+            rows.append([label, *(" \u2192 ".join(own[:1] + own[1:][-1:]) or "-" for own in found)])
     rows.append(["minutes in steps", *(f"{sum(s.get('step_time', 0) for s in steps) / 60:.1f}" for steps, _ in logs)])
     settings = [dict(flattened(stored_settings(path))) for path in paths]
     for key in dict.fromkeys(key for own in settings for key in own):

@@ -14,7 +14,7 @@ from verbatim.viewing.archive import Archive, Filter, Token, Viewed
 CONTEXT_SHOWN = 4  # tokens at each end of a stretch that does not train
 
 
-def choose(run: Path, step: int | str | None, wanted: Filter, limit: int | None) -> list[Viewed]:
+def choose(run: Path, step: int | str | None, wanted: Filter, limit: int) -> list[Viewed]:
     archive = Archive(run)
     if not archive.steps:
         raise InputError(f"{run} has not finished a step yet")
@@ -29,7 +29,7 @@ def choose(run: Path, step: int | str | None, wanted: Filter, limit: int | None)
         steps = [own for own in archive.steps if int(match[1]) <= own <= int(match[2] or match[1])]
         if not steps:
             raise InputError(f"{run} has no step {step}; it has {archive.steps[0]} to {archive.steps[-1]}")
-    return list(islice(archive.episodes(steps, wanted), limit))
+    return list(islice(archive.episodes(steps, wanted), limit or None))
 
 
 def show(episodes: Sequence[Viewed], whole: bool) -> None:
@@ -38,7 +38,7 @@ def show(episodes: Sequence[Viewed], whole: bool) -> None:
         parts = "".join(f", {name} {number(value)}" for name, value in episode.rewards.items())
         notes = [episode.finish_reason, *["flat group"] * episode.is_flat, *["not trained"] * (not episode.trainable)]
         reward = f"reward {number(episode.reward)}{parts}; " * bool(episode.rewards)
-        name = f"step {episode.step}, group {episode.group}, episode {episode.episode}, data row {episode.prompt_id}"
+        name = f"step {episode.step}, group {episode.group}, episode {episode.episode}, prompt_id {episode.prompt_id}"
         printer.say(f"{name}: {reward}{', '.join(notes)}", "bold")
         if episode.extras:
             printer.say(f"extras {json.dumps(episode.extras, ensure_ascii=False):.500}", "dim")
@@ -57,10 +57,12 @@ def _show_row(printer: Printer, row: Sequence[Token], whole: bool) -> None:
             hidden.append(token)
             continue
         if hidden:
-            text = "".join(part.text for part in hidden)
+            text = "".join(part.text if part.reads is None else part.reads for part in hidden)
             printer.say(f"{'':>6} ({len(hidden)} tokens with mask 0) {'...' * (len(text) > 300)}{text[-300:]}", "dim")
             hidden = []
         marks = ["tag"] * token.is_tag + ["not scored"] * (token.chunk == 0)
+        if token.reads:
+            marks.append(printable(f'completes "{token.reads}"'))
         if token.teacher_logprob is not None:
             marks.append(f"teacher {token.teacher_logprob:.3f}")
         if token.becomes is not None:
