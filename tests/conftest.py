@@ -2,9 +2,13 @@ import functools
 import json
 import os
 import shutil
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import ray
+import torch
 import yaml
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -13,7 +17,7 @@ os.environ.pop("RAY_ADDRESS", None)
 from common.config import ModelConfig
 from common.freezing import freeze
 from learner.trainer import Trainer
-from tests import tiny
+from tests import forking, tiny
 from verbatim import cluster
 
 
@@ -41,7 +45,16 @@ def make_trainer(model_folder, frozen):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    with cluster.connected():
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            if not torch.cuda.is_available() and not find_spec("vllm"):  # neither is safe to fork
+                init, python = ray.init, {"py_executable": stack.enter_context(forking.python_command())}
+                patch.setattr(
+                    ray,
+                    "init",
+                    lambda *a, runtime_env, **options: init(*a, runtime_env=runtime_env | python, **options),
+                )
+            stack.enter_context(cluster.connected())
         yield
 
 
