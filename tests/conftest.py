@@ -2,13 +2,12 @@ import functools
 import json
 import os
 import shutil
+import subprocess
+import tempfile
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import ray
-import torch
 import yaml
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -46,14 +45,12 @@ def make_trainer(model_folder, frozen):
 @pytest.fixture(scope="session")
 def ray_cluster():
     with ExitStack() as stack:
+        path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/forks"
         with pytest.MonkeyPatch.context() as patch:
-            if not torch.cuda.is_available() and not find_spec("vllm"):  # neither is safe to fork
-                init, python = ray.init, {"py_executable": stack.enter_context(forking.python_command())}
-                patch.setattr(
-                    ray,
-                    "init",
-                    lambda *a, runtime_env, **options: init(*a, runtime_env=runtime_env | python, **options),
-                )
+            for name, value in (environment := forking.driver_environment(path)).items():
+                patch.setenv(name, value)
+            if environment:
+                stack.callback(stack.enter_context(subprocess.Popen([*forking.SERVER, path])).kill)
             stack.enter_context(cluster.connected())
         yield
 

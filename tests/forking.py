@@ -1,52 +1,59 @@
-"""Starts the shared cluster's workers as forks of a process that has imported torch, which is most of a start's time.
+"""Starts Ray's workers as forks of a server that has imported torch, which is most of a start's time.
 
 Ray runs this file in place of Python. It hands its arguments, environment and streams to the fork, and lives as long.
-Tests marked `cluster` start their workers as a user's run does.
+The tests of an installed copy, of a run's own cluster and of `ray job submit` start workers as a user's run does.
 """
 
 import gc
 import json
 import os
 import runpy
-import select
 import shlex
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
+SERVER = sys.executable, __file__  # then the path of its socket
 
-@contextmanager
-def python_command():
-    """For `py_executable` in a runtime environment."""
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(path := f"{folder}/socket")
+
+def driver_environment(path):
+    """For a driver whose every node has a server at this path."""
+    import torch
+
+    if torch.cuda.is_available() or find_spec("vllm"):  # neither is safe to fork
+        return {}
+    return {"RAY_RUNTIME_ENV_HOOK": "tests.forking.hook", "FORK_SERVER": str(path)}
+
+
+def hook(runtime_env):
+    command = shlex.join([sys.executable, "-S", __file__, os.environ["FORK_SERVER"]])
+    return (runtime_env or {}) | {"py_executable": command}
+
+
+def serve(path):
+    """Returns only in a fork, with its connection. The server ends with its parent."""
+    parent = os.getppid()
+    with socket.socket(socket.AF_UNIX) as listener:
+        Path(path).unlink(missing_ok=True)
+        listener.bind(path)
         listener.listen()
-        command = [sys.executable, __file__, str(listener.fileno())]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
-            listener.close()  # so that workers fail, and do not wait, if the server dies
-            yield shlex.join([sys.executable, "-S", __file__, path])
+        listener.settimeout(1)
+        import peft  # noqa: F401
+        from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
-
-def serve(listener):
-    """Returns only in a fork, with its connection. The server ends when its input does."""
-    del sys.path[0]
-    import peft  # noqa: F401
-    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
-
-    gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:
-        connection = listener.accept()[0]
-        if not os.fork():
-            listener.close()
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return connection
-        connection.close()
+        gc.freeze()
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        while os.getppid() == parent:
+            with suppress(TimeoutError):
+                connection = listener.accept()[0]
+                if not os.fork():
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    return connection
+                connection.close()
     os._exit(0)
 
 
@@ -75,4 +82,5 @@ if __name__ == "__main__":
     if len(sys.argv) > 2:
         ask(sys.argv[1], sys.argv[2:])
     else:
-        become_worker(serve(socket.socket(fileno=int(sys.argv[1]))))
+        del sys.path[0]
+        become_worker(serve(sys.argv[1]))

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from tests import forking
+
 ROOT = Path(__file__).parent.parent
 RAY = str(Path(sys.executable).with_name("ray"))
 STORE = 200_000_000
@@ -63,12 +65,15 @@ class Nodes:
             "RAY_USAGE_STATS_ENABLED": "0",
             "GLOO_SOCKET_IFNAME": "lo",
         }
+        self._with_server = []
+        if forked := forking.driver_environment(path := str(self.local / "forks")):
+            self.environment |= forked
+            self._with_server = ["bash", "-c", '"${@:1:3}" & exec "${@:4}"', "node", *forking.SERVER, path]
 
     def start_head(self, cpus):
         ports = f"--port={self.port}", f"--dashboard-port={self.dashboard_port}"
-        return self._start(
-            RAY, "start", "--head", "--block", *ports, f"--num-cpus={cpus}", f"--object-store-memory={STORE}"
-        )
+        sizes = f"--num-cpus={cpus}", f"--object-store-memory={STORE}"
+        return self._start(*self._with_server, RAY, "start", "--head", "--block", *ports, *sizes)
 
     def add(self, cpus, copies=()):
         """Of the head's local folder, the node has only its own copies of these, as of a model in a cache."""
@@ -77,7 +82,7 @@ class Nodes:
             shutil.copytree(folder, own / folder.relative_to(self.local))
         mounts = 'mount --bind "$1" "$2"; mount -t tmpfs own /dev/shm; shift 2; exec "$@"'
         as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-        apart = ["unshare", *as_root, "--mount", "bash", "-ec", mounts, "node", own, self.local]
+        apart = ["unshare", *as_root, "--mount", "bash", "-ec", mounts, "node", own, self.local, *self._with_server]
         return self._start(*apart, sys.executable, "-c", WORKER, self.environment["RAY_ADDRESS"], str(cpus), str(STORE))
 
     def family(self, node):

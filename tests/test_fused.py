@@ -35,15 +35,17 @@ def test_flex_attention_skips_what_other_segments_hold(monkeypatch):
     assert [int(mask.to_dense().sum()) for mask in masks] == [3 + 4 * 3, 4 * (3 + 4 * 3)]
 
 
-def test_the_head_compiles_to_one_graph():
-    distribution, logits = Distribution(40, 0.7, 2.0, 3.0), torch.randn(5, 50, requires_grad=True)
+@pytest.mark.parametrize("ranked", [None, 0, 4])
+def test_the_head_compiles_to_one_graph(ranked):
+    distribution, logits = Distribution(40, 0.7, ranked, scale=2.0, softcap=3.0), torch.randn(5, 50, requires_grad=True)
     score = torch.compile(Distribution.score, fullgraph=True, dynamic=True, backend="aot_eager")
     found = [function(distribution, logits, torch.arange(5)) for function in (score, Distribution.score)]
     torch.testing.assert_close(*found)
-    torch.testing.assert_close(*(torch.autograd.grad(logprobs.sum(), logits) for logprobs, _ in found))
+    torch.testing.assert_close(*(torch.autograd.grad(logprobs.sum(), logits) for logprobs, *_ in found))
 
 
-def test_kernels_that_do_not_work_are_left_out_with_the_reason(model_folder):
+def test_kernels_that_do_not_work_are_left_out_with_the_reason(model_folder, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
     policy = Policy(load(model_folder()), ID_COUNT, 1, torch.float32)
     assert policy.fuse_kernels()
     [batch] = policy.micro_batches(awkward_groups(), 1000)

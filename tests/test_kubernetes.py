@@ -99,6 +99,5 @@ def test_the_entrypoint_is_valid_fits_its_pods_and_is_scraped(overlay):
         assert config.run.dir.is_relative_to(container["volumeMounts"][0]["mountPath"])
         assert monitor["selector"]["matchLabels"].items() <= group["template"]["metadata"]["labels"].items()
         ports |= {port["name"]: port["containerPort"] for port in container["ports"]}
-    learners, rollouts = bundles(config, "train", 4, gpus)
-    assert sum(bundle.get("GPU", 0) for bundle in learners + rollouts) == gpus
+    assert sum(bundle.get("GPU", 0) for side in bundles(config, "train", 4, gpus) for bundle in side) == gpus
     assert {ports[endpoint["port"]] for endpoint in monitor["podMetricsEndpoints"]} == {8080, config.metrics.port}

@@ -115,9 +115,9 @@ def test_an_answer_gets_no_leading_space_from_sentencepiece(tmp_path):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"prompt": "a"}, "no column 'completion'.*'messages', or 'prompt' and 'completion'"),
+        ({"prompt": "a"}, "no column 'completion'.*'text', or 'prompt' and 'completion'"),
         ({"prompt": "a", "completion": ""}, ":1: the completion is missing"),
-        ({"prompt": "a", "completion": 7}, ":1: a completion is a string"),
+        ({"prompt": "a", "completion": 7.5}, ":1: a completion is a string"),
         ({"prompt": "a", "completion": [assistant("b")]}, "data.chat"),
         ({"messages": [user("a")]}, ':1: .*"assistant" answers'),
         ({"messages": "a"}, ":1: .*must be a list"),
