@@ -84,12 +84,7 @@ def parse(content: bytes, key: Key, place: Callable[[int], str]) -> tuple[Any, d
         raise InputError(
             f"{place(error.problem_mark.line + 1 if error.problem_mark else 0)}: not valid YAML: {cause}{advice}"
         ) from None
-    except (
-        yaml.YAMLError,
-        ValueError,
-        LookupError,
-        AttributeError,
-    ) as error:  # the last three from a tag, as in !!int a
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # a tag, as in !!int a, raises any
         raise InputError(f"{place(0)}: not valid YAML: {str(error).splitlines()[0]}") from None
 
 

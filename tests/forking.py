@@ -1,7 +1,7 @@
 """Starts Ray's workers as forks of a server that has imported torch, which is most of a start's time.
 
 Ray runs this file in place of Python. It hands its arguments, environment and streams to the fork, and lives as long.
-The tests of an installed copy, of a run's own cluster and of `ray job submit` start workers as a user's run does.
+The tests of an installed copy, of a run's own cluster and of a first `ray job submit` start workers as users do.
 """
 
 import gc

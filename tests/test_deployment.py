@@ -19,6 +19,7 @@ import pytest
 import yaml
 
 from common.run_layout import checkpoint_steps
+from tests import forking
 from tests.conftest import make_project
 from tests.nodes import RAY, ROOT, Nodes, free_port, wait_until
 from tests.tiny import make_model
@@ -109,29 +110,32 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
     }
     options = ["--head", "--block", "--num-cpus=2", f"--port={free_port()}", f"--dashboard-port={port}"]
     head = subprocess.Popen([RAY, "start", *options], env=environment, cwd=home)
+    server = subprocess.Popen([*forking.SERVER, home / "forks"], env=environment)
+    forked = ["env", *map("=".join, forking.driver_environment(home / "forks").items())]
 
     def job(verb, *arguments):
         return run(RAY, "job", verb, f"--address=http://127.0.0.1:{port}", *arguments, env=environment, cwd=checkout)
 
-    def submit(*overrides):
+    def submit(*overrides, through=()):
         entry = ["python", "-m", "verbatim", "train", "mine/config.yaml", "rollout.actors=2"]
-        return job("submit", "--working-dir", ".", "--", *entry, *overrides)
+        return job("submit", "--working-dir", ".", "--", *through, *entry, *overrides)
 
     try:
         wait_until(lambda: job("list").returncode == 0, head)
         refused = submit("run.dir=relative")
         first = submit(f"run.dir={output}")
         (checkout / "changed.txt").write_text("so that the job unpacks to another folder")
-        second = submit(f"run.dir={output}", "train.steps=6")
+        second = submit(f"run.dir={output}", "train.steps=6", through=forked)
         # The RayJob's entrypoint, with its image's and its volume's folders here, and a model that needs no download.
         entry = yaml.safe_load((ROOT / "k8s/base/rayjob.yaml").read_text())["spec"]["entrypoint"]
         entry = entry.replace("/app/", f"{checkout}/").replace("/runs/", f"{volume}/").split()
         small = [f"model.name={model_folder()}", "train.steps=2", "guard.dead_signal=warn", "metrics.linger_s=0"]
         small += ["metrics.host=127.0.0.1", "metrics.port=0", "rollout.engine=torch"]
-        third = job("submit", "--working-dir", ".", "--", *entry, *small)
+        third = job("submit", "--working-dir", ".", "--", *forked, *entry, *small)
     finally:
-        head.terminate()
-        head.wait(60)
+        for process in (server, head):
+            process.terminate()
+            process.wait(60)
     assert refused.returncode != 0
     assert "temporary copy" in refused.stdout
     assert first.returncode == 0, first.stdout

@@ -37,6 +37,11 @@ from tests.tiny import (
 
 PROMPT = tuple(range(10, 50))  # longer than a sliding window, and than a block of vLLM's prefix cache
 VLLM = pytest.mark.vllm
+TAGGED = {  # the architecture, its spare rows, and LoRA
+    "tied-grown": ("llama", 0, {"rank": 4}),
+    "untied-padded": ("nemotron", 50, {"rank": 4}),
+    "untied-grown-all-weights": ("nemotron", 0, None),
+}
 
 
 class Pair:
@@ -356,11 +361,16 @@ def test_top_k_and_top_p_narrow_an_evaluations_samples(make_pair, frozen, engine
 
 @pytest.mark.usefixtures("make_pair")
 @pytest.mark.parametrize(
-    ("architecture", "spare", "lora"),
-    [("llama", 0, {"rank": 4}), ("nemotron", 50, {"rank": 4}), ("nemotron", 0, None)],
-    ids=["tied-grown", "untied-padded", "untied-grown-all-weights"],
+    ("engine", "shape"),
+    [
+        *(("torch", shape) for shape in TAGGED),
+        pytest.param("vllm", "untied-padded", marks=VLLM),
+        pytest.param("vllm", "tied-grown", marks=[VLLM, pytest.mark.slow]),  # as in the test of tensor parallelism
+        pytest.param("vllm", "untied-grown-all-weights", marks=[VLLM, pytest.mark.slow]),
+    ],
 )
-def test_trained_tag_rows_reach_the_engine(engine, model_folder, tmp_path, architecture, spare, lora):
+def test_trained_tag_rows_reach_the_engine(engine, model_folder, tmp_path, shape):
+    architecture, spare, lora = TAGGED[shape]
     folder = model_folder(architecture, spare=spare)
     frozen = freeze(ModelConfig(name=str(folder), tags=TAGS))
     tags = list(frozen.tags.values())

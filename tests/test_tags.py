@@ -166,6 +166,7 @@ print(output.outputs[0].finish_reason, output.outputs[0].text)
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_a_merged_model_writes_its_tags_in_plain_vllm(model_folder, tmp_path):
     taught(model_folder(spare=0), steps=30, train={"steps": 30}).save(tmp_path / "saved")
     merged = verbatim.merge(tmp_path / "saved", tmp_path / "merged").dir

@@ -55,9 +55,8 @@ def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
 
 
 def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
-    if (
-        isinstance(message, dict) and "role" not in message and isinstance(speaker := message.get("from"), str)
-    ):  # ShareGPT
+    # ShareGPT's form
+    if isinstance(message, dict) and "role" not in message and isinstance(speaker := message.get("from"), str):
         others = {key: field for key, field in message.items() if key not in ("from", "value")}
         message = {"role": speaker, "content": message.get("value"), **others}
     if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
