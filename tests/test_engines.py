@@ -36,7 +36,7 @@ from tests.tiny import (
 )
 
 PROMPT = tuple(range(10, 50))  # longer than a sliding window, and than a block of vLLM's prefix cache
-VLLM = pytest.mark.vllm
+VLLM, SLOW = pytest.mark.vllm, pytest.mark.slow
 TAGGED = {  # the architecture, its spare rows, and LoRA
     "tied-grown": ("llama", 0, {"rank": 4}),
     "untied-padded": ("nemotron", 50, {"rank": 4}),
@@ -219,7 +219,7 @@ def test_a_watcher_cuts_after_the_token_that_it_accepts(make_pair, engine):
 @pytest.mark.usefixtures("make_pair")
 @pytest.mark.parametrize(
     ("engine", "architecture"),
-    [("torch", "gemma2"), ("torch", "granite"), ("torch", "hybrid"), pytest.param("vllm", "llama", marks=VLLM)],
+    [*(("torch", name) for name in ("gemma2", "granite", "hybrid")), pytest.param("vllm", "llama", marks=[VLLM, SLOW])],
 )
 def test_a_teacher_scores_as_the_models_own_forward_does(model_folder, frozen, engine, architecture, monkeypatch):
     monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
@@ -308,8 +308,9 @@ def test_the_earliest_steps_requests_get_room_first(model_folder, frozen, tmp_pa
 
 
 @VLLM
+@SLOW
 @pytest.mark.usefixtures("make_pair")
-@pytest.mark.parametrize("lora", [{"rank": 4}, pytest.param(None, marks=pytest.mark.slow)], ids=["lora", "all-weights"])
+@pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "all-weights"])
 def test_vllm_with_tensor_parallelism_takes_updates_and_tag_rows(model_folder, tmp_path, lora):
     folder = model_folder(spare=0, intermediate_size=128)
     frozen = freeze(ModelConfig(name=str(folder), tags=TAGS))
@@ -365,8 +366,8 @@ def test_top_k_and_top_p_narrow_an_evaluations_samples(make_pair, frozen, engine
     [
         *(("torch", shape) for shape in TAGGED),
         pytest.param("vllm", "untied-padded", marks=VLLM),
-        pytest.param("vllm", "tied-grown", marks=[VLLM, pytest.mark.slow]),  # as in the test of tensor parallelism
-        pytest.param("vllm", "untied-grown-all-weights", marks=[VLLM, pytest.mark.slow]),
+        pytest.param("vllm", "tied-grown", marks=[VLLM, SLOW]),
+        pytest.param("vllm", "untied-grown-all-weights", marks=[VLLM, SLOW]),
     ],
 )
 def test_trained_tag_rows_reach_the_engine(engine, model_folder, tmp_path, shape):

@@ -137,6 +137,7 @@ def test_a_stall_names_what_it_waits_for(project, monkeypatch):
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_a_folder_that_the_learners_node_lacks_is_refused(model_folder):
     with closing(Nodes()) as nodes:
         project = make_project(nodes.shared / "project", model_folder())
@@ -149,6 +150,7 @@ def test_a_folder_that_the_learners_node_lacks_is_refused(model_folder):
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_a_full_disk_loses_no_earlier_checkpoint(project, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     script = 'mount -t tmpfs -o size=600k small "$1"; "${@:2}" || status=$?; cp -r "$1" "$1.kept"; exit $status'
@@ -171,6 +173,7 @@ def test_a_short_fault_script():
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_cluster")
 def test_reward_rises_on_vllm_though_its_engine_dies(project, monkeypatch, capsys):
     def kill_the_engine(team):
