@@ -2,7 +2,6 @@ import functools
 import json
 import os
 import shutil
-import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,7 +15,7 @@ os.environ.pop("RAY_ADDRESS", None)
 from common.config import ModelConfig
 from common.freezing import freeze
 from learner.trainer import Trainer
-from tests import forking, tiny
+from tests import forking, programs, tiny
 from verbatim import cluster
 
 
@@ -50,7 +49,7 @@ def ray_cluster():
             for name, value in (environment := forking.driver_environment(path)).items():
                 patch.setenv(name, value)
             if environment:
-                stack.callback(stack.enter_context(subprocess.Popen([*forking.SERVER, path])).kill)
+                stack.enter_context(programs.serving(*forking.SERVER, path))
             stack.enter_context(cluster.connected())
         yield
 

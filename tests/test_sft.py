@@ -115,7 +115,7 @@ def test_an_answer_gets_no_leading_space_from_sentencepiece(tmp_path):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"prompt": "a"}, "no column 'completion'.*'text', or 'prompt' and 'completion'"),
+        ({"prompt": "a"}, "no column 'completion'.*'messages', 'text', or 'prompt' and 'completion'"),
         ({"prompt": "a", "completion": ""}, ":1: the completion is missing"),
         ({"prompt": "a", "completion": 7.5}, ":1: a completion is a string"),
         ({"prompt": "a", "completion": [assistant("b")]}, "data.chat"),
