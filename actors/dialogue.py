@@ -9,11 +9,12 @@ from actors.reward_worker import Score
 from actors.tool_pool import Session, ToolPool
 from actors.tool_worker import Failure
 from common.config import EpisodeConfig
-from common.conversation import Conversation, Turn
+from common.conversation import Conversation
 from common.data.rows import PromptRow
 from common.parsing import Parsed, Parser
 from common.template import Message, RenderError, tool_call, tool_reply
 from common.tokenizer import Tokenizer
+from common.turns import Turn
 
 CUT = "\n[cut: the rest was too long]"
 

@@ -16,11 +16,11 @@ from actors.reward_worker import COPIES, Call, Score
 from actors.tasks import Answer, Distance, GroupReport, GroupTask, ToolUse
 from common.chat import prompt_ids
 from common.config import ENVIRONMENT, Config
-from common.conversation import Turn, to_rows
 from common.drift import Drift
 from common.groups import derive_seed
 from common.tokenizer import Tokenizer
-from common.trajectory import Episode, Group, Row
+from common.trajectory import Episode, Group
+from common.turns import to_rows
 
 EPISODES_FOR_DRIFT = 2  # of each group
 
@@ -130,10 +130,6 @@ async def _timed(work: Awaitable[Result]) -> tuple[Result, float]:
 def _distinct_bigrams(played: Played) -> float | None:
     words = " ".join(message["content"] for message in played.messages if message["role"] == "assistant").split()
     return len(set(pairwise(words))) / (len(words) - 1) if len(words) > 1 else None
-
-
-def to_row(prompt: Sequence[int], sample: Sample) -> Row:
-    return to_rows([Turn(prompt, sample.token_ids, sample.logprobs, sample.versions)])[0]
 
 
 def total_reward(weights: dict[str, float], scores: dict[str, Score]) -> float | None:

@@ -117,10 +117,9 @@ class RolloutActor:
     @ray.method(num_returns=2)
     async def probe(self, task: GroupTask) -> tuple[bool, pa.Table]:
         """The first value tells the run loop that it worked, without the tokens."""
-        from actors.episodes import to_row
 
         prompt, samples = await self._player.sample(task)
-        episodes = tuple(Episode((to_row(prompt, sample),)) for sample in samples)
+        episodes = tuple(Episode((sample.as_row(prompt),)) for sample in samples)
         return True, to_table(Group(task.id, task.row.id, episodes), self._tokenizer.frozen.fingerprint)
 
     async def receive(self, bucket: Bucket) -> None:

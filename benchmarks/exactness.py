@@ -19,13 +19,13 @@ import torch
 from actors.engines import EngineSettings, Request, create_engine
 from benchmarks.measuring import MODEL, THREADS, alone, describe_machine, spread
 from common.config import Config
-from common.conversation import Turn, to_rows
 from common.drift import Drift, changes
 from common.freezing import freeze
 from common.groups import GroupId, derive_seed
 from common.hardware import Hardware
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
+from common.turns import Turn, to_rows
 from learner import reinforce
 from learner.export import as_bytes
 from learner.trainer import Trainer

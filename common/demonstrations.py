@@ -4,13 +4,14 @@ from contextlib import suppress
 
 from common.chat import prompt_ids, render
 from common.config import History
-from common.conversation import MARK, Conversation, Turn, to_rows
+from common.conversation import MARK, Conversation
 from common.data.rows import PromptRow
 from common.errors import InputError
 from common.overlap import shared
 from common.template import Message, RenderError
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode
+from common.turns import Turn, to_rows
 
 
 def demonstration(tokenizer: Tokenizer, row: PromptRow, history: History = "buffer") -> Episode:

@@ -17,7 +17,7 @@ from actors.engines import EngineSettings, Sample, create_engine
 from actors.grading import Grader
 from actors.teacher_actor import Faculty
 from common.config_file import load_config
-from common.conversation import Conversation, to_rows
+from common.conversation import Conversation
 from common.data.rows import PromptRow
 from common.errors import FingerprintError, InputError, RunError
 from common.freezing import freeze
@@ -25,6 +25,7 @@ from common.groups import GroupId
 from common.hardware import Hardware
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, from_table, to_table
+from common.turns import to_rows
 from learner.losses import Totals
 from learner.trainer import Trainer
 from tests import tiny

@@ -13,15 +13,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from actors.engines import Context, EngineSettings, Request, create_engine, decoders
-from actors.episodes import to_row
 from common.config import ModelConfig
-from common.conversation import Conversation, Turn, to_rows
+from common.conversation import Conversation
 from common.errors import GapError, RunError
 from common.freezing import freeze
 from common.groups import GroupId
 from common.hardware import Hardware
 from common.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
+from common.turns import Turn, to_rows
 from learner.trainer import Trainer
 from tests.tiny import (
     ARCHITECTURES,
@@ -88,7 +88,7 @@ class Pair:
 
     def gap(self):
         requests = [Request(PROMPT, (1, 2, 3), 12, 0.5), Request(PROMPT[:3], (4, 5), 20, 0.5)]
-        rows = [to_row(r.prompt_ids, s) for r, out in zip(requests, self.generate(*requests), strict=True) for s in out]
+        rows = [s.as_row(r.prompt_ids) for r, out in zip(requests, self.generate(*requests), strict=True) for s in out]
         return self.trainer.probe([Group(GroupId(0, 0), 0, tuple(Episode((row,)) for row in rows))], "it")["max"]
 
     def close(self):
@@ -180,7 +180,7 @@ def test_samples_end_on_either_end_token_and_never_use_a_spare_row(make_pair, fr
         assert max(sample.token_ids) < frozen.id_count
         assert not set(sample.token_ids[:-1]) & set(pair.stop_ids)
         assert sample in ended or (sample.finish_reason, len(sample.token_ids)) == ("length", 60)
-        expected = own_logprobs(pair.trainer.policy.model, to_row(PROMPT, sample), frozen.id_count, 2.0)
+        expected = own_logprobs(pair.trainer.policy.model, sample.as_row(PROMPT), frozen.id_count, 2.0)
         assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
@@ -263,7 +263,7 @@ def assert_exact_across_an_update(pair, watches):
         return await going
 
     found = pair.runner.run(update_meanwhile())
-    rows = [to_row(request.prompt_ids, s) for request, samples in zip(requests, found, strict=True) for s in samples]
+    rows = [s.as_row(request.prompt_ids) for request, samples in zip(requests, found, strict=True) for s in samples]
     assert any({version, version + 1} <= set(row.policy_versions) for row in rows)
     new = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for label, state in enumerate((old, new), version):

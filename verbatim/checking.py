@@ -12,13 +12,13 @@ from textwrap import wrap
 from actors.tasks import GroupReport
 from common.chat import prompt_ids
 from common.config import Config, Request
-from common.conversation import Turn, to_rows
 from common.data.rows import PromptRow
 from common.demonstrations import demonstration
 from common.errors import RunError
 from common.groups import GroupId
 from common.prefixes import verify
 from common.tokenizer import Tokenizer
+from common.turns import Turn, to_rows
 from verbatim import cluster, startup
 from verbatim.metrics import KL, summarise
 from verbatim.printer import Printer, number

@@ -11,6 +11,8 @@ import numpy as np
 from common.config import ModelConfig, RolloutConfig
 from common.errors import InputError
 from common.hardware import Hardware
+from common.trajectory import Row
+from common.turns import Turn, to_rows
 
 PREFILL_TOKENS = 8192  # bounds the activations of one forward pass
 
@@ -61,6 +63,9 @@ class Sample:
             self.finish_reason = "stop"
         elif len(self.token_ids) == request.max_tokens:
             self.finish_reason = "length"
+
+    def as_row(self, prompt: Sequence[int]) -> Row:
+        return to_rows([Turn(prompt, self.token_ids, self.logprobs, self.versions)])[0]
 
 
 @dataclass(frozen=True)
