@@ -114,3 +114,17 @@ def taken_by_teachers(config: Config, plan: Plan, share: float) -> float:
     """At most, of a GPU that also has an engine on it."""
     assert config.teacher
     return plan.engine_total * min(config.teacher.actors, math.ceil(1 / share) - 1) if 0 < share < 1 else 0
+
+
+def fitted(
+    config: Config, learner: float, engine: float, teacher: float, gpu: float, max_length: int, teacher_length: int
+) -> tuple[RolloutConfig, RolloutConfig | None]:
+    """The settings of the two kinds of engine, given the GPUs that each kind of actor has reserved."""
+    rollout, teaching, taken = config.rollout, config.teacher.rollout if config.teacher else None, 0.0
+    if teaching and 0 < teacher < 1:
+        plan = Plan.of_teacher(config, "cuda", teacher_length)
+        teaching = plan.shared(teaching.model_copy(update={"cache_gb": plan.full_cache / GB}), 0, teacher, gpu)
+        taken = taken_by_teachers(config, plan, teacher)
+    if 0 < engine < 1:
+        rollout = Plan.of(config, "cuda", max_length).shared(rollout, learner, engine, gpu, taken)
+    return rollout, teaching

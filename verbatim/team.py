@@ -190,20 +190,13 @@ class Team:
     def _fitted(self, max_length: int, teacher_length: int) -> tuple[RolloutConfig, RolloutConfig | None]:
         """The settings of the two kinds of engine, with caches that fit if they share GPUs."""
         config, slots = self._config, self.slots
+        if not (gpu := self.gpu_bytes()):
+            return config.rollout, config.teacher.rollout if config.teacher else None
+        from verbatim.memory_plan import fitted  # here, as it loads torch
+
         sides = slots.learners, slots.rollouts, slots.teachers
         learner, engine, teacher = (side[0].hardware.gpu_share if side else 0 for side in sides)
-        rollout, teaching, taken = config.rollout, config.teacher.rollout if config.teacher else None, 0.0
-        if not ((0 < engine < 1 or 0 < teacher < 1) and (gpu := self.gpu_bytes())):
-            return rollout, teaching
-        from verbatim.memory_plan import Plan, taken_by_teachers  # here, as it loads torch
-
-        if teaching and 0 < teacher < 1:
-            plan = Plan.of_teacher(config, "cuda", teacher_length)
-            teaching = plan.shared(teaching.model_copy(update={"cache_gb": plan.full_cache / GB}), 0, teacher, gpu)
-            taken = taken_by_teachers(config, plan, teacher)
-        if 0 < engine < 1:
-            rollout = Plan.of(config, "cuda", max_length).shared(rollout, learner, engine, gpu, taken)
-        return rollout, teaching
+        return fitted(config, learner, engine, teacher, gpu, max_length, teacher_length)
 
     def _describe(self, toolkit: Toolkit, columns: Sequence[str]) -> dict[str, Offer]:
         worker = {"the tool worker": spawn(RemoteWorker, {"num_cpus": 0})}
