@@ -21,7 +21,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from actors.engines import Context, EngineSettings, Request, Sample
+from actors.engines import PREFILL_TOKENS, Context, EngineSettings, Request, Sample
 from common.adapters import ROWS_FILE
 from common.errors import InputError, LostError, RunError
 from common.hardware import GB
@@ -48,11 +48,8 @@ class VllmEngine:
             write_grown(settings.model, settings.rows, Path(self._grown.name))
             model = settings.model.model_copy(update={"name": self._grown.name, "revision": None})
             settings = dataclasses.replace(settings, model=model)
-        spare = list(range(settings.id_count, rows))
-        # The CPU build that the tests use is older, and can only push the spare rows down.
-        self._bias = dict.fromkeys(spare, -100.0) if spare and "masked_token_ids" not in ARGUMENTS else None
         try:
-            self._llm = AsyncLLM.from_engine_args(_arguments(settings, None if self._bias else spare))
+            self._llm = AsyncLLM.from_engine_args(_arguments(settings, list(range(settings.id_count, rows))))
         except (ValueError, RuntimeError) as error:
             raise RunError(f"vLLM did not start (its log is above): {error}") from None
 
@@ -84,10 +81,8 @@ class VllmEngine:
             self._adapter = LoRARequest(name, ADAPTER_ID, path)  # with the flag, every request would read it again
             if (folder / ROWS_FILE).exists():
                 await self._llm.collective_rpc("write_rows", args=(path,))
-                await self._llm.collective_rpc("repack_head")
         else:
             await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
-            await self._llm.collective_rpc("repack_head")
         await self.resume(version)
 
     async def pause(self) -> None:
@@ -141,7 +136,6 @@ class VllmEngine:
             seed=seed,
             stop_token_ids=list(stop_ids),
             ignore_eos=True,  # the frozen tokenizer's stop IDs are the only ones
-            logit_bias=self._bias,
             logprobs=0,
             flat_logprobs=True,
             detokenize=False,
@@ -170,7 +164,7 @@ class VllmEngine:
         return sample
 
 
-def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngineArgs:
+def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
     model, rollout, hardware = settings.model, settings.rollout, settings.hardware
     arguments = AsyncEngineArgs(
         model=model.name,
@@ -180,6 +174,7 @@ def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngin
         dtype=model.compute_dtype(hardware.device),
         max_model_len=settings.max_length,
         max_num_seqs=rollout.max_sequences,
+        max_num_batched_tokens=_batched_tokens(settings),
         scheduling_policy="priority",
         skip_tokenizer_init=True,
         language_model_only=True,
@@ -193,9 +188,6 @@ def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngin
         worker_extension_cls="actors.engines.vllm_worker.WorkerExtension",
         disable_log_stats=True,
     )
-    if hardware.device == "cpu":  # its sampler fails on a seeded request whose prompt is split between steps
-        arguments.enable_chunked_prefill = False
-        arguments.max_num_batched_tokens = max(2048, settings.max_length, rollout.max_sequences)
     if settings.ranked is not None:
         arguments.max_logprobs = max(1, settings.ranked)
     if masked:
@@ -209,6 +201,14 @@ def _arguments(settings: EngineSettings, masked: list[int] | None) -> AsyncEngin
     if rollout.weight_transfer == "nccl":
         arguments.weight_transfer_config = WeightTransferConfig(backend="nccl")
     return dataclasses.replace(arguments, **_user_arguments(rollout.vllm, settings.section))
+
+
+def _batched_tokens(settings: EngineSettings) -> int:
+    """What the memory plan allows one forward pass. Started as we start it, vLLM would take 2,048 on any GPU."""
+    given = settings.rollout.vllm
+    sequences = given.get("max_num_seqs") or settings.rollout.max_sequences
+    whole_prompt = settings.max_length if given.get("enable_chunked_prefill") is False else 0
+    return min(max(PREFILL_TOKENS, sequences, whole_prompt), sequences * settings.max_length)
 
 
 def _user_arguments(given: dict[str, Any], section: str) -> dict[str, Any]:

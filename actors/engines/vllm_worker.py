@@ -46,12 +46,3 @@ class WorkerExtension:
                 for token, row in rows["output" if isinstance(module, ParallelLMHead) else "input"].items():
                     if shard.org_vocab_start_index <= token < shard.org_vocab_end_index:
                         module.get_parameter("weight").data[token - shard.org_vocab_start_index] = row
-
-    def repack_head(self) -> None:
-        """On a CPU the head computes with a packed copy of its weights, which a reload leaves stale if it is tied."""
-        worker = cast(WorkerBase, self)
-        if worker.device_config.device_type != "cpu":
-            return
-        for module in worker.get_model().modules():
-            if isinstance(module, VocabParallelEmbedding):  # some tied models use the embedding itself as the head
-                module.quant_method.process_weights_after_loading(module)
