@@ -12,6 +12,7 @@ from torch import Tensor
 from common.config import TrainConfig
 from common.errors import RunError
 from common.models import Model, vocabulary_layers
+from learner.offload import OffloadedAdamW, zeros_on_host
 from learner.ranks import ALONE, Ranks, laid_out_like, local
 
 MOMENTS = "exp_avg", "exp_avg_sq"
@@ -43,11 +44,17 @@ class Optimizer:
             {"params": [t for t in others if t.ndim <= 1], "speed": 1, "weight_decay": 0},  # norms and biases
             {"params": tags, "speed": self._tag_speed, "weight_decay": 0},
         ]
-        self._adam = torch.optim.AdamW(groups, lr=config.lr, fused=True)
+        adam = OffloadedAdamW if config.offload_optimizer else torch.optim.AdamW
+        self._adam = adam(groups, lr=config.lr, fused=True)
         # Made now: a lack of memory shows at the start, and nothing that lasts lands between two activations.
         for name, part in self._parts.items():
             self._parameters[name].grad = torch.zeros_like(self._parameters[name])
-            self._adam.state[part] = {"step": part.new_zeros(())} | {key: torch.zeros_like(part) for key in MOMENTS}
+            self._adam.state[part] = {"step": part.new_zeros(())}
+        parts = list(self._parts.values())
+        for key in MOMENTS:
+            moments = zeros_on_host(parts, self._adam) if config.offload_optimizer else map(torch.zeros_like, parts)
+            for part, moment in zip(parts, moments, strict=True):
+                self._adam.state[part][key] = moment
         # When all weights train, the tags' rows lie inside these, and cannot be a group of their own.
         self._holders: list[tuple[Tensor, list[int]]] = []
         for layer in vocabulary_layers(model).values() if tag_ids and not tags else []:

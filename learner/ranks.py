@@ -3,7 +3,7 @@
 import socket
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -90,14 +90,15 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def laid_out_like(parameter: Tensor, part: Tensor) -> Tensor:
-    """The tensor of which `part` is this rank's rows."""
+    """The tensor of which `part` is this rank's rows. They stay where they are, even if that is the host."""
     if not isinstance(parameter, DTensor):
         return part
-    mesh, placements = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(part, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+    return DTensor(part, parameter._spec, requires_grad=False)  # `from_local` would move them to the GPU
 
 
 def whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Every rank must ask for the same tensors in the same order."""
     tensor = tensor.detach().to(dtype or tensor.dtype)
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()  # NCCL cannot read the host's

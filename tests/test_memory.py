@@ -1,27 +1,22 @@
-"""The memory estimate, and the plan for a GPU that the learner and an engine share."""
+"""The estimate of the learner's memory against real peaks, and optimiser offload."""
 
 import gc
-import json
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
 
-import verbatim
 from common import distribution
-from common.errors import InputError
 from common.freezing import freeze
 from common.groups import GroupId
-from common.hardware import GB
 from common.trajectory import Episode, Group
+from learner import offload
 from learner.memory import Size, estimate
 from learner.trainer import Trainer
-from tests.tiny import GPU, make_config, make_row
-from verbatim.memory_plan import Plan
+from tests.tiny import GPU, TAGS, make_config, make_row, written_groups
 
-QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "vocab_size": 151936}
-QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}
+DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 
 
 def peak_of_tensors(function, device):
@@ -37,7 +32,7 @@ def peak_of_tensors(function, device):
     return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=GPU)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("checkpointing", [True, False])
 @pytest.mark.parametrize("lora", [{"rank": 8}, None], ids=["lora", "all-weights"])
 def test_the_estimate_is_within_a_fifth_of_the_peak(model_folder, monkeypatch, device, lora, checkpointing):
@@ -61,40 +56,50 @@ def test_the_estimate_is_within_a_fifth_of_the_peak(model_folder, monkeypatch, d
     assert expected.peak == pytest.approx(found, rel=0.2)
 
 
-@pytest.fixture
-def four_billion(tmp_path):
-    AutoConfig.for_model("qwen3", **QWEN3_4B).save_pretrained(tmp_path / "4b")
-    return make_config(tmp_path / "4b", model={"lora": {"rank": 16}})
+def trainer_on(device, folder, offloaded, lora=None, resume=None):
+    train = {"offload_optimizer": offloaded, "weight_decay": 0.1, "fused_kernels": False}
+    config = make_config(folder, model={"lora": lora, "tags": TAGS}, train=train)
+    return Trainer(config, freeze(config.model), device, 128, resume, supervised=True)
 
 
-def test_a_4b_model_with_lora_at_4096_tokens_plans_to_fit_in_24_gb(four_billion):
-    plan = Plan.of(four_billion, "cuda", 4096)
-    rollout = plan.shared(four_billion.rollout, 0.5, 0.5, 24 * GB)
-    assert plan.size.weights == pytest.approx(4.02e9, rel=0.01)
-    assert plan.token == 36 * 2 * 8 * 128 * 2
-    assert rollout.cache_gb * GB > 4 * 4096 * plan.token
-    assert plan.learner_total + plan.overhead + rollout.vllm["gpu_memory_utilization"] * 24 * GB < 24.001 * GB
+def take_steps(trainer, count):
+    """On made-up gradients, as a GPU's backward pass does not give the same bits twice."""
+    trained = [parameter for parameter in trainer.policy.model.parameters() if parameter.requires_grad]
+    for _ in range(count):
+        trainer.version += 1
+        torch.manual_seed(trainer.version)
+        for parameter in trained:
+            parameter.grad.normal_()
+        trainer.optimizer.step(trainer.version)
+    return trained
 
 
-def test_a_gpu_that_is_too_small_is_refused_unless_the_cache_is_given(four_billion):
-    plan = Plan.of(four_billion, "cuda", 4096)
-    with pytest.raises(
-        InputError, match=r"share a GPU of 16\.0 GB, and need about 2\d.*weights alone do not fit: give each a GPU"
-    ):
-        plan.shared(four_billion.rollout, 0.5, 0.5, 16 * GB)
-    assert plan.shared(four_billion.changed(rollout={"cache_gb": 1}).rollout, 0.5, 0.5, 16 * GB).cache_gb == 1
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("lora", [{"rank": 3}, None], ids=["lora", "all-weights"])
+def test_offloading_changes_no_bit_even_if_a_resume_switches_it(model_folder, monkeypatch, tmp_path, device, lora):
+    monkeypatch.setattr(offload, "PIECE", 2**7)
+    plain = trainer_on(device, model_folder(), False, lora)
+    expected, resume = take_steps(plain, 6), None
+    for number, offloaded in enumerate([True, False, True]):
+        trainer = trainer_on(device, model_folder(), offloaded, lora, resume)
+        found = take_steps(trainer, 2)
+        trainer.save(resume := tmp_path / str(number))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    torch.testing.assert_close(trainer.optimizer.state(), plain.optimizer.state(), atol=0, rtol=0, check_device=False)
 
 
-@pytest.mark.usefixtures("ray_cluster")
-def test_check_plans_for_a_gpu_that_is_not_here(project, model_folder, tmp_path, capsys):
-    folder = tmp_path / "4b"
-    folder.mkdir()
-    for path in model_folder().glob("*"):
-        (folder / path.name).write_bytes(path.read_bytes())
-    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", **QWEN3_4B}))
-    verbatim.check(
-        project, [f"model.name={folder}", "resources.gpu_memory_gb=24", "rollout.max_tokens=4060"], prompts=0
-    )
-    shown = capsys.readouterr().out
-    assert "0.5 GPU each" in shown
-    assert "the learner with an engine takes 24.0 GB of 24.0 GB" in shown
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=GPU)])
+def test_offloading_takes_the_moments_off_the_gpu(model_folder, monkeypatch, device):
+    monkeypatch.setattr(offload, "PIECE", 2**18)
+    folder = model_folder(hidden_size=512, intermediate_size=4096, num_hidden_layers=4)
+
+    def step(offloaded):
+        trainer = trainer_on(device, folder, offloaded)
+        trainer.step(written_groups(trainer.tokenizer))
+        return trainer
+
+    optimizer = step(True).optimizer
+    moments = [value for name, value in optimizer.state().items() if not name.endswith("/step")]
+    assert all(moment.is_pinned() and moment.any() for moment in moments)
+    saved = peak_of_tensors(lambda: step(False), device) - peak_of_tensors(lambda: step(True), device)
+    assert saved == pytest.approx(sum(moment.nbytes for moment in moments), rel=0.1)

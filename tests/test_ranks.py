@@ -11,7 +11,7 @@ import torch
 from common.config import DistillConfig, TeacherConfig
 from common.freezing import freeze
 from common.trajectory import Episode, Grades
-from learner import export
+from learner import export, offload
 from learner.losses import Totals
 from learner.packing import Example, pack, pad
 from learner.ranks import ALONE, Meeting, Ranks, whole
@@ -34,7 +34,7 @@ TRAIN = {"lr": 1e-4, "micro_batch_tokens": 16, "kl_coef": 0.1, "weight_decay": 0
 
 def serve(rank, pipe):
     torch.set_num_threads(1)
-    export.BUCKET_BYTES = 100_000
+    export.BUCKET_BYTES, offload.PIECE = 100_000, 2**10
     if not rank:
         meeting = Meeting.open("127.0.0.1")
         pipe.send(meeting.port)
@@ -157,6 +157,16 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(on_two_ranks, model_fol
     _, last, found = on_two_ranks(config, frozen, steps[2:], tmp_path / "by-one")
     assert_same(({}, last, found), ({}, metrics[2:], weights))
     assert config.model.lora or len(list((tmp_path / "by-two").glob("model-*.safetensors"))) > 1
+
+
+@pytest.mark.parametrize("mode", ["lora-tags-untied", "all-tags-tied"])
+def test_two_ranks_get_the_same_bits_with_the_optimiser_offloaded(on_two_ranks, model_folder, tmp_path, mode):
+    config, frozen, steps = setting(model_folder, tmp_path, mode)
+    offloaded = config.changed(train={"offload_optimizer": True})
+    expected = on_two_ranks(config, frozen, steps)[2]
+    on_two_ranks(offloaded, frozen, steps[:1], None, tmp_path / "first")
+    found = on_two_ranks(offloaded, frozen, steps[1:], tmp_path / "first")[2]
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
 def test_ranks_get_about_equally_many_tokens():
