@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
 from common.config import Command, Config, DataSource, ModelConfig
 from common.errors import InputError
 from common.files import sha256, write_atomically
@@ -15,23 +18,21 @@ from common.source import ADAPTER_FILE, Source
 FORMAT = 1
 
 # These say where, how fast and how long a run trains, but not what it learns, so a resume may change them.
+# Each is a whole name, and frees all that is under it.
 FREE_SETTINGS = (
-    *("scoring.", "eval.", "guard.", "resources.", "metrics.", "rollout.vllm"),
-    *("run.dir", "run.checkpoint_every", "run.timeout_s", "episode.timeout_s", "episode.max_reward", "data.eval"),
-    *("run.keep_checkpoints", "run.max_restarts"),
+    *("scoring", "eval", "guard", "resources", "metrics"),
+    *("data.eval", "episode.timeout_s", "episode.max_reward"),
+    *("run.dir", "run.checkpoint_every", "run.timeout_s", "run.keep_checkpoints", "run.max_restarts"),
     *("model.base", "model.dtype", "model.trust_remote_code"),
     *("rollout.engine", "rollout.actors", "rollout.max_sequences", "rollout.cache_gb"),
-    *(
-        "rollout.tensor_parallel",
-        "rollout.weight_transfer",
-        "train.ranks",
-        "train.max_staleness",
-        "train.fused_kernels",
-    ),
+    *("rollout.tensor_parallel", "rollout.weight_transfer", "rollout.vllm"),
     *("teacher.base", "teacher.dtype", "teacher.trust_remote_code", "teacher.engine", "teacher.actors"),
     *("teacher.tensor_parallel", "teacher.max_tokens", "teacher.cache_gb", "teacher.vllm"),
-    *("train.steps", "train.micro_batch_tokens", "train.gradient_checkpointing"),
+    *("train.steps", "train.ranks", "train.max_staleness", "train.micro_batch_tokens"),
+    *("train.gradient_checkpointing", "train.fused_kernels", "train.offload_optimizer"),
 )
+
+Identity = dict[str, Any]  # values by dotted name
 
 
 def write_marker(config: Config, command: Command) -> None:
@@ -45,15 +46,16 @@ def require_same_run(config: Config, command: Command) -> None:
         marker = json.loads((path / MARKER).read_bytes())
         if marker["format"] != FORMAT:
             raise InputError(f"{path}: format {marker['format']} is newer than this release reads")
-        before = dict(marker["identity"])
+        before = _comparable(dict(marker["identity"]))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path / MARKER} is damaged: {error}") from None
-    now = _identity(config, command)
-    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    now = _comparable(_identity(config, command))
+    before |= dict(_later_defaults(config, before, now))
+    changed = [key for key in before | now if key not in before or key not in now or before[key] != now[key]]
     if Path(config.model.name) == start_path(path):  # the run's own copy of what it started from
-        changed = [key for key in changed if not key.startswith(("model.name", "model.revision", "model.lora"))]
+        changed = [key for key in changed if not _is_under(key, "model.name", "model.revision", "model.lora")]
     if changed:
-        lines = "".join(f"\n  {key}: was {before.get(key)!r}, is now {now.get(key)!r}" for key in changed)
+        lines = "".join(f"\n  {key}: was {_shown(before, key)}, is now {_shown(now, key)}" for key in changed)
         own = f"verbatim {before.get('command')} {path / 'config.yaml'}"
         if str(before.get("model.name")).startswith("adapter "):  # the earlier stage may have moved on, or be gone
             own += f" model.name={start_path(path)}"
@@ -63,7 +65,48 @@ def require_same_run(config: Config, command: Command) -> None:
         )
 
 
-def _identity(config: Config, command: Command) -> dict[str, Any]:
+def _comparable(identity: Identity) -> Identity:
+    """Each reward's settings get names of their own, such as `rewards.0.weight`. A stored one may be free by now."""
+    rewards = dict(enumerate(identity.get("rewards", [])))
+    return {key: value for key, value in flattened(identity | {"rewards": rewards}) if not _is_free(key)}
+
+
+def _later_defaults(section: BaseModel, before: Identity, now: Identity, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A setting that was added after the run began had, in effect, its default."""
+    for name, field in type(section).model_fields.items():
+        key, value = prefix + name, getattr(section, name)
+        if key in before or not _has(now, key):
+            continue
+        if not _has(before, key):
+            if not field.is_required():
+                default = to_jsonable_python(field.get_default(call_default_factory=True))
+                yield from (item for item in flattened({key: default}) if not _is_free(item[0]))
+        elif isinstance(value, BaseModel):
+            yield from _later_defaults(value, before, now, f"{key}.")
+        elif key == "rewards":
+            for index, reward in enumerate(value):
+                yield from _later_defaults(reward, before, now, f"{key}.{index}.")
+
+
+def _is_under(key: str, *names: str) -> bool:
+    return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def _is_free(key: str) -> bool:
+    return _is_under(key, *FREE_SETTINGS)
+
+
+def _has(identity: Identity, name: str) -> bool:
+    return any(_is_under(key, name) for key in identity)
+
+
+def _shown(identity: Identity, key: str) -> str:
+    if key in identity:
+        return repr(identity[key])
+    return "set" if _has(identity, key) else "not set"
+
+
+def _identity(config: Config, command: Command) -> Identity:
     """It has no paths, since each submitted job unpacks to a new one."""
     unused = {"rewards", "rollout"} if command == "sft" else set()
     values = config.model_dump(mode="json", exclude=unused if config.teacher else unused | {"teacher", "distill"})
@@ -80,7 +123,7 @@ def _identity(config: Config, command: Command) -> dict[str, Any]:
     for reward in values.get("rewards", []):
         reward["function"] = Path(reward["function"]).name
         del reward["max"]
-    return {"command": command} | {key: value for key, value in flattened(values) if not key.startswith(FREE_SETTINGS)}
+    return {"command": command} | {key: value for key, value in flattened(values) if not _is_free(key)}
 
 
 def _content(source: DataSource) -> str:
