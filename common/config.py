@@ -331,6 +331,9 @@ class TrainConfig(Section):
     """Tokens in one forward pass. It changes memory and speed, not the gradient. A longer episode goes alone."""
     gradient_checkpointing: bool = True
     """Recomputes each layer in the backward pass, for less memory."""
+    offload_optimizer: bool = False
+    """Keeps AdamW's two moments in the node's memory between steps, which [frees 8 bytes of the GPU for each weight
+    that trains](memory.md#optimiser-offload)."""
     fused_kernels: bool = True
     """[On a GPU](scaling.md#the-gpus-kernels)."""
     max_staleness: NonNegativeInt = 0
@@ -455,6 +458,11 @@ class Config(Section):
     resources: ResourcesConfig = ResourcesConfig()
     metrics: MetricsConfig = MetricsConfig()
     run: RunConfig
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether the engines are idle while the learner trains, so that a shared GPU's cache can be lent to it."""
+        return not self.train.max_staleness
 
     def evaluates_after(self, step: int) -> bool:
         is_due = step in (0, self.train.steps) or bool(self.eval.every and step % self.eval.every == 0)
