@@ -22,7 +22,7 @@ class PlatformWithoutGpu(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
-        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+        return "vllm_without_gpu.attention.PlainAttentionBackend"
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
@@ -31,6 +31,9 @@ class PlatformWithoutGpu(Platform):
     @classmethod
     def import_kernels(cls) -> None:
         """They would not load without a CUDA driver."""
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

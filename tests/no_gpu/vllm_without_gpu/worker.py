@@ -1,12 +1,16 @@
 """vLLM's GPU worker, less the parts that set up, measure and warm up a device."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_without_gpu import interpreter
 
 DEFAULT_CACHE_BYTES = 64 * 2**20
 
@@ -21,12 +25,36 @@ class Synchronous:
     __init__ = record = synchronize = wait = wait_event = wait_stream = do_nothing
 
 
+class SpoilingSleep(SleepModeBackend):
+    """Frees no memory, but leaves the cache as useless as a GPU would, so that reading it again shows."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def suspend(self, discardable: Collection[int] = ()) -> None:
+        assert not discardable, "only a sleep that keeps the weights is imitated"
+        self.discard(("kv_cache",))
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        assert tags == ("kv_cache",), tags
+        for cache in self._worker.model_runner.kv_caches:
+            cache.fill_(torch.nan)
+
+    resume = do_nothing
+
+
 class WorkerWithoutGpu(Worker):
+    @property
+    def sleep_mode_backend(self) -> SleepModeBackend:
+        return SpoilingSleep(self)
+
     def init_device(self) -> None:
+        interpreter.speed_up()
         # The model runner calls these on every platform.
         torch.Stream = torch.Event = torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = Synchronous
         torch.accelerator.set_stream = torch.accelerator.synchronize = torch.accelerator.empty_cache = do_nothing
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
+        torch.accelerator.get_memory_info = lambda device=None: (0, 0)
 
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
