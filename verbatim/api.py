@@ -4,7 +4,7 @@ What a function needs is imported once its arguments have been checked, so that 
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from common.prefixes import PrefixReport
     from verbatim.auditing.report import AuditResult
     from verbatim.comparison import EvalResult
+    from verbatim.doctoring.findings import DoctorResult, Finding
     from verbatim.merging import MergeResult
     from verbatim.viewing.archive import Viewed
 
@@ -69,6 +70,19 @@ def check(config: Settings, overrides: Sequence[str] = (), prompts: int = 3) -> 
     from verbatim import checking
 
     checking.check(settings, _folder(config), prompts)
+
+
+def doctor(
+    *, engine: str = "auto", timeout_s: float = 300, on_finding: "Callable[[Finding], object] | None" = None
+) -> "DoctorResult":
+    """Tries this machine's devices, kernels and engine on a random model. A fault is in the result, not raised."""
+    if engine not in ("auto", "vllm", "torch"):
+        raise InputError(f"the engine must be auto, vllm or torch, not {engine!r}")
+    if not timeout_s > 0:
+        raise InputError(f"the timeout must be above 0 seconds, not {timeout_s}")
+    from verbatim.doctoring.examination import examine
+
+    return examine(engine, timeout_s, on_finding)
 
 
 def merge(

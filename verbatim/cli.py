@@ -87,6 +87,23 @@ def check(
 
 
 @app.command()
+def doctor(
+    engine: Annotated[str, typer.Option(help="Or vllm or torch. The default is the one that a run picks.")] = "auto",
+    timeout: Annotated[float, typer.Option(help="For each group of checks.", metavar="SECONDS")] = 300,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Try this machine's devices, kernels and engine on a random model. The status is 1 if a check fails."""
+    from verbatim.doctoring.findings import show, show_summary
+
+    result = verbatim.doctor(engine=engine, timeout_s=timeout, on_finding=None if as_json else show)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    else:
+        show_summary(result)
+    raise typer.Exit(1 if result.verdict == "fail" else 0)
+
+
+@app.command()
 def merge(
     run: Annotated[str, typer.Argument(help="A run's folder, a checkpoint or a PEFT adapter.", metavar="RUN")],
     out: Annotated[Path, typer.Argument(help="A new folder.", metavar="OUT")],

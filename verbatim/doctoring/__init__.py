@@ -1,0 +1,1 @@
+"""`verbatim doctor`: tries this machine on a random model."""
