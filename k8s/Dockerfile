@@ -8,15 +8,13 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm 
  && useradd --create-home --uid 1000 verbatim
 
 WORKDIR /app
-COPY pyproject.toml constraints.txt ./
+COPY pyproject.toml constraints.txt constraints-vllm.txt ./
 ARG FLAVOUR=gpu
-# vLLM pins its own torch, and the CUDA libraries come with that. It may also hold the other two back.
 RUN pip install --no-cache-dir --constraint constraints.txt uv \
  && if [ "$FLAVOUR" = cpu ]; then \
       set -- --torch-backend cpu --constraint constraints.txt; \
     else \
-      grep -Ev '^(torch|transformers|huggingface_hub)==' constraints.txt > /tmp/constraints.txt; \
-      set -- --constraint /tmp/constraints.txt vllm==0.35.0 transformers==5.19.0; \
+      set -- --extra vllm --constraint constraints-vllm.txt; \
     fi \
  && uv pip install --system --no-cache --compile-bytecode --requirement pyproject.toml --extra tensorboard --extra wandb "$@"
 
