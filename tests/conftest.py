@@ -15,8 +15,7 @@ os.environ.pop("RAY_ADDRESS", None)
 from common.config import ModelConfig
 from common.freezing import freeze
 from learner.trainer import Trainer
-from tests import forking, programs, tiny
-from verbatim import cluster
+from tests import tiny
 
 
 @pytest.fixture(scope="session")
@@ -43,6 +42,9 @@ def make_trainer(model_folder, frozen):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
+    from tests import forking, programs  # here, so that the GPU tests can be collected with few libraries
+    from verbatim import cluster
+
     with ExitStack() as stack:
         path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/forks"
         with pytest.MonkeyPatch.context() as patch:
