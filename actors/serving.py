@@ -25,11 +25,8 @@ def prepare_environment(rollout: RolloutConfig, hardware: Hardware) -> None:
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_LOGGING_LEVEL": "WARNING",
         "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }.items():
         os.environ.setdefault(variable, value)
-    if not rollout.cache_gb:
-        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
     if hardware.threads:
         os.environ["OMP_NUM_THREADS"] = str(max(1, hardware.threads // rollout.tensor_parallel))
 

@@ -6,12 +6,10 @@ import os
 import random
 import resource
 import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
-from subprocess import CalledProcessError
 
 from benchmarks.measuring import MODEL, THREADS, alone, describe_machine, ratio, spread
 
@@ -30,7 +28,6 @@ TRL_SETTINGS = {
         "transformers_continuous_batching_config": {"num_blocks": 512, "page_size": 16, "max_batch_tokens": 256},
     },
 }
-TRL_ON_VLLM = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 256}
 
 
 def distinct(completions, **kwargs):
@@ -55,20 +52,18 @@ def prepare(folder, prompt_tokens):
     Path(folder, "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
 
 
-def time_verbatim(folder, steps, new_tokens, engine):
+def time_verbatim(folder, steps, new_tokens):
     import verbatim
 
     shutil.rmtree(f"{folder}/run", ignore_errors=True)
-    actors = (
-        min(THREADS, PROMPTS) if engine == "torch" else 1
-    )  # decoding's small operations do not use two threads well
+    actors = min(THREADS, PROMPTS)  # decoding's small operations do not use two threads well
     metrics = verbatim.train(
         {
             "model": {"name": f"{folder}/model", "dtype": "float32", "lora": {"rank": RANK, "alpha": ALPHA}},
             "data": {"train": f"{folder}/train.jsonl"},
             "rewards": [f"{__file__}:distinct"],
             "scoring": {"workers": 1},
-            "rollout": {"engine": engine, "group_size": SAMPLES, "max_tokens": new_tokens, "actors": actors},
+            "rollout": {"engine": "torch", "group_size": SAMPLES, "max_tokens": new_tokens, "actors": actors},
             "train": {
                 "steps": steps + 1,
                 "groups_per_step": PROMPTS,
@@ -91,8 +86,7 @@ def time_verbatim(folder, steps, new_tokens, engine):
 
 
 def time_trl(folder, steps, new_tokens, settings):
-    os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_CPU_KVCACHE_SPACE="1", VLLM_NO_USAGE_STATS="1")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", OMP_NUM_THREADS=str(THREADS))
+    os.environ.update(OMP_NUM_THREADS=str(THREADS))
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -144,8 +138,8 @@ def compare(folder, options):
     prompt_tokens, new_tokens = WORKLOADS[options.workload]
     alone(prepare, folder, prompt_tokens)
 
-    def side(name, function, steps, settings, python=sys.executable):
-        found = alone(function, folder, steps, new_tokens, settings, python=python)
+    def side(name, function, steps, *settings):
+        found = alone(function, folder, steps, new_tokens, *settings)
         if found["tokens"] != ROWS * (prompt_tokens + new_tokens) or found["flat"]:
             raise SystemExit(f"{name} did not run the stated workload: {found}")
         print(f"{name}: {spread(found['seconds'])} s a step, peak {found['peak_gb']:.2f} GB", flush=True)
@@ -156,24 +150,13 @@ def compare(folder, options):
     best = options.trl or min(
         TRL_SETTINGS, key=lambda name: side(f"TRL trial, {name}", time_trl, 1, TRL_SETTINGS[name])["seconds"]
     )
-    theirs = {"TRL": side(f"TRL, {best}", time_trl, options.steps, TRL_SETTINGS[best])}
-    ours = {"torch engine": side("Verbatim, torch engine", time_verbatim, options.steps, "torch")}
-    if options.vllm:
-        ours["vLLM"] = side("Verbatim, vLLM", time_verbatim, options.steps, "vllm", options.vllm)
-        settings = {"per_device_train_batch_size": TRL_SETTINGS[best]["per_device_train_batch_size"]} | TRL_ON_VLLM
-        try:
-            theirs["TRL on vLLM"] = side("TRL, vLLM", time_trl, options.steps, settings, options.vllm)
-        except CalledProcessError:
-            print("TRL's own vLLM mode does not run here; its error is above")
-    for name, own in ours.items():
-        for peer, other in theirs.items():
-            memory = own["peak_gb"] / other["peak_gb"]
-            print(f"{name} beside {peer}: {ratio(other['seconds'], own['seconds'])} times, {memory:.0%} of its memory")
-        work = zip(
-            *(own["split"][f"time/{part}"] for part in ("generation", "forward_backward", "optimizer")), strict=True
-        )
-        rest = [100 * (1 - sum(parts) / whole) for parts, whole in zip(work, own["seconds"], strict=True)]
-        print(f"{name}: {spread(rest)}% of a step is neither generation nor training")
+    theirs = side(f"TRL, {best}", time_trl, options.steps, TRL_SETTINGS[best])
+    ours = side("Verbatim, torch engine", time_verbatim, options.steps)
+    memory = ours["peak_gb"] / theirs["peak_gb"]
+    print(f"Beside TRL: {ratio(theirs['seconds'], ours['seconds'])} times, {memory:.0%} of its memory")
+    work = zip(*(ours["split"][f"time/{p}"] for p in ("generation", "forward_backward", "optimizer")), strict=True)
+    rest = [100 * (1 - sum(parts) / whole) for parts, whole in zip(work, ours["seconds"], strict=True)]
+    print(f"{spread(rest)}% of a step is neither generation nor training")
 
 
 def main():
@@ -181,7 +164,6 @@ def main():
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=3, help="timed steps on each side, after one to warm up")
     parser.add_argument("--trl", choices=TRL_SETTINGS, help="use these settings for TRL, with no search")
-    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter with vLLM and TRL, to time both on it too")
     options = parser.parse_args()
     describe_machine("torch", "transformers", "peft", "trl", "ray")
     with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,6 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 SERVER = sys.executable, __file__  # then the path of its socket
@@ -24,7 +23,7 @@ def driver_environment(path):
     """For a driver whose every node has a server at this path."""
     import torch
 
-    if torch.cuda.is_available() or find_spec("vllm"):  # neither is safe to fork
+    if torch.cuda.is_available():  # CUDA does not survive a fork
         return {}
     return {"RAY_RUNTIME_ENV_HOOK": "tests.forking.hook", "FORK_SERVER": str(path)}
 

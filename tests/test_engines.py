@@ -36,6 +36,7 @@ from tests.tiny import (
 )
 
 PROMPT = tuple(range(10, 50))  # longer than a sliding window, and than a block of vLLM's prefix cache
+GAP = 1e-4  # the largest difference between two logprobs of a token in fp32
 VLLM, SLOW = pytest.mark.vllm, pytest.mark.slow
 TAGGED = {  # the architecture, its spare rows, and LoRA
     "tied-grown": ("llama", 0, {"rank": 4}),
@@ -98,8 +99,7 @@ class Pair:
 
 @pytest.fixture(scope="module")
 def make_pair(model_folder, frozen, tmp_path_factory):
-    os.environ.update(VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_CPU_KVCACHE_SPACE="1", VLLM_NO_USAGE_STATS="1")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
     pairs = {}
 
     def make(engine, architecture="llama", lora=True, dtype="float32"):
@@ -121,11 +121,11 @@ def engine(request):
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all-weights"])
 def test_logprobs_agree_with_the_learner_after_every_update(make_pair, engine, lora):
     pair = make_pair(engine, lora=lora)
-    assert pair.gap() < 1e-3
+    assert pair.gap() < GAP
     for _ in range(3):  # the prompt is the same each time, so a prefix cache that outlived its weights would show
         pair.learn()
         pair.update()
-        assert pair.gap() < 1e-3
+        assert pair.gap() < GAP
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all-weights"])
@@ -137,42 +137,30 @@ def test_a_skipped_update_trips_the_guard(make_pair, engine, lora):
     with pytest.raises(GapError):
         pair.gap()
     pair.update()
-    assert pair.gap() < 1e-3
+    assert pair.gap() < GAP
 
 
-def test_a_stale_head_trips_the_guard_on_torch(make_pair):
-    pair = make_pair("torch", lora=False)
-    old = pair.engine._model.lm_head.weight.detach().clone()
+def test_a_stale_head_trips_the_guard(make_pair, engine):
+    pair = make_pair(engine, "nemotron", lora=False)  # its head is not tied
+    old = load_file(pair.export() / "model.safetensors")["lm_head.weight"]
     pair.learn()
-    pair.update()
-    pair.engine._model.lm_head.weight = torch.nn.Parameter(old)
+    file = pair.export() / "model.safetensors"
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items()} | {"lm_head.weight": old}, file)
+    pair.update(file.parent)
     with pytest.raises(GapError):
         pair.gap()
     pair.update()
-
-
-@VLLM
-def test_a_stale_head_trips_the_guard_on_vllm(make_pair, monkeypatch):
-    pair = make_pair("vllm", lora=False)
-    call = pair.engine._llm.collective_rpc
-
-    async def without_repacking(method, **kwargs):
-        return None if method == "repack_head" else await call(method, **kwargs)
-
-    pair.learn()
-    with monkeypatch.context() as patch:
-        patch.setattr(pair.engine._llm, "collective_rpc", without_repacking)
-        pair.update()
-    with pytest.raises(GapError):
-        pair.gap()
-    pair.update()
-    assert pair.gap() < 1e-3
+    assert pair.gap() < GAP
 
 
 def test_samples_end_on_either_end_token_and_never_use_a_spare_row(make_pair, frozen, engine):
     pair = make_pair(engine)
-    [samples] = pair.generate(Request(PROMPT, tuple(range(48)), 60, 2.0))
-    ended = [sample for sample in samples if sample.finish_reason == "stop"]
+    samples = []
+    for seed in range(0, 96, 4):  # no more than it takes, as vLLM is slow without a GPU
+        samples += pair.generate(Request(PROMPT, tuple(range(seed, seed + 4)), 60, 2.0))[0]
+        ended = [sample for sample in samples if sample.finish_reason == "stop"]
+        if len({sample.token_ids[-1] for sample in ended}) > 1 and len(ended) < len(samples):
+            break
     assert {sample.token_ids[-1] for sample in ended} == set(pair.stop_ids)
     assert len(pair.stop_ids) == 2
     assert len(ended) < len(samples)
@@ -181,7 +169,7 @@ def test_samples_end_on_either_end_token_and_never_use_a_spare_row(make_pair, fr
         assert not set(sample.token_ids[:-1]) & set(pair.stop_ids)
         assert sample in ended or (sample.finish_reason, len(sample.token_ids)) == ("length", 60)
         expected = own_logprobs(pair.trainer.policy.model, sample.as_row(PROMPT), frozen.id_count, 2.0)
-        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=GAP)
 
 
 def test_a_seed_decides_its_sample_whatever_else_is_in_the_batch(make_pair, engine):
@@ -213,7 +201,7 @@ def test_a_watcher_cuts_after_the_token_that_it_accepts(make_pair, engine):
     request = Request(PROMPT, (3,), 12, 0.5)
     [whole], [cut] = pair.generate(request, replace(request, is_complete=lambda ids: len(ids) == 3))
     assert (cut.token_ids, cut.finish_reason) == (whole.token_ids[:3], "stop")
-    assert cut.logprobs == pytest.approx(whole.logprobs[:3], abs=1e-4)
+    assert cut.logprobs == pytest.approx(whole.logprobs[:3], abs=GAP)
 
 
 @pytest.mark.usefixtures("make_pair")
@@ -238,7 +226,7 @@ def test_a_teacher_scores_as_the_models_own_forward_does(model_folder, frozen, e
         logits = model(torch.tensor([[*row.prompt, *row.sampled]])).logits[0, len(row.prompt) - 1 : -1]
         own = logits[:, : frozen.id_count].log_softmax(-1).detach()
         expected = torch.cat([own.gather(1, torch.tensor(row.sampled)[:, None]), own.topk(5).values], 1)
-        np.testing.assert_allclose(found, expected, atol=1e-4)
+        np.testing.assert_allclose(found, expected, atol=GAP)
 
 
 def assert_exact_across_an_update(pair, watches):
@@ -247,7 +235,8 @@ def assert_exact_across_an_update(pair, watches):
     model, version = pair.trainer.policy.model, pair.trainer.version
     old = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     pair.learn()
-    folder, requests = pair.export(), [Request(prompt, (1, 2, 3), 200, 0.1) for prompt in (PROMPT, PROMPT[:5])]
+    length = 200 if pair.engine.name == "torch" else 30  # enough to outlast the update's start
+    folder, requests = pair.export(), [Request(prompt, (1, 2, 3), length, 0.1) for prompt in (PROMPT, PROMPT[:5])]
 
     async def update_meanwhile():
         loop, begun = asyncio.get_running_loop(), asyncio.Event()
@@ -255,7 +244,7 @@ def assert_exact_across_an_update(pair, watches):
         def watch(ids):
             if len(ids) == 3:
                 loop.call_soon_threadsafe(begun.set)
-            return watches and len(ids) == 190
+            return watches and len(ids) == length - 5
 
         going = asyncio.gather(*(pair.engine.generate(replace(request, is_complete=watch)) for request in requests))
         await begun.wait()
@@ -271,7 +260,7 @@ def assert_exact_across_an_update(pair, watches):
         for row in rows:
             sampled, versions = (column[row.loss_mask == 1] for column in (row.logprobs, row.policy_versions))
             expected = own_logprobs(model, row, 270, 0.1).detach().numpy()
-            assert sampled[versions == label] == pytest.approx(expected[versions == label], abs=2e-3)
+            assert sampled[versions == label] == pytest.approx(expected[versions == label], abs=GAP)
             assert list(versions) == sorted(versions)
 
 
@@ -297,7 +286,7 @@ def test_rows_join_a_running_batch_within_the_cache(model_folder, frozen, tmp_pa
     assert max(heights) == 3
     for first, second in zip(itertools.chain(*alone), itertools.chain(*together), strict=True):
         assert first.token_ids == second.token_ids
-        assert first.logprobs == pytest.approx(second.logprobs, abs=1e-4)
+        assert first.logprobs == pytest.approx(second.logprobs, abs=GAP)
 
 
 def test_the_earliest_steps_requests_get_room_first(model_folder, frozen, tmp_path):
@@ -319,7 +308,7 @@ def test_vllm_with_tensor_parallelism_takes_updates_and_tag_rows(model_folder, t
         for _ in range(2):
             pair.trainer.step([honest_group(pair.trainer, [list(frozen.tags.values()), [1, 2]], [1, 0])])
             pair.update()
-            assert pair.gap() < 1e-3
+            assert pair.gap() < GAP
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -328,7 +317,7 @@ def test_the_torch_engine_on_each_architecture(make_pair, architecture):
     assert (pair.engine.why_native is None) == (architecture != "hybrid"), pair.engine.why_native
     pair.learn()
     pair.update()
-    assert pair.gap() < 1e-3
+    assert pair.gap() < GAP
 
 
 @pytest.mark.parametrize("history", ["buffer", "template"])
@@ -341,12 +330,16 @@ def test_logprobs_agree_with_the_learner_across_turns(make_pair, frozen, engine,
         conversation.extend(sample.token_ids, assistant(f" {tokenizer.text(sample.token_ids)}"), [user("again")])
     episode = Episode(to_rows(turns))
     assert len(episode.rows) == (1 if history == "buffer" else 4)
-    assert pair.trainer.probe([Group(GroupId(0, 0), 0, (episode,))], "it")["max"] < 1e-3
+    assert pair.trainer.probe([Group(GroupId(0, 0), 0, (episode,))], "it")["max"] < GAP
 
 
-def test_more_prompts_than_one_prefill_takes(make_pair, engine):
+def test_more_prompts_than_one_prefill_takes(make_pair, frozen, engine):
     requests = [Request((index, *range(230)), (index,), 2, 1.0) for index in range(40)]
-    assert all(len(samples) == 1 and samples[0].finish_reason for samples in make_pair(engine).generate(*requests))
+    pair = make_pair(engine)
+    for request, [sample] in zip(requests, pair.generate(*requests), strict=True):
+        expected = own_logprobs(pair.trainer.policy.model, sample.as_row(request.prompt_ids), frozen.id_count)
+        assert sample.finish_reason
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=GAP)
 
 
 def test_top_k_and_top_p_narrow_an_evaluations_samples(make_pair, frozen, engine):
@@ -380,7 +373,7 @@ def test_trained_tag_rows_reach_the_engine(engine, model_folder, tmp_path, shape
             for _ in range(6):
                 pair.trainer.step([honest_group(pair.trainer, [tags, [1, 2]], [1, 0], prompt=PROMPT)])
             pair.update()
-            assert pair.gap() < 1e-3
+            assert pair.gap() < GAP
         [[sample]] = pair.generate(Request(PROMPT, (1,), len(tags), 0))
         assert sample.token_ids == tags
 

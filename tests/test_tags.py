@@ -170,8 +170,7 @@ print(output.outputs[0].finish_reason, output.outputs[0].text)
 def test_a_merged_model_writes_its_tags_in_plain_vllm(model_folder, tmp_path):
     taught(model_folder(spare=0), steps=30, train={"steps": 30}).save(tmp_path / "saved")
     merged = verbatim.merge(tmp_path / "saved", tmp_path / "merged").dir
-    settings = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_NO_USAGE_STATS": "1"}
-    environment = os.environ | settings | {"VLLM_HOST_IP": "127.0.0.1"}
+    environment = os.environ | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     output = subprocess.check_output([sys.executable, "-c", IN_PLAIN_VLLM, merged], env=environment, text=True)
     assert f"stop {ANSWER}" in output.splitlines()
 

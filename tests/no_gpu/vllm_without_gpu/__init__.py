@@ -5,6 +5,7 @@ scripts/vllm-without-gpu installs it and turns it on.
 """
 
 import os
+import sys
 
 
 def choose_platform() -> str | None:
@@ -12,4 +13,5 @@ def choose_platform() -> str | None:
     if os.environ.get("TRITON_INTERPRET") != "1":
         return None
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # otherwise vLLM, finding no driver, turns Triton off
+    sys.modules.setdefault("b12x", None)  # optional GPU kernels, which take seconds to import
     return "vllm_without_gpu.platform.PlatformWithoutGpu"
