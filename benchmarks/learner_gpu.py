@@ -1,4 +1,4 @@
-"""Times the learner on a GPU beside plain transformers, on a random model of Qwen3-0.6B's shape.
+"""Times the learner on a GPU beside plain transformers, on a random model of one of Qwen3's shapes. See docs/gpu.md.
 
 It needs neither Ray, vLLM nor a download. With `--device cpu` and small sizes it shows only that the script works.
 """
@@ -7,12 +7,13 @@ import argparse
 import json
 import tempfile
 import time
+from statistics import median
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.learner_step import learner_config, random_groups
+from benchmarks.learner_step import SAMPLES, learner_config, random_groups
 from benchmarks.measuring import alone, describe_machine, ratio, spread
 from common.frozen import FrozenTokenizer
 from common.hardware import GB, Hardware
@@ -20,10 +21,30 @@ from learner.advantages import advantages
 from learner.memory import Size, estimate
 from learner.trainer import Trainer
 
-SHAPE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
-SHAPE |= {"head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
+FIELDS = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
+MODELS = {"toy": (1, 64, 64, 8), "0.6b": (28, 1024, 3072, 16), "4b": (36, 2560, 9728, 32)}
+SHAPE = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
+SIDES = {  # Verbatim's settings
+    "default": {},
+    "no-checkpointing": {"gradient_checkpointing": False},
+    "plain-kernels": {"fused_kernels": False},
+}
+# Dense bf16, from NVIDIA's data sheets, by a part of the card's name.
+PEAK_TFLOPS = {"H100 80GB HBM3": 989, "H200": 989, "H100 PCIe": 756, "A100": 312}
 ON_A_CPU = "No GPU: these times say nothing about one, and a peak is the whole process's."
 RANK, IDS = 16, 151669
+
+
+def useful_flops(config, options):
+    """Of a step, on each distinct token once. Recomputation and the adapter's own products do not count."""
+    prompt, new = options["prompt_tokens"], options["new_tokens"] - 1  # the last token predicts nothing
+    queries, keys = (count * config.head_dim for count in (config.num_attention_heads, config.num_key_value_heads))
+    weights = config.hidden_size * (2 * queries + 2 * keys + 3 * config.intermediate_size)
+    per_weight = 4 if options["lora"] else 6  # a frozen weight needs no gradient
+    pairs = prompt**2 / 2 + SAMPLES * new * (prompt + new / 2)
+    layer = per_weight * weights * (prompt + SAMPLES * new) + 12 * queries * pairs
+    head = per_weight * config.hidden_size * config.vocab_size * SAMPLES * (new + 1)
+    return options["groups"] * (config.num_hidden_layers * layer + head)
 
 
 def timed(step, options):
@@ -38,27 +59,30 @@ def timed(step, options):
     return {"seconds": seconds[2:], "peak_gb": Hardware(options["device"]).peak_bytes() / GB}
 
 
-def time_verbatim(folder, options, is_fused):
+def time_verbatim(folder, options, settings):
     device, budget = options["device"], options["micro_batch_tokens"]
-    model = {"name": folder, "dtype": "bfloat16", "lora": {"rank": RANK}}
-    config = learner_config(model, micro_batch_tokens=budget, fused_kernels=is_fused)
+    model = {"name": folder, "dtype": "bfloat16", "lora": {"rank": RANK} if options["lora"] else None}
+    config = learner_config(model, micro_batch_tokens=budget, **settings)
     fields = {"id_count": IDS, "tags": {}, "other_rows": [], "new_tags": {}}  # all that a learner reads of a tokenizer
+    started = time.perf_counter()
     trainer = Trainer(config, FrozenTokenizer.of(json.dumps(fields).encode()), device, budget)
     if trainer.warnings:
         raise SystemExit("\n".join(trainer.warnings))
-    tokens = []
+    start_s, tokens = time.perf_counter() - started, []
     trainer.policy.register_forward_pre_hook(lambda policy, batch: tokens.append(batch[0].input_ids.size))
     found = timed(trainer.step, options)
     size = Size.of(AutoConfig.from_pretrained(folder), config.model, device)
-    return found | {"estimate_gb": estimate(size, config.train, max(tokens), device).peak / GB}
+    return found | {"start_s": start_s, "estimate_gb": estimate(size, config.train, max(tokens), device).peak / GB}
 
 
 def time_transformers(folder, options):
     """The same loss on whole rows, within the same token budget, with logits for the answers alone."""
     device, new = options["device"], options["new_tokens"]
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device)
+    dtype = torch.bfloat16 if options["lora"] else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")).train()
+    if options["lora"]:
+        model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 1e-6, fused=True)
 
@@ -80,28 +104,46 @@ def time_transformers(folder, options):
     return timed(step, options)
 
 
+def write_model(folder, options):
+    config = AutoConfig.for_model("qwen3", **dict(zip(FIELDS, MODELS[options["model"]], strict=True)), **SHAPE)
+    with torch.device(options["device"]):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    return config
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    sizes = {"layers": 28, "groups": 8, "prompt-tokens": 1024, "new-tokens": 256, "micro-batch-tokens": 8192}
-    for name, default in (sizes | {"repeats": 5}).items():
+    parser.add_argument("--model", choices=MODELS, default="4b")
+    parser.add_argument("--lora", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--sides", choices=SIDES, nargs="+", default=list(SIDES))
+    parser.add_argument("--peak-tflops", type=float, help="the card's, in dense bf16, if it is not known")
+    sizes = {"groups": 8, "prompt-tokens": 1024, "new-tokens": 256, "micro-batch-tokens": 12288, "repeats": 3}
+    for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = vars(parser.parse_args())
     if options["device"] == "cuda" and not torch.cuda.is_available():
         raise SystemExit("there is no GPU")
+    card = torch.cuda.get_device_name() if options["device"] == "cuda" else ON_A_CPU
+    peak = options["peak_tflops"] or next((rate for name, rate in PEAK_TFLOPS.items() if name in card), None)
     describe_machine("torch", "transformers", "peft")
-    print(torch.cuda.get_device_name() if options["device"] == "cuda" else ON_A_CPU, options)
+    print(card, options)
     with tempfile.TemporaryDirectory() as folder:
-        config = AutoConfig.for_model("qwen3", num_hidden_layers=options["layers"], **SHAPE)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        flops = useful_flops(write_model(folder, options), options)
+
+        def summary(found):
+            rate = flops / median(found["seconds"]) / 1e12
+            share = f" ({rate / peak:.1%} of the card's peak)" if peak else ""
+            return f"{spread(found['seconds'], '.3f')} s a step, {rate:.0f} TFLOPS{share}, {found['peak_gb']:.1f} GB"
+
         plain = alone(time_transformers, folder, options)
-        print(f"transformers: {spread(plain['seconds'], '.3f')} s a step, peak {plain['peak_gb']:.2f} GB", flush=True)
-        for is_fused in [False, True] if options["device"] == "cuda" else [False]:
-            ours = alone(time_verbatim, folder, options, is_fused)
+        print(f"transformers: {summary(plain)}", flush=True)
+        for side in options["sides"]:
+            ours = alone(time_verbatim, folder, options, SIDES[side])
             print(
-                f"Verbatim, {'fused' if is_fused else 'plain'} kernels: {spread(ours['seconds'], '.3f')} s a step, "
-                f"{ratio(plain['seconds'], ours['seconds'])} times as fast; peak {ours['peak_gb']:.2f} GB, "
-                f"estimated {ours['estimate_gb']:.2f} GB",
+                f"Verbatim, {side}: {summary(ours)} (estimated {ours['estimate_gb']:.1f}); "
+                f"{ratio(plain['seconds'], ours['seconds'])} times as fast; {ours['start_s']:.0f} s to start",
                 flush=True,
             )
 

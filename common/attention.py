@@ -54,6 +54,7 @@ def using(layout: Layout | None) -> Iterator[None]:
         current_layout.reset(token)
 
 
+@torch.compiler.disable  # a compiled layer calls it as it is, whatever the layout
 def _forward(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:

@@ -1,7 +1,5 @@
 """Plain LoRA in two products. PEFT's own forward pass makes three more copies of each layer's output."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -11,12 +9,23 @@ from torch import Tensor
 from common.cpu_linear import packed_product, uses_onednn
 
 
+class LeanLinear(Linear):
+    """A class and not a closure for each layer, which torch would compile anew for each."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        down, up = (cast(Any, part["default"]).weight for part in (self.lora_A, self.lora_B))
+        flat = x.reshape(-1, x.shape[-1])  # first, as the backward pass of a change to a view copies it
+        outputs = self.base_layer.forward(flat)
+        narrow = torch.nn.functional.linear(flat, down.to(flat.dtype))
+        outputs.addmm_(narrow, up.to(outputs.dtype).T, alpha=self.scaling["default"])
+        return outputs.view(*x.shape[:-1], outputs.shape[-1])
+
+
 def use_lean_lora(model: torch.nn.Module) -> None:
     """The adapter can then no longer be switched off, and has no dropout."""
     for layer in model.modules():
         if isinstance(layer, Linear):
-            parts = layer.base_layer.forward, layer.lora_A["default"], layer.lora_B["default"], layer.scaling["default"]
-            layer.forward = partial(_forward, *parts)  # type: ignore[method-assign]
+            layer.__class__ = LeanLinear
 
 
 @torch.no_grad()
@@ -30,11 +39,3 @@ def pack_for_sampling(model: torch.nn.Module) -> None:
             down, up = (cast(Any, part["default"]).weight for part in (layer.lora_A, layer.lora_B))
             weight = base.weight.addmm(up, down, alpha=layer.scaling["default"])
             layer.forward = packed_product(weight, base.bias)  # type: ignore[assignment]
-
-
-def _forward(base: Callable[[Tensor], Tensor], down: Any, up: Any, scale: float, inputs: Tensor) -> Tensor:
-    flat = inputs.reshape(-1, inputs.shape[-1])  # first, as the backward pass of a change to a view copies it
-    outputs = base(flat)
-    narrow = torch.nn.functional.linear(flat, down.weight.to(flat.dtype))
-    outputs.addmm_(narrow, up.weight.to(outputs.dtype).T, alpha=scale)
-    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])

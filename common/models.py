@@ -45,6 +45,8 @@ def load_model(model: ModelConfig, dtype: torch.dtype, device: str, max_length: 
         loaded.config.get_text_config().rope_parameters["short_factor"] = short_factor
     if device == "cpu" and dtype == torch.float32:
         use_onednn(loaded)
+    # torch prefers cuDNN's attention on new GPUs, but that makes a plan for each new length, and ours seldom repeat.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return loaded.eval()
 
 

@@ -1,5 +1,6 @@
 """The logprobs of sampled tokens under a model: the backbone on a micro-batch, then the head in chunks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -20,6 +21,8 @@ from learner import fused
 from learner.head import Scorer, score_chunk
 from learner.packing import Example, MicroBatch, pack, pad
 from learner.ranks import ALONE, Ranks
+
+FUSED_TRIAL = 16, 120  # rows and their length: kernels are tuned for the size that they first see
 
 
 class Policy(torch.nn.Module):
@@ -47,38 +50,50 @@ class Policy(torch.nn.Module):
         self.chunk_tokens = chunk_tokens(self.device.type, len(head), head.requires_grad)
         self._layout: type[PackedLayout | fused.FlexLayout] = PackedLayout
         self._score: Scorer = self.distribution.score
+        self._layers = {m: m.forward for m in model.modules() if isinstance(m, GradientCheckpointingLayer)}
+        self._compiles_layers = False
         with torch.no_grad():
             self.why_unshared = self._compare_with_own_forward()
 
     def checkpoint_layers(self) -> None:
         """Recomputes each layer in the backward pass. transformers' own switch needs train mode, and so dropout."""
-        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        if not layers:
+        if not self._layers:
             raise InputError("this architecture has no layers to checkpoint; set train.gradient_checkpointing: false")
-        for layer in layers:
-            layer.forward = partial(_recomputed, layer.forward)
+        self._run_layers(is_recomputed=True)
 
     def fuse_kernels(self) -> str | None:
-        """Returns why they cannot be used, if they cannot."""
-        plain = self._layout, self._score
-        [batch] = self._lay_out([self._trial(50)[1]], 150)
-
-        @torch.no_grad()
-        def trial() -> bool:
-            expected = self(batch)[0]
-            self._layout, self._score = fused.FlexLayout, partial(fused.compiled(Distribution.score), self.distribution)
-            return self._agree(self(batch)[0], expected)
-
+        """Returns why they, or the layers' alone, cannot be used. It must precede `checkpoint_layers`."""
         config = self.model.config.get_text_config()
         # The ranks try the model together, so first they must all have got that far.
         reasons = self.ranks.gather(fused.why_unusable(config, self.distribution, self.dtype, self.device))
-        if not (reason := next(filter(None, reasons), None)):
+        if reason := next(filter(None, reasons), None):
+            return reason
+        group = self._trial(*FUSED_TRIAL)[1]
+        [batch] = self._lay_out([group], math.prod(FUSED_TRIAL))
+        with torch.no_grad():
+            expected = self(batch)[0]
+
+        def why_wrong(compiles_layers: bool) -> str | None:
+            """The backward pass is compiled now too, so that a failure cannot wait for the first step."""
+            self._compiles_layers = compiles_layers
+            self._run_layers(is_recomputed=True)
             try:
-                reason = None if trial() else "the model's logprobs differ with them"
+                logprobs = self(batch)[0]
+                logprobs.sum().backward()
+                return None if self._agree(logprobs.detach(), expected) else "the model's logprobs differ with them"
             except Exception as error:  # the model may ask for more: sinks, a window, narrower values
-                reason = fused.described(error)
-        if reason:
-            self._layout, self._score = plain
+                return fused.described(error)
+            finally:
+                self.zero_grad()
+
+        self._layout, self._score = fused.FlexLayout, partial(fused.compiled_score, self.distribution)
+        # A recurrent layer loops over the sequence, which the compiler would unroll for each length.
+        reason = why_wrong(compiles_layers=not self.why_unshared)
+        if reason and not why_wrong(compiles_layers=False):
+            reason = f"for its layers alone, {reason}"
+        elif reason:
+            self._layout, self._score = PackedLayout, self.distribution.score
+        self._run_layers(is_recomputed=False)
         return reason
 
     def micro_batches(self, groups: Sequence[Sequence[Example]], budget: int) -> list[MicroBatch | None]:
@@ -122,12 +137,17 @@ class Policy(torch.nn.Module):
         # Its cache would hold a second copy of every weight that trains.
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
+    def _run_layers(self, is_recomputed: bool) -> None:
+        for layer, own in self._layers.items():
+            forward = fused.compiled_layer(layer) if self._compiles_layers else own
+            layer.forward = partial(_recomputed, forward) if is_recomputed else forward
+
     def _lay_out(self, groups: Sequence[Sequence[Example]], budget: int, ranks: int = 1) -> list[MicroBatch]:
         return (pad if self.why_unshared else pack)(groups, budget, ranks)
 
-    def _trial(self, length: int) -> tuple[np.ndarray, list[Example]]:
-        """Three random rows whose first half is their prompt."""
-        ids = np.random.default_rng(0).integers(self.distribution.id_count, size=(3, length))
+    def _trial(self, rows: int, length: int) -> tuple[np.ndarray, list[Example]]:
+        """Random rows whose first half is their prompt."""
+        ids = np.random.default_rng(0).integers(self.distribution.id_count, size=(rows, length))
         ids[:, : length // 2] = ids[0, : length // 2]
         return ids, _group(ids, length // 2)
 
@@ -138,7 +158,7 @@ class Policy(torch.nn.Module):
     def _compare_with_own_forward(self) -> str | None:
         """Checks the head, and adopts shared prefixes if they are right. Otherwise returns why they are not."""
         prefix = 6
-        ids, group = self._trial(2 * prefix)
+        ids, group = self._trial(6, 2 * prefix)
         inputs = torch.as_tensor(ids, device=self.device)
         with self._autocast():
             logits = self.model(input_ids=inputs, use_cache=False).logits[:, prefix - 1 : -1].float()

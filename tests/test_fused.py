@@ -1,17 +1,18 @@
-"""The GPU's kernels. On a CPU, FlexAttention has no backward pass, so only its results can be compared there."""
+"""The GPU's kernels. On a CPU, FlexAttention has no backward pass, so test_gpu.py has the rest."""
+
+from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
-from actors.engines import Request
+from common import models
 from common.attention import Layer, PackedLayout, Segment
 from common.distribution import Distribution
 from common.lora import use_lean_lora
 from learner import fused
 from learner.policy import Policy
-from tests.test_engines import Pair
-from tests.test_policy import ID_COUNT, awkward_groups, load
-from tests.tiny import GPU, gradient
+from tests.test_policy import ID_COUNT, assert_matches_own_forward, awkward_groups, load
 
 SEGMENTS = [Segment(150, (40, 0, 1, 70)), Segment(0, (130, 3)), Segment(7), Segment(300, (5, 5))]
 
@@ -29,8 +30,22 @@ def test_flex_attention_sees_what_plain_attention_does(monkeypatch, window, soft
     torch.testing.assert_close(flex.attend(layer, *inputs), plain.attend(layer, *inputs))
 
 
-def test_flex_attention_skips_what_other_segments_hold(monkeypatch):
-    monkeypatch.setattr(fused, "compiled", lambda function: function)
+@pytest.mark.parametrize("window", [None, 1, 100, 300])
+@pytest.mark.parametrize("segments", [SEGMENTS, [Segment(700, (400, 129, 255)), Segment(256, (256, 384))]])
+def test_no_block_is_skipped_or_left_unmasked_wrongly(segments, window):
+    """Only the compiled kernel reads these lists."""
+    mask = fused.FlexLayout(segments, "cpu").mask(window)
+    exact = create_block_mask(mask.mask_mod, None, None, *mask.seq_lengths, "cpu")
+
+    def full(blocks):
+        return BlockMask.from_kv_blocks(blocks.full_kv_num_blocks, blocks.full_kv_indices).to_dense()
+
+    assert (mask.to_dense() >= exact.to_dense()).all()
+    assert torch.equal(full(mask), full(exact))
+    assert (mask.kv_num_blocks + mask.full_kv_num_blocks == mask.to_dense().sum(-1)).all()  # none counts twice
+
+
+def test_flex_attention_skips_what_other_segments_hold():
     masks = [fused.FlexLayout([Segment(256, (128,) * 4)] * count, "cpu").mask(None) for count in (1, 4)]
     assert [int(mask.to_dense().sum()) for mask in masks] == [3 + 4 * 3, 4 * (3 + 4 * 3)]
 
@@ -52,33 +67,15 @@ def test_kernels_that_do_not_work_are_left_out_with_the_reason(model_folder, mon
     assert policy(batch)[0].requires_grad
 
 
-@pytest.mark.parametrize(
-    "architecture", [pytest.param(name, marks=GPU) for name in ("llama", "qwen3", "gemma2", "gpt_oss")]
-)
-@pytest.mark.parametrize("lora", [False, True], ids=["all-weights", "lora"])
-def test_fused_kernels_give_the_cpus_logprobs_and_gradients(model_folder, architecture, lora):
-    found = []
-    for device in ("cpu", "cuda"):
-        model = load(model_folder(architecture), lora, device=device)
-        if found:
-            model.load_state_dict(found[0][2])
-        use_lean_lora(model)
-        policy = Policy(model, ID_COUNT, 0.7, torch.float32)
-        assert device == "cpu" or policy.fuse_kernels() is None
-        policy.checkpoint_layers()
-        logprobs = torch.cat([logprobs for _, (logprobs, _) in policy.run(policy.micro_batches(awkward_groups(), 40))])
-        logprobs.square().sum().backward()
-        found.append((logprobs.detach().cpu(), gradient(model).cpu(), model.state_dict()))
-    (expected, slope, _), (logprobs, own, _) = found
-    torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
-    assert (own - slope).norm() < 1e-3 * slope.norm()
-
-
-@pytest.mark.parametrize("lora", [pytest.param(lora, marks=GPU) for lora in ({"rank": 4}, None)])
-def test_the_torch_engine_agrees_with_the_learner_on_a_gpu(model_folder, frozen, tmp_path, lora):
-    pair = Pair("torch", model_folder(), frozen, tmp_path, device="cuda", lora=lora)
-    assert not pair.trainer.warnings
-    pair.update()
-    assert pair.gap() < 0.5  # it raises if the mean is over the guard's limit
-    assert pair.generate(Request((1, 2), (0,), 1, 1.0))[0][0].versions == [0]
-    pair.close()
+def test_one_compilation_serves_every_layer_and_length(model_folder, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(models, "use_onednn", lambda model: None)
+    monkeypatch.setattr(fused, "compiled", partial(fused.compiled, backend=lambda g, _: graphs.append(g) or g.forward))
+    folder = model_folder(num_hidden_layers=3)
+    use_lean_lora(model := load(folder, lora=True))
+    policy = Policy(model, ID_COUNT, 0.7, torch.float32)
+    policy._compiles_layers = True
+    policy.checkpoint_layers()
+    for budget in (1000, 30):
+        assert_matches_own_forward(policy, load(folder, lora=True), budget)
+        assert len(graphs) == 4  # up to attention and after it, in the layer and in its attention module

@@ -147,12 +147,12 @@ def make_row(prompt, completion, logprobs=None, version=0):
 
 def own_logprobs(model, row, id_count, temperature=1.0):
     """The reference: one unpadded row through the model's own forward pass."""
-    ids = torch.tensor(row.token_ids, dtype=torch.long)
+    ids = torch.tensor(row.token_ids, dtype=torch.long, device=model.device)
     before = model.config._attn_implementation
     model.set_attn_implementation("eager")
     logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1, :id_count].float()
     model.set_attn_implementation(before)
-    return (logits / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0][row.loss_mask[1:] == 1]
+    return (logits / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu()[row.loss_mask[1:] == 1]
 
 
 def honest_group(trainer, completions, rewards, slot=0, prompt=(5, 6, 7, 8), trainable=None):
