@@ -1,6 +1,7 @@
 """The policy-gradient losses. Each gives a micro-batch's share of the step's loss, so the shares add up.
 
 The ratio is always exp(learner - sampler): with one optimiser step per batch, the sampler is the old policy.
+Clipping limits how far the policy has moved, so it ignores the part of the ratio that is only rounding.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from common.config import LossName, TrainConfig
 
 # A ratio of e^20 is far outside every clip range. Beyond e^88 it would be infinite, and its gradient NaN.
 MAX_LOG_RATIO = 20.0
+MAX_ROUNDING_WEIGHT = 3.0  # what no clip bounds is truncated here, as TRL's correction for vLLM is
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,16 @@ class Tokens:
     advantages: Tensor
     episodes: Tensor  # which episode each token belongs to, from 0
     reference_logprobs: Tensor | None = None
+    is_on_policy: Tensor | bool = False  # sampled by the very weights that now train
 
     @property
     def log_ratio(self) -> Tensor:
         return (self.logprobs - self.sampler_logprobs).clamp(max=MAX_LOG_RATIO)
+
+    @property
+    def rounding(self) -> Tensor:
+        """The log ratio where the weights are the same, and only the sampler's and the learner's kernels differ."""
+        return self.log_ratio.detach() * self.is_on_policy
 
     @property
     def episode_lengths(self) -> Tensor:
@@ -49,12 +57,14 @@ Divisor = Callable[[Tokens, Totals], Tensor | int]
 
 
 def token_clip(tokens: Tokens, config: TrainConfig) -> tuple[Tensor, Statistics]:
-    return _clip(tokens.log_ratio.exp(), tokens.advantages, config)
+    return _clip(tokens.log_ratio, tokens.rounding, tokens.advantages, config)
 
 
 def sequence_clip(tokens: Tokens, config: TrainConfig) -> tuple[Tensor, Statistics]:
-    means = torch.zeros_like(tokens.logprobs).index_add(0, tokens.episodes, tokens.log_ratio / tokens.episode_lengths)
-    return _clip(means[tokens.episodes].exp(), tokens.advantages, config)
+    def episode_mean(values: Tensor) -> Tensor:
+        return torch.zeros_like(values).index_add(0, tokens.episodes, values / tokens.episode_lengths)[tokens.episodes]
+
+    return _clip(episode_mean(tokens.log_ratio), episode_mean(tokens.rounding), tokens.advantages, config)
 
 
 def capped_weight(tokens: Tokens, config: TrainConfig) -> tuple[Tensor, Statistics]:
@@ -64,12 +74,13 @@ def capped_weight(tokens: Tokens, config: TrainConfig) -> tuple[Tensor, Statisti
     return -ratio.clamp(max=cap) * tokens.advantages * tokens.logprobs, {"cispo_clip_ratio": capped}
 
 
-def _clip(ratio: Tensor, advantages: Tensor, config: TrainConfig) -> tuple[Tensor, Statistics]:
+def _clip(log_ratio: Tensor, rounding: Tensor, advantages: Tensor, config: TrainConfig) -> tuple[Tensor, Statistics]:
+    ratio, weight = (log_ratio - rounding).exp(), rounding.exp().clamp(max=MAX_ROUNDING_WEIGHT)
     low = 1 - config.clip_low
     high = 1 + (config.clip_low if config.clip_high is None else config.clip_high)
     below, above = (ratio < low) & (advantages < 0), (ratio > high) & (advantages > 0)
     clipped = {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below | above}
-    return -torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages), clipped
+    return -weight * torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages), clipped
 
 
 def by_token(tokens: Tokens, totals: Totals) -> int:

@@ -89,11 +89,9 @@ def accumulate(
             references = [logprobs for _, (logprobs, *_) in policy.run(batches)]
     found = Findings()
     for batch, (logprobs, entropy, *plain) in policy.run(batches):
-        sampler, advantage, episodes = (
-            torch.as_tensor(array, device=logprobs.device)
-            for array in (batch.sampler_logprobs, batch.advantages[batch.episodes], batch.episodes)
-        )
-        tokens = Tokens(logprobs, sampler, advantage, episodes, references.pop(0) if references else None)
+        columns = batch.sampler_logprobs, batch.advantages[batch.episodes], batch.episodes, batch.versions == version
+        sampler, advantage, episodes, is_on_policy = (torch.as_tensor(c, device=logprobs.device) for c in columns)
+        tokens = Tokens(logprobs, sampler, advantage, episodes, references.pop(0) if references else None, is_on_policy)
         share, statistics = policy_loss(tokens, totals, config.train)
         if batch.teacher:
             taught, more = distillation_loss(tokens, plain[0], batch.teacher, totals, config)

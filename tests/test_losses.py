@@ -10,6 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 from common.config import TrainConfig
 from learner.advantages import advantages
 from learner.losses import Tokens, Totals, policy_loss
+from tests.tiny import honest_group
 
 LENGTHS, MAX_TOKENS = torch.tensor([6, 1, 4, 5, 3, 0]), 8  # the last row is a masked truncation
 ADVANTAGES = torch.tensor([1.0, -0.5, -1.5, 0.7, 0.3, 2.0])
@@ -62,6 +63,23 @@ def test_loss_and_gradient_equal_trls(model_folder, tmp_path, loss, kl_coef):
     if loss != "gspo":  # TRL counts clipped sequences there, and we count their tokens
         for name, values in statistics.items():
             assert values.float().mean().item() == pytest.approx(trl._metrics["train"][name][0], rel=1e-5)
+
+
+@pytest.mark.parametrize("loss", ["gspo", "dapo"])
+def test_a_narrow_clip_acts_on_lag_and_never_on_rounding(make_trainer, loss):
+    def step(clip, lag):
+        train = {"loss": loss, "clip_low": clip, "max_staleness": 1}
+        trainer = make_trainer(train=train, guard={"max_logprob_gap": 0.1})
+        group = honest_group(trainer, [[1, 2, 3], [4, 5]], [1, 0])
+        for episode, noise in zip(group.episodes, (-0.02, 0.02), strict=True):  # each towards its clip
+            episode.rows[0].logprobs[4:] += noise
+        trainer.version += lag
+        return trainer.step([group]).metrics
+
+    narrow, wide, lagged = step(3e-4, lag=0), step(0.2, lag=1), step(3e-4, lag=1)
+    assert narrow["clip_ratio/region_mean"] == 0
+    assert narrow["grad_norm"] == pytest.approx(wide["grad_norm"], rel=1e-5)  # the ratio still weights each token
+    assert (lagged["clip_ratio/region_mean"], lagged["grad_norm"]) == (1, 0)
 
 
 @pytest.mark.parametrize("scale", ["group", "batch", "none"])
