@@ -214,5 +214,8 @@ def adopt_layouts(model: Model, agrees: Callable[[], bool]) -> str | None:
 
 
 def same_logprobs(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two ways of computing logprobs differ by rounding alone."""
-    return bool((ours - theirs).abs().mean() < (2e-4 if dtype == torch.float32 else 0.15))
+    """Whether two ways of computing logprobs differ by rounding alone.
+
+    On random tokens in bf16, SmolLM2's rounding comes to 0.06, and logits that are a tenth too large to 0.9.
+    """
+    return bool((ours - theirs).abs().mean() < (2e-4 if dtype == torch.float32 else 0.3))

@@ -151,9 +151,9 @@ class Policy(torch.nn.Module):
         ids[:, : length // 2] = ids[0, : length // 2]
         return ids, _group(ids, length // 2)
 
-    def _agree(self, found: Tensor, expected: Tensor) -> bool:
+    def _agree(self, found: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> bool:
         weight = min(self.distribution.temperature, 1)  # a low one magnifies rounding, which is not being tested
-        return all(self.ranks.gather(same_logprobs(found * weight, expected * weight, self.dtype)))
+        return all(self.ranks.gather(same_logprobs(found * weight, expected * weight, dtype or self.dtype)))
 
     def _compare_with_own_forward(self) -> str | None:
         """Checks the head, and adopts shared prefixes if they are right. Otherwise returns why they are not."""
@@ -164,16 +164,25 @@ class Policy(torch.nn.Module):
             logits = self.model(input_ids=inputs, use_cache=False).logits[:, prefix - 1 : -1].float()
         expected = self.distribution.normalise(logits).gather(2, inputs[:, prefix:, None]).flatten()
 
-        def agrees(batches: list[MicroBatch]) -> bool:
-            return self._agree(self.forward(batches[0])[0], expected)
+        def packed(ids: np.ndarray) -> Tensor:
+            return self.forward(pack([_group(ids, prefix)], ids.size)[0])[0]
 
-        if not agrees(pad([group], ids.size)):
+        def shares_rightly() -> bool:
+            """Rounding in bf16 hides a small leak between rows, so another first answer must not change the others."""
+            found, other = packed(ids), ids.copy()
+            other[0, prefix:] = ids[0, :prefix]
+            # Equal shapes round alike, but an expert's shapes depend on every token.
+            has_experts = getattr(self.model.config.get_text_config(), "num_experts_per_tok", None)
+            dtype = self.dtype if has_experts else torch.float32
+            return self._agree(found, expected) and self._agree(packed(other)[prefix:], found[prefix:], dtype)
+
+        if not self._agree(self.forward(pad([group], ids.size)[0])[0], expected):
             raise InputError(
                 f"model.name: {self.model.config.model_type} models change their logits in a way that the learner "
                 "does not know, so its logprobs would be wrong. This architecture is not supported"
             )
         with self._autocast():
-            return adopt_layouts(without_wrapper(self.model), lambda: agrees(pack([group], ids.size)))
+            return adopt_layouts(without_wrapper(self.model), shares_rightly)
 
 
 def _group(ids: np.ndarray, prompt: int) -> list[Example]:

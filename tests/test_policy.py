@@ -19,6 +19,7 @@ from learner.weights import add_lora
 from tests.tiny import WINDOW, gradient, make_row, own_logprobs
 
 ID_COUNT = 270
+BOTH_DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 SHARING = ["llama", "qwen3", "phi3", "nemotron", "gemma2", "gemma3", "gpt2", "granite", "gpt_oss", "moe", "multimodal"]
 
 
@@ -85,21 +86,34 @@ def test_logprobs_and_gradients_equal_the_models_own(model_folder, monkeypatch, 
     assert_matches_own_forward(policy, reference, budget=30)
 
 
-def test_a_hybrid_that_does_not_declare_itself_is_found_by_comparison(model_folder):
-    model = load(model_folder())
+@BOTH_DTYPES
+def test_a_hybrid_that_does_not_declare_itself_is_found_by_comparison(model_folder, dtype):
+    model = load(model_folder()).to(dtype)
 
-    def leak(module, inputs, output):
-        return output + inputs[0].roll(1, 1) * (torch.arange(output.shape[1]) > 0)[:, None]
+    def leak(module, inputs, output):  # far less than what bf16 is allowed for rounding
+        return output + 0.05 * inputs[0].roll(1, 1) * (torch.arange(output.shape[1]) > 0)[:, None]
 
     model.model.layers[0].mlp.register_forward_hook(leak)
-    assert "differs" in Policy(model, ID_COUNT, 1, torch.float32).why_unshared
+    assert "differs" in Policy(model, ID_COUNT, 1, dtype).why_unshared
 
 
-def test_an_unknown_change_to_the_logits_is_refused(model_folder):
-    model = load(model_folder())
+@pytest.mark.parametrize("architecture", ["llama", "moe"])
+def test_rounding_in_bf16_is_not_taken_for_a_fault(model_folder, architecture):
+    model = load(model_folder(architecture)).bfloat16()
+    # The model's own forward pass gets three times a real model's rounding.
+    model.register_forward_hook(
+        lambda m, i, out: setattr(out, "logits", out.logits + 0.25 * torch.randn(out.logits.shape))
+    )
+    torch.manual_seed(0)
+    assert Policy(model, ID_COUNT, 1, torch.bfloat16).why_unshared is None
+
+
+@BOTH_DTYPES
+def test_an_unknown_change_to_the_logits_is_refused(model_folder, dtype):
+    model = load(model_folder()).to(dtype)
     model.register_forward_hook(lambda module, inputs, output: setattr(output, "logits", output.logits * 2))
     with pytest.raises(InputError, match="change their logits"):
-        Policy(model, ID_COUNT, 1, torch.float32)
+        Policy(model, ID_COUNT, 1, dtype)
 
 
 def test_longrope_factors_follow_the_runs_limit_and_not_the_batch(model_folder):
