@@ -5,46 +5,10 @@ from typing import get_args
 
 import pytest
 
-from common import config as settings
-from common.config import Config, Section
+from common.config import Config
 from common.errors import InputError
+from tests.later_release import LaterConfig
 from verbatim.run_identity import FREE_SETTINGS, require_same_run, write_marker
-
-
-class Replay(Section):
-    size: int = 4
-
-
-class LaterLora(settings.LoraConfig):
-    dropout: float = 0.0
-
-
-class LaterModel(settings.ModelConfig):
-    lora: LaterLora | None = LaterLora()
-
-
-class LaterReward(settings.RewardConfig):
-    clip: float | None = 5.0
-
-
-class LaterTeacher(settings.TeacherConfig):
-    temperature: float = 1.0
-
-
-class LaterTrain(settings.TrainConfig):
-    steps_per_batch: int = 1
-    betas: tuple[float, float] = (0.9, 0.999)
-
-
-class LaterConfig(Config):
-    """As a later release might have it, with a new setting in each kind of place."""
-
-    model: LaterModel
-    rewards: list[LaterReward] = []  # noqa: RUF012
-    teacher: LaterTeacher | None = None
-    train: LaterTrain
-    replay: Replay = Replay()
-    optional_replay: Replay | None = None
 
 
 def merged(values, changes):
