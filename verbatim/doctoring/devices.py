@@ -29,15 +29,17 @@ def try_devices(_: Setup, folder: Path) -> Iterator[Finding]:
     if count < 2:
         yield Finding("nccl", "not tried", f"it needs two GPUs, and torch has {count}", ELSEWHERE)
     else:
-        add_up("cuda", count, folder)
+        if set(sums := add_up("cuda", count, folder)) != {count * (count + 1) / 2}:
+            raise RunError(f"the GPUs added up the numbers from 1 to {count}, and got {sums}")
         yield Finding("nccl", "pass", f"{count} processes, each on a GPU, added up their tensors")
 
 
-def add_up(device: str, count: int, folder: Path) -> None:
-    """An all-reduce between so many processes."""
+def add_up(device: str, count: int, folder: Path) -> list[float]:
+    """Each of so many processes gives its number, from 1, to an all-reduce. Returns what each got."""
     for variable in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo")
     spawn(_add_as_rank, (device, count, folder), count)
+    return [float((folder / f"sum-{rank}").read_text()) for rank in range(count)]
 
 
 def _add_as_rank(rank: int, device: str, count: int, folder: Path) -> None:
@@ -47,8 +49,7 @@ def _add_as_rank(rank: int, device: str, count: int, folder: Path) -> None:
     dist.init_process_group(backend, f"file://{folder}/rendezvous", world_size=count, rank=rank)
     values = torch.full((2**20,), rank + 1.0, device=device)
     dist.all_reduce(values)
-    if not (values == count * (count + 1) / 2).all():
-        raise RunError(f"rank {rank} got a wrong sum")
+    (folder / f"sum-{rank}").write_text(str(values.double().mean().item()))
     dist.destroy_process_group()
 
 
