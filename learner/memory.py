@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common.config import ModelConfig, TrainConfig
 from common.distribution import chunk_tokens
 from common.models import attention_shape
+from learner.export import BUCKET_BYTES
 from learner.weights import add_lora
 
 
@@ -18,14 +20,30 @@ class Size:
     weights: int
     trained: int
     value_bytes: int  # in the compute dtype
+    layer: int  # the weights of the largest
+    outside_layers: int  # mostly the embedding and the head
+    is_quantised: bool
 
     @classmethod
     def of(cls, config: Any, settings: ModelConfig, device: str) -> "Size":
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
             weights = model.num_parameters()
+            layers = [set(m.parameters()) for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+            layer = max((sum(map(torch.numel, layer)) for layer in layers), default=0)
+            outside = sum(map(torch.numel, set(model.parameters()).difference(*layers)))
             trained = add_lora(model, settings, 0).get_nb_trainable_parameters()[0] if settings.lora else weights
-        return cls(config.get_text_config(), weights, trained, getattr(torch, settings.compute_dtype(device)).itemsize)
+        value_bytes = getattr(torch, settings.compute_dtype(device)).itemsize
+        is_quantised = bool(getattr(config, "quantization_config", None))
+        return cls(config.get_text_config(), weights, trained, value_bytes, layer, outside, is_quantised)
+
+    @property
+    def trains_all(self) -> bool:
+        return self.trained == self.weights
+
+    @property
+    def head(self) -> int:
+        return self.config.hidden_size * self.config.vocab_size
 
     @property
     def inner_width(self) -> int:
@@ -37,8 +55,10 @@ class Size:
 
 @dataclass(frozen=True)
 class Estimate:
-    state: int  # weights, gradients and the optimiser's moments
-    activations: int
+    state: int  # what stays between steps: weights, gradients and, unless they are offloaded, the moments
+    activations: int  # the most that a micro-batch adds, with the weights that it gathers from other ranks
+    moments: int  # AdamW's, wherever they are
+    export: int  # what sending or saving the weights adds
 
     @property
     def peak(self) -> int:
@@ -47,31 +67,56 @@ class Estimate:
 
 def estimate(size: Size, train: TrainConfig, tokens: int, device: str) -> Estimate:
     """For a micro-batch of so many tokens."""
-    config, value, trains_all = size.config, size.value_bytes, size.trained == size.weights
-    hidden, layers, head = config.hidden_size, config.num_hidden_layers, config.hidden_size * config.vocab_size
-    layer = (size.weights - head) // layers
+    # In fp32: the value, its gradient, and the KL term's reference.
+    state = (12 if train.kl_coef else 8) * size.trained + (0 if size.trains_all else size.value_bytes * size.weights)
+    moments = 8 * size.trained
+    if not (train.offload_optimizer and device == "cuda"):
+        state += moments
+    # A file of weights is still held while the next one is made.
+    file = max(BUCKET_BYTES, size.value_bytes * max(size.head, size.layer)) if size.trains_all else 2 * size.trained
+    return Estimate(state // train.ranks, _activations(size, train, tokens, device), moments // train.ranks, 2 * file)
 
-    # In fp32: the value, its gradient, two moments, and the KL term's reference.
-    state = ((20 if train.kl_coef else 16) * size.trained + (0 if trains_all else value * size.weights)) // train.ranks
-    if train.ranks > 1:  # the embedding, the head and two layers are whole at a time
-        state += (2 * head + 2 * layer) * (value + (4 if trains_all else 0))
 
-    heads, groups, width = attention_shape(config)
-    residual = 4 if trains_all and train.ranks == 1 else value
-    norm = 4 + (residual if trains_all else 0)  # its input in fp32, and its output if its weight trains
-    copies = 5 if residual > value else 2  # each product casts a wide input for itself
-    per_token = (
-        hidden * (2 * norm + copies * value)
+def _activations(size: Size, train: TrainConfig, tokens: int, device: str) -> int:
+    """A micro-batch peaks in the head, in a layer's backward pass, or where FSDP2 moves the embedding and the head."""
+    config, value, is_sharded = size.config, size.value_bytes, train.ranks > 1
+    hidden, is_fused = config.hidden_size, device == "cuda" and train.fused_kernels
+    # Of the residual stream, and of a gradient on its way. FSDP2 casts the weights first; alone, they stay in fp32.
+    stream = 4 if size.trains_all and not is_sharded else value
+
+    in_layer = tokens * _saved_by_a_layer(size, stream, repeats_keys=device == "cuda" and not is_fused)
+    if stream > value:
+        in_layer += size.layer * value  # its weights, cast
+    kept = config.num_hidden_layers * (tokens * hidden * stream if train.gradient_checkpointing else in_layer)
+
+    logits = min(tokens, chunk_tokens(device, config.vocab_size, size.trains_all)) * config.vocab_size
+    in_head = logits * (3 * value if is_fused else 12 + value)
+    in_head += tokens * hidden * (8 + 2 * value)  # the last norm, and the hidden states with their slopes
+    in_backward = (in_layer if train.gradient_checkpointing else 0) + tokens * (2 * size.inner_width + hidden) * value
+    if size.trains_all:
+        in_head += size.head * (stream + 2 * value)  # the chunks' gradient so far, and this one's
+        if is_sharded or size.outside_layers < 2 * size.head:  # a tied head's gradient waits for the embedding's
+            in_backward += size.head * stream
+    if not is_sharded:
+        return kept + max(in_head, in_backward)
+
+    # FSDP2 gathers into a buffer and copies out of it, and it reduces a copy in fp32 while the next layer computes.
+    outside, layer = size.outside_layers * value, size.layer * value
+    in_backward += layer + (4 * size.layer if size.trains_all else 0)
+    computing = kept + outside + layer + max(outside + layer, in_head, in_backward)
+    return max(computing, outside + 4 * size.outside_layers) if size.trains_all else computing
+
+
+def _saved_by_a_layer(size: Size, stream: int, repeats_keys: bool) -> int:
+    """For one token, until the layer's backward pass."""
+    value, (heads, groups, width) = size.value_bytes, attention_shape(size.config)
+    norm = 4 + (stream if size.trains_all else 0)  # its input in fp32, and its output if its weight trains
+    copies = 5 if stream > value else 2  # each product casts a wide input for itself
+    return (
+        size.config.hidden_size * (2 * norm + copies * value)
         + (heads + groups) * width * norm  # not every architecture normalises queries and keys
         + 2 * (heads + groups) * width * value
+        # The GPU's plain kernel takes keys and values for each head, with the prompt's again for each sample.
+        + (4 * heads * width * value if repeats_keys else 0)
         + 4 * size.inner_width * value
     )
-    in_layer = tokens * per_token + (layer * value if residual > value else 0)
-    kept = layers * (tokens * hidden * residual if train.gradient_checkpointing else in_layer)
-
-    logits = min(tokens, chunk_tokens(device, config.vocab_size, trains_all)) * config.vocab_size
-    in_head = logits * (3 * value if device == "cuda" and train.fused_kernels else 12 + value)
-    in_head += head * (4 + 2 * value) if trains_all else 0  # a chunk's own gradient
-    in_head += tokens * hidden * (8 + 2 * value)  # the last norm, and the hidden states with their slopes
-    in_backward = (in_layer if train.gradient_checkpointing else 0) + tokens * (size.inner_width + hidden) * value
-    return Estimate(state, kept + max(in_head, in_backward))

@@ -1,0 +1,64 @@
+"""One step of the learner on one micro-batch, for the config that is its argument. It prints what it saw as JSON."""
+
+import json
+import sys
+from unittest.mock import patch
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from common.config import Config
+from common.frozen import FrozenTokenizer
+from common.groups import GroupId
+from common.hub import read_model_config
+from common.trajectory import Episode, Group
+from learner.ranks import Ranks
+from learner.trainer import Trainer
+from tests.fake_cuda.device import fake_gpu
+from tests.tiny import make_row
+
+SAMPLES = 3
+
+
+class Unanimous(Ranks):
+    """The other ranks do not exist, so they are taken to say what this one does."""
+
+    def gather(self, value):
+        return [value] * self.count
+
+    def scatter(self, parts):
+        return parts[0]
+
+
+def random_model(settings, dtype, device, max_length):
+    with torch.device("cuda"):  # FSDP2 could not move a fake parameter there
+        return AutoModelForCausalLM.from_config(read_model_config(settings), dtype=dtype).eval()
+
+
+def full_group(slot, tokens):
+    """A prompt and its samples, equally long, that fill a micro-batch."""
+    length = tokens // (1 + SAMPLES)
+    rows = [make_row([slot] * length, [index] * length) for index in range(SAMPLES)]
+    return Group(GroupId(1, slot), slot, tuple(Episode((row,), index**2) for index, row in enumerate(rows)))
+
+
+def main():
+    config = Config.model_validate_json(sys.argv[1])
+    ranks, budget, lengths = config.train.ranks, config.train.micro_batch_tokens, []
+    fields = {"id_count": read_model_config(config.model).vocab_size - 64, "tags": {}, "other_rows": [], "new_tags": {}}
+    frozen = FrozenTokenizer.of(json.dumps(fields).encode())
+    with (
+        patch("learner.weights.load_model", random_model),  # the model's folder has only its config
+        patch("learner.weights.is_stored_in_bf16", return_value=True),
+        patch("learner.trainer.digest", return_value=""),
+        fake_gpu(ranks) as meter,
+    ):
+        trainer = Trainer(config, frozen, "cuda", budget, ranks=Unanimous(0, ranks))
+        trainer.policy.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].input_ids.size))
+        at_rest = meter.now
+        peak = meter.peak_of(lambda: trainer.step([full_group(slot, budget) for slot in range(ranks)]))
+    print(json.dumps({"at_rest": at_rest, "peak": peak, "micro_batches": lengths, "warnings": trainer.warnings}))
+
+
+if __name__ == "__main__":
+    main()
