@@ -1,6 +1,7 @@
 """The plan for each GPU, and what `check` says of it."""
 
-import json
+import re
+import shutil
 
 import pytest
 from transformers import AutoConfig
@@ -8,47 +9,127 @@ from transformers import AutoConfig
 import verbatim
 from common.errors import InputError
 from common.hardware import GB
+from tests.fake_cuda import QWEN3, write_config
 from tests.tiny import make_config
-from verbatim.memory_plan import Plan
+from verbatim.memory_plan import USABLE, Plan, Shares, fitted
 
-QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "vocab_size": 151936}
-QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}
-
-
-@pytest.fixture
-def four_billion(tmp_path):
-    AutoConfig.for_model("qwen3", **QWEN3_4B).save_pretrained(tmp_path / "4b")
-    return make_config(tmp_path / "4b", model={"lora": {"rank": 16}})
+LENGTH, TOKEN = 4096, 36 * 2 * 8 * 128 * 2
+LORA, ALL = {"lora": {"rank": 16}}, {"lora": None}
+H100 = 85.0  # "80 GB", in units of 10⁹ bytes
 
 
-def test_a_4b_model_with_lora_at_4096_tokens_plans_to_fit_in_24_gb(four_billion):
-    plan = Plan.of(four_billion, "cuda", 4096)
-    rollout = plan.shared(four_billion.rollout, 0.5, 0.5, 24 * GB)
-    assert plan.size.weights == pytest.approx(4.02e9, rel=0.01)
-    assert plan.token == 36 * 2 * 8 * 128 * 2
-    assert rollout.cache_gb * GB > 4 * 4096 * plan.token
-    assert plan.learner_total + plan.overhead + rollout.vllm["gpu_memory_utilization"] * 24 * GB < 24.001 * GB
+@pytest.fixture(scope="module")
+def qwen3(tmp_path_factory):
+    return {size: str(write_config(size, tmp_path_factory.mktemp(size))) for size in QWEN3}
 
 
-def test_a_gpu_that_is_too_small_is_refused_unless_the_cache_is_given(four_billion):
-    plan = Plan.of(four_billion, "cuda", 4096)
-    with pytest.raises(
-        InputError, match=r"share a GPU of 16\.0 GB, and need about 2\d.*weights alone do not fit: give each a GPU"
-    ):
-        plan.shared(four_billion.rollout, 0.5, 0.5, 16 * GB)
-    assert plan.shared(four_billion.changed(rollout={"cache_gb": 1}).rollout, 0.5, 0.5, 16 * GB).cache_gb == 1
+def fit(config, gpu, learner=0, engine=0, teacher=0):
+    return fitted(config, learner, engine, teacher, gpu * GB, LENGTH, LENGTH)
+
+
+def test_a_4b_model_shares_24_gb_with_headroom_and_has_more_cache_when_the_sides_take_turns(qwen3):
+    caches = []
+    for staleness in (0, 1):
+        config = make_config(qwen3["4B"], model=LORA, train={"max_staleness": staleness})
+        plan, (rollout, _) = Plan.of(config, Shares(0.5, 0.5, None), LENGTH), fit(config, 24, 0.5, 0.5)
+        learner, engine, cache = plan.learner, plan.engine, rollout.cache_gb * GB
+        beside_cache = learner.computing if staleness else learner.waiting
+        assert (plan.size.weights, engine.token) == (pytest.approx(4.02e9, rel=0.01), TOKEN)
+        assert beside_cache + engine.fixed + cache == pytest.approx(0.95 * 24 * GB)
+        assert learner.computing + engine.fixed < 0.95 * 24 * GB
+        free_at_start = 24 * GB - learner.waiting - engine.process
+        assert cache + 2 * plan.size.weights < rollout.vllm["gpu_memory_utilization"] * 24 * GB < free_at_start
+        caches.append(cache / TOKEN)
+    assert caches[0] > caches[1] + 2 * LENGTH > 4 * LENGTH
+
+
+def test_taking_turns_still_needs_room_for_the_learners_activations(qwen3):
+    with pytest.raises(InputError, match=r"the learner with an engine needs .* lower train\.micro_batch_tokens"):
+        fit(make_config(qwen3["4B"], model=LORA, train={"micro_batch_tokens": 32768}), 24, 0.5, 0.5)
+
+
+def test_a_shared_gpu_that_is_too_small_is_refused_unless_the_cache_is_given(qwen3):
+    config = make_config(qwen3["4B"], model=LORA)
+    with pytest.raises(InputError, match=r"about 2\d.* of 16\.0 GB\. To make room, give each a GPU.*rollout\.cache_gb"):
+        fit(config, 16, 0.5, 0.5)
+    assert fit(config.changed(rollout={"cache_gb": 1}), 16, 0.5, 0.5)[0].cache_gb == 1
+
+
+@pytest.mark.parametrize("gpu", [80, H100])
+def test_all_weights_of_32b_on_8_ranks_fit_only_with_the_optimiser_offloaded(qwen3, gpu):
+    config = make_config(qwen3["32B"], model=ALL, train={"ranks": 8})
+    with pytest.raises(InputError, match=r"the learner needs .* set train\.offload_optimizer: true") as refusal:
+        fit(config, gpu, 1, 1)
+    fit(config.changed(train={"offload_optimizer": True}), gpu, 1, 1)
+    fit(config, int(re.search(r"resources\.gpu_memory_gb to (\d+)", str(refusal.value))[1]), 1, 1)
+
+
+def test_offload_is_not_advised_where_it_would_not_do(qwen3):
+    with pytest.raises(InputError, match=r"To make room, use LoRA, or raise train\.ranks\."):
+        fit(make_config(qwen3["32B"], model=ALL, train={"ranks": 2}), 80, 1)
+
+
+def test_an_engine_must_fit_its_own_gpus_and_then_sizes_its_own_cache(qwen3):
+    config = make_config(qwen3["32B"])
+    with pytest.raises(InputError, match=r"an engine needs .* raise rollout\.tensor_parallel"):
+        fit(config, 48, engine=1)
+    spread = config.changed(rollout={"tensor_parallel": 2})
+    assert fit(spread, 48, engine=2)[0] == spread.rollout
+    with pytest.raises(InputError, match=r"lower rollout\.cache_gb"):
+        fit(spread.changed(rollout={"cache_gb": 20}), 48, engine=2)
+
+
+def test_an_engine_that_would_not_size_its_cache_well_is_given_one(qwen3):
+    assert 1 < fit(make_config(qwen3["32B"]), 76, engine=1)[0].cache_gb < 4  # vLLM's 90% would not hold the weights
+    assert 10 < fit(make_config(qwen3["4B"], rollout={"engine": "torch"}), 24, engine=1)[0].cache_gb < 14
+
+
+def test_a_teacher_must_fit_and_takes_its_room_from_an_engine_beside_it(qwen3):
+    config = make_config(qwen3["4B"], teacher={"name": qwen3["32B"]})
+    with pytest.raises(InputError, match=r"the teacher needs .* raise teacher\.tensor_parallel"):
+        fit(config, 48, 1, 1, 1)
+    assert fit(config, H100, 1, 1, 1)[1].cache_gb > 2
+    with pytest.raises(InputError, match="the learner with an engine and the teacher needs"):
+        fit(config, H100, 0.33, 0.33, 0.33)
+    small = config.changed(teacher={"name": qwen3["4B"]})
+    beside, apart = (fit(small, 40, 0.33, 0.33, share)[0].cache_gb for share in (0.33, 1))
+    assert 8 < apart - beside < 16
+
+
+def test_the_plan_covers_each_way_in_which_ray_may_fill_a_gpu(qwen3):
+    config = make_config(qwen3["4B"], rollout={"actors": 3}, teacher={"name": qwen3["4B"]})
+    plan = Plan.of(config, Shares(0.5, 0.5, 1), LENGTH, LENGTH)
+    assert list(map(str, plan.gpus())) == ["the learner with an engine", "2 engines", "the teacher"]
+    fullest = max(plan.need(tenants, plan.cache(40 * GB)) for tenants in plan.gpus())
+    assert fullest == pytest.approx(USABLE * 40 * GB)
+
+
+def test_only_the_actors_that_are_on_a_gpu_count(qwen3):
+    config = make_config(qwen3["4B"], model=ALL)
+    assert fit(config, 16, engine=1) == fit(config, 1) == (config.rollout, None)
+    assert fit(config.changed(model=LORA, rollout={"cache_gb": 99}), 16, learner=1)[0].vllm == {}
+
+
+def test_a_quantised_teacher_is_not_refused_for_its_size_in_bf16(qwen3, tmp_path):
+    write_config("32B", tmp_path, quantization_config={"quant_method": "fp8"})
+    config = make_config(qwen3["4B"], teacher={"name": str(tmp_path)})
+    assert fit(config, 48, 1, 1, 1)[1] == config.teacher.rollout
+
+
+def test_a_model_of_unknown_size_runs_unplanned(tmp_path, caplog):
+    AutoConfig.for_model("t5").save_pretrained(tmp_path)
+    config = make_config(tmp_path)
+    assert fit(config, 1, 0.5, 0.5) == (config.rollout, None)
+    assert "memory is not planned" in caplog.text
 
 
 @pytest.mark.usefixtures("ray_cluster")
-def test_check_plans_for_a_gpu_that_is_not_here(project, model_folder, tmp_path, capsys):
-    folder = tmp_path / "4b"
-    folder.mkdir()
-    for path in model_folder().glob("*"):
-        (folder / path.name).write_bytes(path.read_bytes())
-    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3", **QWEN3_4B}))
-    verbatim.check(
-        project, [f"model.name={folder}", "resources.gpu_memory_gb=24", "rollout.max_tokens=4060"], prompts=0
-    )
+def test_check_gives_a_runs_verdict_for_a_gpu_that_is_not_here(project, model_folder, tmp_path, capsys):
+    folder = write_config("4B", shutil.copytree(model_folder(), tmp_path / "4b"))
+    settings = [f"model.name={folder}", "rollout.max_tokens=4060"]
+    verbatim.check(project, [*settings, "resources.gpu_memory_gb=24"], prompts=0)
     shown = capsys.readouterr().out
     assert "0.5 GPU each" in shown
-    assert "the learner with an engine takes 24.0 GB of 24.0 GB" in shown
+    assert "the learner with an engine takes 22.8 GB of 24.0 GB" in shown
+    with pytest.raises(InputError, match=r"the learner with an engine needs .* 95% of a GPU of 16\.0 GB"):
+        verbatim.check(project, [*settings, "resources.gpu_memory_gb=16"], prompts=0)

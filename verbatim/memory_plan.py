@@ -1,130 +1,203 @@
-"""What the learner and each engine will take of their GPUs, and the cache that fits where they share one."""
+"""Whether a run's actors fit their GPUs, and the caches that fit where they share one. Every figure is in bytes."""
 
-import math
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple, Self
 
-from actors.engines import PREFILL_TOKENS
 from common.config import Config, RolloutConfig
 from common.errors import InputError
 from common.hardware import GB
-from common.hub import read_model_config
-from common.models import attention_shape, cached_values_per_token
-from common.source import Source
-from learner.memory import Estimate, Size, estimate
+from learner.memory import Size
+from verbatim.memory_needs import SLACK, EngineNeeds, LearnerNeeds, size_of
 
-CUDA_PROCESS = 0.6 * GB  # its context, kernels and libraries' workspaces
-CUDA_GRAPHS = 0.5 * GB  # vLLM's
-SCORED_AT_ONCE = 1024  # tokens, whose logits vLLM holds for a teacher
-SLACK = 1.15  # on activations, for the allocator's rounding and fragments
+USABLE = 0.95  # of a GPU; the rest is for what the estimates miss
+# The parts of a GPU of its own that vLLM is given when nothing is planned.
+ENGINE_PART, TEACHER_PART = 0.9, 0.8
+
+
+class UnknownSizeError(Exception):
+    """There can be no plan, which is no reason to stop a run."""
+
+
+class Shares(NamedTuple):
+    """The GPUs that one actor of each kind reserves: 0 on a CPU, and None if the run has no such actor."""
+
+    learner: float | None
+    engine: float | None
+    teacher: float | None
+
+
+class Tenants(NamedTuple):
+    """How many actors of each kind are on one GPU."""
+
+    learners: int
+    engines: int
+    teachers: int
+
+    def __str__(self) -> str:
+        kinds = ("the learner", "learners"), ("an engine", "engines"), ("the teacher", "teachers")
+        names = [one if n == 1 else f"{n} {many}" for n, (one, many) in zip(self, kinds, strict=True) if n]
+        return f"{names[0]} with {' and '.join(names[1:])}" if names[1:] else names[0]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """In bytes, for one device."""
-
+    config: Config
+    shares: Shares
     size: Size
-    learner: Estimate
-    engine: float  # without its cache
-    overhead: float  # of each process
-    max_length: int
-    token: int  # in the cache
-    full_cache: float  # for every sequence that can be in an engine at once, at its longest
+    learner: LearnerNeeds | None
+    engine: EngineNeeds | None
+    teacher: EngineNeeds | None
 
     @classmethod
-    def of(cls, config: Config, device: str, max_length: int) -> "Plan":
-        source, rollout, train = Source.of(config.model), config.rollout, config.train
-        size = Size.of(read_model_config(source.base), source.continued(), device)
-        value, workers, text = size.value_bytes, rollout.tensor_parallel, size.config
-        if (heads := attention_shape(text)[0]) % workers:
-            raise InputError(f"rollout.tensor_parallel: {workers} does not divide the model's {heads} attention heads")
-        episodes = train.groups_per_step * rollout.group_size * (train.max_staleness + 1)
-        sequences = min(rollout.max_sequences, -(-episodes // rollout.actors))
-        token = cached_values_per_token(text) * value // workers
-        engine = (size.weights + size.trained * bool(config.model.lora)) * value / workers
-        prefill = min(sequences * max_length, max(PREFILL_TOKENS, max_length)) * (
-            3 * size.inner_width + 4 * text.hidden_size
-        )
-        engine += max(prefill * value / workers, 20 * sequences * text.vocab_size) + CUDA_GRAPHS * (device == "cuda")
-        learner = estimate(size, train, max(train.micro_batch_tokens, max_length), device)
-        overhead = CUDA_PROCESS * (device == "cuda")
-        return cls(size, learner, engine, overhead, max_length, token, token * max_length * sequences)
-
-    @classmethod
-    def of_teacher(cls, config: Config, device: str, max_length: int) -> "Plan":
-        """Only what it says of the engine holds. The cache is for one forward pass."""
-        assert config.teacher
-        model, rollout = Source.of(config.teacher.model).served(), config.teacher.rollout
-        plan = cls.of(config.model_copy(update={"model": model, "rollout": rollout}), device, max_length)
-        cache = rollout.cache_gb * GB if rollout.cache_gb else SLACK * plan.token * max(max_length, PREFILL_TOKENS)
-        logits = 12 * SCORED_AT_ONCE * plan.size.config.vocab_size
-        return replace(plan, engine=plan.engine + logits, full_cache=cache)
-
-    @property
-    def engine_total(self) -> float:
-        return self.engine + self.overhead + self.full_cache
-
-    @property
-    def learner_total(self) -> float:
-        return self.learner.state + SLACK * self.learner.activations + self.overhead
-
-    def advice(self, who: str, gpu: float) -> str:
-        """What would help `who`, which names the learner, an engine or both."""
-        learners, engines = "learner" in who, "engine" in who
-        weights = learners * (self.learner.state + self.overhead) + engines * (self.engine + self.overhead)
-        if weights < gpu:
-            keys = ["train.micro_batch_tokens"] * learners + ["rollout.cache_gb"] * engines
-            return f"Lower {', '.join(keys)} or the longest sequence"
-        ways = ["use LoRA"] * (learners and self.size.trained == self.size.weights)
-        ways += (
-            ["give each a GPU"]
-            if learners and engines
-            else [f"raise {'train.ranks' if learners else 'rollout.tensor_parallel'}"]
-        )
-        return f"The weights alone do not fit: {', or '.join(ways)}"
-
-    def cache_beside(self, learners: int, engines: int, gpu: float, taken: float = 0) -> float:
-        """For each of so many engines on a GPU of this size. It raises if there is no room for one sequence."""
-        fixed = taken + learners * self.learner_total + engines * (self.engine + self.overhead)
-        least = self.token * self.max_length
-        if fixed + engines * least > gpu:
-            raise InputError(
-                f"{'the teacher, ' * bool(taken)}{'the learner and ' * learners}{engines} engine(s) share a GPU of "
-                f"{gpu / GB:.1f} GB, and need about "
-                f"{(fixed + engines * least) / GB:.1f} GB. {self.advice('the learner with an engine', gpu)}. "
-                "To try regardless, set rollout.cache_gb"
+    def of(cls, config: Config, shares: Shares, max_length: int, teacher_length: int = 0) -> Self:
+        devices = ["cuda" if share else "cpu" for share in shares]
+        learner = engine = teacher = None
+        try:
+            size = size_of(
+                config.model, "cuda" if shares.learner or shares.engine else "cpu", shares.learner is not None
             )
-        return min(SLACK * self.full_cache, (gpu - fixed) / engines)
+            if shares.learner is not None:
+                learner = LearnerNeeds.of(config, size, devices[0], max_length)
+            if shares.engine is not None:
+                engine = EngineNeeds.of_sampler(config, size, devices[1], max_length)
+            if shares.teacher is not None and config.teacher:
+                teacher = EngineNeeds.of_teacher(config.teacher, devices[2], teacher_length)
+        except InputError:
+            raise
+        except Exception as error:  # an architecture may name its sizes otherwise, or run any code when it is built
+            raise UnknownSizeError(f"a model's size does not follow from its config ({error!r})") from error
+        return cls(config, shares, size, learner, engine, teacher)
 
-    def shared(
-        self, rollout: RolloutConfig, learner_share: float, engine_share: float, gpu: float, taken: float = 0
-    ) -> RolloutConfig:
-        """With a cache that fits on whichever GPU Ray puts an engine. Teachers may have `taken` part of that."""
-        if not rollout.cache_gb:
-            beside, alone = (min(rollout.actors, int(room / engine_share + 1e-6)) for room in (1 - learner_share, 1))
-            caches = [self.cache_beside(1, beside, gpu, taken)] if learner_share and beside else []
-            caches += [self.cache_beside(0, alone, gpu, taken)] if not caches or beside < rollout.actors else []
-            rollout = rollout.model_copy(update={"cache_gb": min(caches) / GB})
-        assert rollout.cache_gb
-        # With a cache of a given size, vLLM only checks that this part of the GPU is free.
-        part = min(0.9, (self.engine + rollout.cache_gb * GB) / gpu)
-        return rollout.model_copy(update={"vllm": {"gpu_memory_utilization": part} | rollout.vllm})
+    def gpus(self) -> list[Tenants]:
+        """Each way in which Ray may fill a GPU. The plan must hold for all, as Ray chooses among them."""
+        parts = [min(1, share or 0) for share in self.shares]
+        counts = 1, self.config.rollout.actors, self.config.teacher.actors if self.config.teacher else 0
+        ranges = [range(1 + min(n, int(1.001 / part)) if part else 1) for n, part in zip(counts, parts, strict=True)]
+        ways = {way for way in product(*ranges) if 0 < sum(n * p for n, p in zip(way, parts, strict=True)) < 1.001}
+        full = (w for w in ways if not any((*w[:i], w[i] + 1, *w[i + 1 :]) in ways for i in range(len(w))))
+        return [Tenants(*way) for way in sorted(full, reverse=True)]
 
+    def need(self, tenants: Tenants, cache: float | None = None) -> float:
+        """At the GPU's fullest, with this cache for each engine, or else with the least that will do."""
+        caches = tenants.engines * (cache or self.engine.least_cache) if self.engine else 0
+        return max(self._while_sampling(tenants) + caches, self._beside_learner(tenants) + self._computing(tenants))
 
-def taken_by_teachers(config: Config, plan: Plan, share: float) -> float:
-    """At most, of a GPU that also has an engine on it."""
-    assert config.teacher
-    return plan.engine_total * min(config.teacher.actors, math.ceil(1 / share) - 1) if 0 < share < 1 else 0
+    def cache(self, gpu: float) -> float | None:
+        """Each engine's. None leaves it to the engine."""
+        engine, gpus = self.engine, [tenants for tenants in self.gpus() if tenants.engines]
+        if not engine or not gpus or engine.given_cache:
+            return self.config.rollout.cache_gb and self.config.rollout.cache_gb * GB
+        if _sizes_itself(engine, self.shares.engine, ENGINE_PART * gpu):
+            return None
+        room = min((USABLE * gpu - self._while_sampling(tenants)) / tenants.engines for tenants in gpus)
+        return min(room, SLACK * engine.full_cache) if room >= engine.least_cache else None
+
+    def fit(self, gpu: float) -> tuple[RolloutConfig, RolloutConfig | None]:
+        """The settings of the two kinds of engine. It raises if a GPU of this size is too small."""
+        for tenants in self.gpus():
+            if self.need(tenants) > USABLE * gpu and not self.why_tried_regardless(tenants):
+                raise InputError(self._refusal(tenants, gpu))
+        rollout, teaching = _as_given(self.config)
+        if self.engine and self.shares.engine and (cache := self.cache(gpu)):
+            rollout = self.engine.with_cache(cache, gpu)
+        if (
+            self.teacher
+            and self.shares.teacher
+            and not _sizes_itself(self.teacher, self.shares.teacher, TEACHER_PART * gpu)
+        ):
+            teaching = self.teacher.with_cache(self.teacher_cache, gpu)
+        return rollout, teaching
+
+    def why_tried_regardless(self, tenants: Tenants) -> str | None:
+        if tenants.engines and sum(tenants) > 1 and self.config.rollout.cache_gb:
+            return "rollout.cache_gb is set"
+        engines = (self.engine, tenants.engines), (self.teacher, tenants.teachers)
+        if any(engine and count and engine.is_upper_bound for engine, count in engines):
+            return "the estimate does not know what quantisation or vLLM's arguments save"
+        return None
+
+    @property
+    def teacher_cache(self) -> float:
+        return (self.teacher.given_cache or self.teacher.full_cache) if self.teacher else 0
+
+    def _beside_learner(self, tenants: Tenants) -> float:
+        """All but the learner and the samplers' caches."""
+        engines = tenants.engines * self.engine.fixed if self.engine else 0
+        return engines + (tenants.teachers * (self.teacher.fixed + self.teacher_cache) if self.teacher else 0)
+
+    def _computing(self, tenants: Tenants) -> float:
+        return self.learner.computing if self.learner and tenants.learners else 0
+
+    def _while_sampling(self, tenants: Tenants) -> float:
+        """All but the samplers' caches, while they exist. If the two sides take turns, the learner is idle then."""
+        if self.learner and tenants.learners and self.config.takes_turns:
+            return self._beside_learner(tenants) + self.learner.waiting
+        return self._beside_learner(tenants) + self._computing(tenants)
+
+    def _refusal(self, tenants: Tenants, gpu: float) -> str:
+        need = self.need(tenants)
+        advice = self._advice(tenants, need - USABLE * gpu)
+        if tenants.engines and sum(tenants) > 1:
+            regardless = "set rollout.cache_gb"
+        else:
+            regardless = f"set resources.gpu_memory_gb to {int(need / USABLE / GB) + 1}"
+        return (
+            f"{tenants} needs about {need / GB:.1f} GB, and the plan allows {USABLE * gpu / GB:.1f} GB, which is "
+            f"{USABLE:.0%} of a GPU of {gpu / GB:.1f} GB. To make room, "
+            f"{', or '.join(dict.fromkeys(advice))}. To try regardless, {regardless}"
+        )
+
+    def _advice(self, tenants: Tenants, excess: float) -> Iterator[str]:
+        """What could free so many bytes."""
+        train, is_shared = self.config.train, sum(tenants) > 1
+        if self.learner and tenants.learners:
+            if not train.offload_optimizer and self.learner.tensors.moments >= excess:
+                yield "set train.offload_optimizer: true"
+            if self.learner.computing - self.learner.waiting >= excess:
+                if not train.gradient_checkpointing:
+                    yield "set train.gradient_checkpointing: true"
+                if train.micro_batch_tokens == self.learner.tokens:
+                    yield "lower train.micro_batch_tokens"
+                else:
+                    yield "shorten the longest sequence"
+            if self.size.trains_all:
+                yield "use LoRA"
+            if not is_shared:
+                yield "raise train.ranks"
+        for section, engine, count in (
+            ("rollout", self.engine, tenants.engines),
+            ("teacher", self.teacher, tenants.teachers),
+        ):
+            if engine and count * engine.least_cache >= excess:
+                yield f"lower {section}.cache_gb" if engine.given_cache else "shorten the longest sequence"
+            if count and not is_shared:
+                yield f"raise {section}.tensor_parallel"
+        if is_shared:
+            yield "give each a GPU"
 
 
 def fitted(
     config: Config, learner: float, engine: float, teacher: float, gpu: float, max_length: int, teacher_length: int
 ) -> tuple[RolloutConfig, RolloutConfig | None]:
-    """The settings of the two kinds of engine, given the GPUs that each kind of actor has reserved."""
-    rollout, teaching, taken = config.rollout, config.teacher.rollout if config.teacher else None, 0.0
-    if teaching and 0 < teacher < 1:
-        plan = Plan.of_teacher(config, "cuda", teacher_length)
-        teaching = plan.shared(teaching.model_copy(update={"cache_gb": plan.full_cache / GB}), 0, teacher, gpu)
-        taken = taken_by_teachers(config, plan, teacher)
-    if 0 < engine < 1:
-        rollout = Plan.of(config, "cuda", max_length).shared(rollout, learner, engine, gpu, taken)
-    return rollout, teaching
+    """`Plan.fit`, given the GPUs that each kind of actor has reserved. One that has none is not planned for."""
+    if not (learner or engine or teacher):
+        return _as_given(config)
+    try:
+        plan = Plan.of(config, Shares(learner or None, engine or None, teacher or None), max_length, teacher_length)
+    except UnknownSizeError as error:
+        logging.getLogger(__name__).warning("memory is not planned, as %s", error)
+        return _as_given(config)
+    return plan.fit(gpu)
+
+
+def _as_given(config: Config) -> tuple[RolloutConfig, RolloutConfig | None]:
+    return config.rollout, config.teacher.rollout if config.teacher else None
+
+
+def _sizes_itself(engine: EngineNeeds, share: float | None, part: float) -> bool:
+    """On a GPU of its own, vLLM measures what is left of its part, which is better than an estimate."""
+    has_room = engine.is_upper_bound or engine.fixed + engine.least_cache <= part
+    return (share or 0) >= 1 and engine.settings.engine != "torch" and has_room

@@ -5,9 +5,8 @@ from itertools import chain
 import ray
 
 from common.config import Command, Config
-from common.errors import InputError
 from common.hardware import GB
-from verbatim.memory_plan import Plan, taken_by_teachers
+from verbatim.memory_plan import USABLE, Plan, Shares, UnknownSizeError
 from verbatim.placement import SIDES, amounts, bundles
 from verbatim.printer import Printer
 
@@ -24,54 +23,60 @@ def describe_resources(
 ) -> None:
     """Given a GPU's size on a machine that has none, it plans for such GPUs. It raises if they are too small."""
     total = ray.cluster_resources()
-    learners, rollouts, teachers = sides = bundles(config, command, total.get("CPU", 0), total.get("GPU", bool(gpu)))
+    sides = bundles(config, command, total.get("CPU", 0), total.get("GPU", bool(gpu)))
     placed = (f"{len(side)} {name}, {amounts(side[0])} each" for name, side in zip(SIDES, sides, strict=True) if side)
     printer.say(f"placement  {'; '.join(placed)}")
-    printer.say(
-        f"  here      there are {amounts(total)}" + ", so it needs a larger cluster" * (not fits_here(config, command))
-    )
+    verdict = "" if fits_here(config, command) else ", so it needs a larger cluster"
+    printer.say(f"  here      there are {amounts(total)}{verdict}")
 
-    learner_share, engine_share = (side[0].get("GPU", 0) if side else 0 for side in (learners, rollouts))
-    plan = Plan.of(config, "cuda" if learner_share or engine_share else "cpu", max_length)
-    size, learner = plan.size, plan.learner
+    shares = Shares(*(side[0].get("GPU", 0) if side else None for side in sides))
+    try:
+        plan = Plan.of(config, shares, max_length, teacher_length)
+    except UnknownSizeError as error:
+        printer.warn(f"memory is not planned, as {error}")
+        return
+    _describe_needs(printer, plan)
+    if gpu:
+        _describe_fit(printer, plan, gpu)
+    elif plan.gpus():
+        printer.say("  GPU       of unknown size; to plan for one, set resources.gpu_memory_gb")
+
+
+def _describe_needs(printer: Printer, plan: Plan) -> None:
+    size = plan.size
     printer.say(
         f"memory     estimated for {size.weights / 1e6:,.1f}M weights, of which {size.trained / 1e6:,.1f}M train"
     )
-    printer.say(
-        f"  learner   {_gb(plan.learner_total)} a rank: {_gb(learner.state)} weights and optimiser, "
-        f"{_gb(learner.activations)} for {max(config.train.micro_batch_tokens, max_length):,} tokens at once, "
-        f"{_gb(plan.learner_total - learner.peak)} overhead"
-    )
-    needs = {"the learner": plan.learner_total} if learner_share else {}
-    taken = 0.0
-    if teachers:
-        share = teachers[0].get("GPU", 0)
-        teacher = Plan.of_teacher(config, "cuda" if share else "cpu", teacher_length)
-        printer.say(f"  teacher   {_gb(teacher.engine_total)} a device, for up to {teacher_length:,} of its tokens")
-        taken = taken_by_teachers(config, teacher, share)
-        if gpu and share and teacher.engine_total > gpu:
-            raise InputError(f"the teacher does not fit a GPU of {_gb(gpu)}; raise teacher.tensor_parallel")
-    if rollouts:
-        sequence, engine = plan.token * max_length, plan.engine + plan.overhead
+    if learner := plan.learner:
+        tensors, is_offloaded = learner.tensors, plan.config.train.offload_optimizer and plan.shares.learner
         printer.say(
-            f"  engine    {_gb(engine)} a device, and a cache of {_gb(sequence)} for each {max_length:,} tokens"
+            f"  learner   {_gb(learner.computing)} a rank: {_gb(tensors.state)} weights and "
+            f"{'gradients' if is_offloaded else 'optimiser'}, "
+            f"{_gb(tensors.activations)} for {learner.tokens:,} tokens at once, "
+            f"{_gb(learner.computing - tensors.peak)} overhead"
         )
-        cache = (config.rollout.cache_gb or 0) * GB
-        if gpu and 0 < engine_share < 1:
-            cache = (plan.shared(config.rollout, learner_share, engine_share, gpu, taken).cache_gb or 0) * GB
-            enough = ", which is all that a step needs" * (cache >= plan.full_cache)
-            printer.say(f"  cache     {_gb(cache)}, or {cache // plan.token:,.0f} tokens{enough}")
-        if engine_share:
-            needs["an engine"] = engine + (cache or sequence)
-        if 0 < engine_share < 1 and learner_share + engine_share <= 1:
-            needs = {" with ".join([*needs, *["the teacher"] * bool(taken)]): sum(needs.values()) + taken}
-    if needs and not gpu:
-        printer.say("  GPU       of unknown size; to plan for one, set resources.gpu_memory_gb")
-    for who, need in needs.items():
-        if gpu and need > gpu * 1.001:
-            raise InputError(f"{who} needs about {_gb(need)}, and a GPU has {_gb(gpu)}. {plan.advice(who, gpu)}")
-        if gpu:
-            printer.say(f"  fits      {who} takes {_gb(need)} of {_gb(gpu)}")
+        if is_offloaded:
+            printer.say(f"  offload   {_gb(tensors.moments)} a rank, in its node's memory")
+    if teacher := plan.teacher:
+        total = teacher.fixed + plan.teacher_cache
+        printer.say(f"  teacher   {_gb(total)} a device, for up to {teacher.max_length:,} of its tokens")
+    if engine := plan.engine:
+        sequence = f"{_gb(engine.token * engine.max_length)} for each {engine.max_length:,} tokens"
+        printer.say(f"  engine    {_gb(engine.fixed)} a device, and a cache of {sequence}")
+
+
+def _describe_fit(printer: Printer, plan: Plan, gpu: float) -> None:
+    plan.fit(gpu)  # the verdict that a run would get
+    cache = plan.cache(gpu)
+    if plan.engine and cache:
+        enough = ", which is all that a step needs" if cache >= plan.engine.full_cache else ""
+        printer.say(f"  cache     {_gb(cache)}, or {cache // plan.engine.token:,.0f} tokens{enough}")
+    for tenants in plan.gpus():
+        takes = f"{tenants} takes {_gb(plan.need(tenants, cache))} of {_gb(gpu)}"
+        if plan.need(tenants) <= USABLE * gpu:
+            printer.say(f"  fits      {takes}")
+        else:
+            printer.warn(f"{takes}, which may not fit. It will be tried, as {plan.why_tried_regardless(tenants)}")
 
 
 def _gb(size: float) -> str:
