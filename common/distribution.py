@@ -52,11 +52,18 @@ class Distribution:
         if self.softcap:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         logprobs = self.normalise(logits)
-        chosen = logprobs.gather(1, targets[:, None])[:, 0]
+        chosen = _picked(logprobs, targets)
         plain = []
         if self.ranked is not None:
             at_one = logprobs if self.temperature == 1 else logits[..., : self.id_count].log_softmax(-1)
             highest = at_one.topk(min(self.ranked, self.id_count)).values
-            plain.append(torch.cat([at_one.gather(1, targets[:, None]), highest], 1))
+            plain.append(torch.cat([_picked(at_one, targets)[:, None], highest], 1))
         with torch.no_grad():  # last, so that a recomputation for the backward pass stops short of it
             return chosen, -logprobs.exp().mul_(logprobs).sum(-1), *plain
+
+
+def _picked(logprobs: Tensor, targets: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return logprobs.gather(1, targets[:, None])[:, 0]
+    # A sum joins the softmax's kernel. For a gather, all logprobs and their gradient would be written out in fp32.
+    return logprobs.where(torch.arange(logprobs.shape[1], device=targets.device) == targets[:, None], 0).sum(1)
