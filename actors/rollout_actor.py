@@ -13,7 +13,7 @@ import ray
 
 from actors import serving
 from actors.delivery import push
-from actors.engines import EngineSettings, create_engine
+from actors.engines import EngineSettings, can_use_vllm, create_engine
 from actors.reward_pool import RewardPool
 from actors.tasks import GroupReport, GroupTask
 from actors.teacher_actor import Faculty
@@ -43,6 +43,9 @@ class RolloutActor:
     async def gpu_bytes(self) -> int:
         return self._hardware.gpu_bytes()
 
+    async def has_vllm(self) -> bool:
+        return can_use_vllm(self._hardware)
+
     async def load_code(self, rewards: Mapping[str, UserCode], toolkit: Toolkit, columns: Sequence[str]) -> None:
         # Copying an environment takes time, so it is done only if a reward may read it.
         may_read = any("environments" in code.text() for code in rewards.values() if code.files) or any(
@@ -63,6 +66,7 @@ class RolloutActor:
         max_length: int,
         rollout: RolloutConfig,
         faculty: Faculty | None = None,
+        lends_cache: bool = False,
     ) -> str:
         """`rollout` has the cache's size, if that had to be planned. Returns the engine's name."""
         from actors.dialogue import Dialogue  # here, so that the run loop loads no transformers
@@ -78,7 +82,7 @@ class RolloutActor:
             source.base, rollout, self._hardware, frozen.id_count, tokenizer.stop_ids, max_length, frozen.rows_needed
         )
         if learner:
-            self._engine = create_engine(settings)
+            self._engine = create_engine(replace(settings, lends_cache=lends_cache))
         else:
             self._engine = await serving.serve_as_it_is(source, settings, frozen, self._scratch)
         self._watch = asyncio.create_task(serving.end_with(self._engine))
@@ -115,12 +119,14 @@ class RolloutActor:
         return [report for _, report in await asyncio.gather(*map(self._player.play, tasks))]
 
     @ray.method(num_returns=2)
-    async def probe(self, task: GroupTask) -> tuple[bool, pa.Table]:
-        """The first value tells the run loop that it worked, without the tokens."""
-
-        prompt, samples = await self._player.sample(task)
-        episodes = tuple(Episode((sample.as_row(prompt),)) for sample in samples)
-        return True, to_table(Group(task.id, task.row.id, episodes), self._tokenizer.frozen.fingerprint)
+    async def probe(self, tasks: Sequence[GroupTask]) -> tuple[int, list[pa.Table]]:
+        """The first value tells the run loop how many tokens were sampled, without the tokens."""
+        tokens, tables = 0, []
+        for task, (prompt, samples) in zip(tasks, await asyncio.gather(*map(self._player.sample, tasks)), strict=True):
+            episodes = tuple(Episode((sample.as_row(prompt),)) for sample in samples)
+            tables.append(to_table(Group(task.id, task.row.id, episodes), self._tokenizer.frozen.fingerprint))
+            tokens += sum(episode.sampled_tokens for episode in episodes)
+        return tokens, tables
 
     async def receive(self, bucket: Bucket) -> None:
         """Sampling goes on while the weights gather in a folder on this node, until the engine loads it."""
@@ -133,6 +139,15 @@ class RolloutActor:
             self._arriving = None
             if unused:
                 await asyncio.to_thread(shutil.rmtree, unused)
+
+    async def release_cache(self) -> None:
+        await self._engine.release_cache()
+
+    async def restore_cache(self) -> None:
+        await self._engine.restore_cache()
+
+    async def forget_weights(self) -> None:
+        await self._engine.forget_weights()
 
     async def pause(self) -> None:
         await self._engine.pause()

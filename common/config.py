@@ -218,12 +218,13 @@ class RolloutConfig(Section):
     max_sequences: PositiveInt = 128
     """Samples that an engine decodes at once."""
     cache_gb: Positive | None = None
-    """An engine's cache of keys and values, on each of its devices. If not set: [planned](scaling.md#one-gpu) on a
+    """An engine's cache of keys and values, on each of its devices. If not set: [planned](memory.md) on a
     shared GPU, else the engine's own choice."""
     tensor_parallel: PositiveInt = 1
     """[GPUs for each vLLM engine](scaling.md#an-engine-on-several-gpus)."""
-    weight_transfer: Literal["object_store", "nccl"] = "object_store"
-    """[How weights travel](scaling.md#how-weights-travel). `nccl` has never run."""
+    weight_transfer: Literal["auto", "object_store", "nccl"] = "auto"
+    """[How weights travel](scaling.md#how-weights-travel). `auto` takes NCCL where it applies, and falls back to the
+    object store if that fails. NCCL itself has never run."""
     vllm: dict[str, Any] = {}
     """More engine arguments, such as `{enforce_eager: true}`."""
 
@@ -335,7 +336,7 @@ class TrainConfig(Section):
     """Keeps AdamW's two moments in the node's memory between steps, which [frees 8 bytes of the GPU for each weight
     that trains](memory.md#optimiser-offload)."""
     fused_kernels: bool = True
-    """[On a GPU](scaling.md#the-gpus-kernels)."""
+    """Uses [compiled kernels](gpu.md) for attention and the head on a GPU."""
     max_staleness: NonNegativeInt = 0
     """Steps that [rollouts may run ahead](scaling.md#rollouts-ahead-of-the-learner). 0 is synchronous."""
     max_refills: NonNegativeInt = 0
@@ -370,8 +371,8 @@ class EvalConfig(Section):
 
 class GuardConfig(Section):
     max_logprob_gap: Positive | None = None
-    """Stops the run above this mean absolute gap between sampler and learner. In bf16, under 32 tokens are allowed the
-    total gap of 32. If not set: 1e-3 in fp32, 0.05 in bf16."""
+    """Stops the run above this mean absolute gap between sampler and learner. In bf16 it must be confirmed on 1,000
+    tokens or more. If not set: 1e-3 in fp32, 0.1 in bf16."""
     probe_every: PositiveInt = 10
     """Steps between checks of each engine by itself."""
     dead_signal: Literal["stop", "warn"] = "stop"
@@ -395,7 +396,7 @@ class ResourcesConfig(Section):
     teacher: Request = Request()
     """The same for each of the teacher's actors."""
     gpu_memory_gb: Positive | None = None
-    """The GPU to [plan for](scaling.md#one-gpu), in 10⁹ bytes. If not set: the smallest GPU's that the run has."""
+    """The GPU to [plan for](memory.md), in 10⁹ bytes. If not set: the smallest GPU's that the run has."""
     timeout_s: Positive = 300
     """How long to wait for a cluster to have room; at most 10 on the run's own Ray, which cannot grow."""
 

@@ -25,12 +25,20 @@ class GapError(RunError):
     """The sampler and the learner give the same tokens different probabilities."""
 
 
+class SuspectGapError(GapError):
+    """A gap above the limit on so few tokens that it may be rounding. A run does not stop for this alone."""
+
+
 class LostError(RunError):
     """A process died. A new one may do better."""
 
 
 class PeerLostError(LostError):
     """Raised by an actor that could not reach the learner or the teacher, so that the blame does not fall on itself."""
+
+
+class TransferError(LostError):
+    """A transfer by NCCL left the learner of no more use. The run goes on without NCCL."""
 
 
 class DamagedError(InputError):

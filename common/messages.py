@@ -7,6 +7,8 @@ import numpy as np
 
 # Below this, a tag is more often missed than written where it belongs.
 LOW_TAG_PROBABILITY = 0.5
+# In bf16, a logprob gap stops a run only if it was measured on this many tokens.
+CONCLUSIVE_TOKENS = 1000
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Bucket:
 class StepResult:
     metrics: dict[str, float | None]
     skipped: str | None = None  # why the weights were left as they were
+    suspicion: str | None = None  # the gap for which the gradient is held back, until the engines have been probed
 
 
 @dataclass

@@ -6,14 +6,16 @@ Every rank gets every call. Groups come to the first alone, and its answer is th
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 import ray
+from ray.exceptions import GetTimeoutError, RayActorError
 
 from common.config import Config
-from common.errors import InputError
+from common.errors import InputError, LostError, RunError, SuspectGapError
 from common.files import atomically
 from common.frozen import FrozenTokenizer
 from common.hardware import GB, Hardware
@@ -32,6 +34,7 @@ class LearnerActor:
         self._buckets: Iterator[tuple[list, bool]] | None = None
         self._meeting: Any = None
         self._nccl: Any = None
+        self._table: Any = None  # the groups of the step under way, for the archive
 
     def gpu_bytes(self) -> int:
         return self._hardware.gpu_bytes()
@@ -84,19 +87,35 @@ class LearnerActor:
         self._inbox.put(table)
 
     def train_step(self) -> StepResult:
+        """After a result with a suspicion, `settle_step` must follow."""
         started = time.perf_counter()
-        groups, table = ([], None) if self._rank else self._inbox.take()
-        result = self._trainer.step(groups)
+        groups, self._table = ([], None) if self._rank else self._inbox.take()
+        return self._finish(self._trainer.step(groups), started)
+
+    def settle_step(self, held: StepResult) -> StepResult:
+        started = time.perf_counter() - (held.metrics["time/learner"] or 0)
+        return self._finish(self._trainer.settle(held), started)
+
+    def _finish(self, result: StepResult, started: float) -> StepResult:
         self._hardware.release_memory()
         peak = max(self._trainer.ranks.gather(self._hardware.peak_bytes()))
-        if not self._rank:
+        if not (self._rank or result.suspicion):
             with atomically(archive_path(self._config.run.dir, self._trainer.version)) as partial:
-                pq.write_table(table, partial, compression="zstd")
+                pq.write_table(self._table, partial, compression="zstd")
+            self._table = None
         own = {"time/learner": time.perf_counter() - started, "memory/learner_peak_gb": peak / GB}
         return replace(result, metrics=result.metrics | own)
 
-    def probe(self, sampler: str, *tables: Any) -> dict[str, float | None]:
-        return self._trainer.probe([from_table(table, self._tokenizer) for table in tables], sampler)
+    def probe(self, sampler: str, *rounds: Sequence[Any]) -> dict[str, float | None] | None:
+        """None if the gap is above the limit, but on too few tokens to say."""
+        groups = [from_table(table, self._tokenizer) for tables in rounds for table in tables]
+        try:
+            return self._trainer.probe(groups, sampler)
+        except SuspectGapError:
+            return None
+
+    def release_memory(self) -> None:
+        self._hardware.release_memory()
 
     def measure(self, tables: Sequence[Any] = ()) -> Likelihood:
         return self._trainer.measure([from_table(table, self._tokenizer) for table in tables])
@@ -117,18 +136,30 @@ class LearnerActor:
         for _ in self._trainer.export():
             pass
 
-    def send_by_nccl(self, rollouts: Sequence[Any]) -> int:
+    def has_vllm(self) -> bool:
+        return bool(find_spec("vllm"))
+
+    def send_by_nccl(self, rollouts: Sequence[Any], patience_s: float) -> int:
         """Returns the version that was sent."""
-        from learner.nccl_transfer import connect
 
         def call(method: str, arguments: list[tuple[Any, ...]]) -> None:
-            ray.get([actor.transfer.remote(method, *own) for actor, own in zip(rollouts, arguments, strict=True)])
+            calls = [actor.transfer.remote(method, *own) for actor, own in zip(rollouts, arguments, strict=True)]
+            try:
+                ray.get(calls, timeout=patience_s)
+            except GetTimeoutError:
+                raise RunError(f"the engines did not answer `{method}` within {patience_s:g} s") from None
+            except (RayActorError, LostError):
+                raise LostError("a rollout actor or its engine was lost") from None
 
         trainer, host, workers = self._trainer, ray.util.get_node_ip_address(), self._config.rollout.tensor_parallel
         if not self._nccl:
-            self._nccl = connect(trainer.policy.model, trainer.dtype, self._rank, host, call, len(rollouts), workers)
-        self._nccl.send_weights()
+            from learner.nccl_transfer import Sender
+
+            self._nccl = Sender(trainer.policy.model, trainer.dtype, self._rank, host, call, len(rollouts), workers)
+        self._nccl.send()
         return trainer.version
 
     def save(self) -> None:
+        """It copies tensors to the host as they are, a file at a time, so the engines may keep their caches."""
         self._trainer.save(checkpoint_path(self._config.run.dir, self._trainer.version))
+        self._hardware.release_memory()

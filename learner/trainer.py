@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from common.config import Config
+from common.errors import SuspectGapError
 from common.frozen import FrozenTokenizer
 from common.lora import use_lean_lora
 from common.messages import Likelihood, StepResult
@@ -73,15 +76,22 @@ class Trainer:
             self.optimizer.load_state(sorted(resume.glob(f"*{OPTIMIZER_SUFFIX}")))
 
     def step(self, groups: Sequence[Group]) -> StepResult:
+        """A result with a suspicion is not applied yet: `settle` ends that step."""
         started = time.perf_counter()
         result = self._imitate(groups) if self._supervised else self._reinforce(groups)
-        computed = time.perf_counter()
+        result = replace(result, metrics=result.metrics | {"time/forward_backward": time.perf_counter() - started})
+        return result if result.suspicion else self.settle(result)
+
+    def settle(self, result: StepResult) -> StepResult:
+        """Applies the step's gradient, or drops it if the result says that the step is skipped."""
+        started = time.perf_counter()
         self.version += 1
+        if result.skipped:
+            self.policy.zero_grad(set_to_none=False)
         applied = {} if result.skipped else self.optimizer.step(self.version)
         if self.policy.device.type == "cuda":
             torch.cuda.synchronize()
-        times = {"time/forward_backward": computed - started, "time/optimizer": time.perf_counter() - computed}
-        return StepResult(result.metrics | applied | times, result.skipped)
+        return StepResult(result.metrics | applied | {"time/optimizer": time.perf_counter() - started}, result.skipped)
 
     def _imitate(self, groups: Sequence[Group]) -> StepResult:
         found = likelihood(self.policy, groups, self.tokenizer.tags, self.config.train.micro_batch_tokens)
@@ -92,24 +102,35 @@ class Trainer:
         lags = reinforce.lags(groups, self.version, self.config.train.max_staleness)
         totals, skipped = self.ranks.gather(reinforce.totals_of(groups, self.config))[0]
         staleness = {"staleness/mean": float(lags.mean()), "staleness/max": int(lags.max())} if len(lags) else {}
-        return StepResult(self.backward([] if skipped else groups, totals) | staleness, skipped)
+        metrics, gaps = self._accumulate([] if skipped else groups, totals)
+        try:
+            guard.judge(gaps, self.gap_limit, f"step {self.version + 1}")
+        except SuspectGapError as error:
+            return StepResult(metrics | staleness, suspicion=str(error))
+        return StepResult(metrics | staleness, skipped)
 
     def backward(self, groups: Sequence[Group], totals: Totals) -> dict[str, float | None]:
-        """Accumulates the step's gradient, and judges the logprob gap before anything is applied."""
+        """Accumulates the gradient, and applies nothing."""
+        metrics, gaps = self._accumulate(groups, totals)
+        guard.judge(gaps, self.gap_limit, f"step {self.version + 1}")
+        return metrics
+
+    def _accumulate(self, groups: Sequence[Group], totals: Totals) -> tuple[dict[str, float | None], list[np.ndarray]]:
+        """The metrics, and the logprob gaps of all ranks."""
         train = self.config.train
         batches = self.policy.micro_batches(reinforce.examples_of(groups, train), train.micro_batch_tokens)
         parts = self.ranks.gather(
             reinforce.accumulate(self.policy, batches, totals, self.config, self.version, self._reference)
         )
-        gap = guard.judge([gaps for part in parts for gaps in part.gaps], self.gap_limit, f"step {self.version + 1}")
+        gaps = [gaps for part in parts for gaps in part.gaps]
         tokens = sum(part.tokens for part in parts)
         return {
             "loss": sum(part.loss for part in parts),
             "trained_tokens": tokens,
             **{name: sum(part.sums[name] for part in parts) / tokens for name in parts[0].sums},
-            **{f"sampling/sampling_logp_difference/{name}": value for name, value in gap.items()},
+            **{f"sampling/sampling_logp_difference/{name}": value for name, value in guard.measure(gaps).items()},
             "sampling/logp_difference_limit": self.gap_limit.mean,
-        }
+        }, gaps
 
     @torch.no_grad()
     def probe(self, groups: Sequence[Group], sampler: str) -> dict[str, float | None]:

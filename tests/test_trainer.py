@@ -12,7 +12,7 @@ from common.config import ModelConfig, TrainConfig
 from common.errors import FingerprintError, GapError, InputError, RunError
 from common.freezing import freeze
 from common.trajectory import Episode
-from learner import checkpoints, export, guard
+from learner import checkpoints, export
 from learner.losses import LOSSES, Totals
 from learner.optimizer import learning_rate
 from learner.trainer import Trainer
@@ -119,14 +119,6 @@ def test_a_gap_stops_the_step_before_it_is_applied(make_trainer):
     with pytest.raises(GapError, match=r"above the limit of 0\.001"):
         trainer.step([honest_group(other, COMPLETIONS, [0, 1, 0.5])])
     assert torch.equal(weights(trainer), before)
-
-
-def test_in_bf16_one_rounding_among_few_tokens_is_no_fault():
-    limit = guard.limit_for("bfloat16", None)
-    assert guard.judge([np.array([0.125, 0])], limit, "step 1") == {"mean": 0.0625, "max": 0.125}
-    for gaps in (np.full(64, 0.0625), np.array([2.0, 0]), np.array([np.nan])):
-        with pytest.raises(GapError):
-            guard.judge([gaps], limit, "step 1")
 
 
 def test_tokens_from_older_weights_are_refused(make_trainer):

@@ -12,27 +12,39 @@ import ray
 from actors.rollout_actor import RolloutActor
 from actors.tasks import GroupReport, GroupTask
 from common.config import Config
-from common.errors import LostError, PeerLostError
+from common.errors import GapError, LostError, PeerLostError, RunError, TransferError
 from verbatim import stopping
+from verbatim.cache_loan import CacheLoan
 from verbatim.dispatch import Dispatcher, TaskFor
 from verbatim.placement import Slot
+from verbatim.probing import Gap, Probe, Prober
 from verbatim.restarts import Restarts
 from verbatim.waiting import Actors, Calls, Deadline, each, explained, spawn
+from verbatim.weight_route import nccl_patience
 
 UPDATING = "a weight update"
+RECOVERY_S = 60  # for the ranks to come out of a failed transfer
 
 
 class Fleet:
-    def __init__(self, config: Config, slots: Sequence[Slot], ranks: Actors, restarts: Restarts) -> None:
+    def __init__(
+        self, config: Config, slots: Sequence[Slot], ranks: Actors, restarts: Restarts, lends_cache: bool
+    ) -> None:
         self._config, self._ranks, self._restarts, self._token = config, ranks, restarts, uuid.uuid4().hex
         self._slots = {f"rollout actor {index}": slot for index, slot in enumerate(slots)}
         self.actors = {name: self._spawn(name) for name in self._slots}  # a lost one is absent
         self._serving = dict(self.actors)
         self._starting: dict[str, Any] = {}
-        self._lost: dict[str, LostError] = {}
+        self._lost: dict[str, LostError | None] = {}  # None for one that was ended on purpose
+        self._has_lost = False  # since the last update
         self._is_sending = False
         self._dispatcher = Dispatcher(config, self._serving)
-        self._probe_task: GroupTask | None = None
+        self.loan = CacheLoan(lends_cache, ranks, self.actors, self.wait)
+        self._prober = Prober(ranks, self.actors, self.loan, self.wait)
+        self._probe: Probe | None = None
+        self.uses_nccl = False
+        self.has_left_nccl = False
+        self._is_nccl_proven = False
         # Starts a replacement. Until there is one, a loss is the whole team's.
         self.restart: Callable[[Any], Any] | None = None
 
@@ -70,29 +82,45 @@ class Fleet:
         return [reports[index] for index in range(len(tasks))]
 
     def update(self) -> None:
-        if self._config.rollout.weight_transfer == "nccl":
+        self._has_lost = False
+        if self.uses_nccl:
             self.wait(UPDATING, each(self.actors, "pause"))
-            version, *_ = self.wait(UPDATING, each(self._ranks, "send_by_nccl", list(self.actors.values()))).values()
-            self.wait(UPDATING, each(self.actors, "resume", version))
+        if self.uses_nccl:  # unless that found an actor lost
+            self._send_by_nccl()
         else:
             self._send_weights(list(self._serving))
 
-    def probe(self, task: GroupTask) -> list[dict[str, float]]:
+    def probe(self, probe: Probe) -> list[Gap]:
         """Of those that serve. Any others are probed when they join."""
-        self._probe_task = task
-        return self._probe(list(self._serving))
+        self._probe = probe
+        is_on_trial, self._is_nccl_proven = self._can_leave_nccl and not self._is_nccl_proven, True
+        try:
+            return list(self._prober.briefly(list(self._serving), probe).values())
+        except GapError as error:
+            if not is_on_trial:
+                raise
+            self._leave_nccl(f"the engines failed their probe after the first transfer by NCCL: {error}")
+            self._replace_all()  # if NCCL was not to blame, their successors fail it too
+            return []
+
+    def vouch(self, probe: Probe) -> bool:
+        """Probes each engine conclusively. Returns whether all that have sampled with these weights were there."""
+        self._prober.conclusively(list(self._serving), probe)
+        return not self._has_lost
 
     def abandon(self) -> bool:
         """Listens for no more groups. Returns whether the ranks are in step, and so could still save."""
         self._dispatcher = Dispatcher(self._config, self._serving)
         return not self._is_sending
 
-    def wait(self, doing: str, calls: Calls, watched: Calls | None = None) -> dict[str, Any]:
+    def wait(
+        self, doing: str, calls: Calls, watched: Calls | None = None, timeout_s: float | None = None
+    ) -> dict[str, Any]:
         """The results in the order of the calls, less those of rollout actors that were lost. Groups go on meanwhile.
 
         Any other failure ends the wait, also that of a `watched` call, which is not waited for.
         """
-        deadline = Deadline(doing, self._config.run.timeout_s)
+        deadline = Deadline(doing, timeout_s or self._config.run.timeout_s)
         pending, results = {**calls, **(watched or {})}, {}
         while missing := [name for name in calls if name in pending]:
             ready = deadline.first_of([*pending.values(), *self._dispatcher.streams], " and ".join(missing))
@@ -117,44 +145,94 @@ class Fleet:
     def _lose(self, name: str, error: LostError) -> None:
         if name not in self._slots or not self.restart or isinstance(error, PeerLostError):
             raise error
+        if self.uses_nccl:  # whose group cannot take a new member
+            self._leave_nccl(f"{name} was lost, and NCCL's group cannot take its replacement")
+        self._remove(name, error)
+
+    def _remove(self, name: str, error: LostError | None) -> None:
         if actor := self.actors.pop(name, None):  # several of its calls may fail
             ray.kill(actor)
             self._serving.pop(name, None)
             self._starting.pop(name, None)
-            self._lost[name] = error
+            self._lost[name], self._has_lost = error, True
             self._dispatcher.take_back(name)
 
     def _mend(self) -> bool:
-        """Returns once an actor serves, with whether it had to wait. The learner must be between two steps."""
+        """Returns once an actor can sample, with whether it had to wait. The learner must be between two steps."""
         has_waited = False
         while True:
+            self.loan.to_engines()  # a replacement too needs the room for its cache
             for name in sorted(self._lost):
-                assert self.restart
-                plan = "It is being replaced, and its groups are sampled again"
-                self._restarts.allow("rollout", name, self._lost.pop(name), plan)
-                self.actors[name] = self._spawn(name)
-                self._starting[name] = self.restart(self.actors[name])
-            # On a shared GPU, vLLM cannot start while the learner's memory changes.
-            if self._starting and (
-                not self._serving or any(self._slots[n].hardware.shares_gpu for n in self._starting)
-            ):
+                has_waited |= self._replace(name)
+            if self._starting and not self._serving:
                 has_waited = True
-                deadline = Deadline("replacing a lost actor", self._config.run.timeout_s)
-                deadline.first_of(list(self._starting.values()), " or ".join(self._starting))
+                self._until_one_starts(self._starting)
             done = [name for name, call in self._starting.items() if ray.wait([call], timeout=0)[0]]
             if done := list(self.wait("starting again", {name: self._starting.pop(name) for name in done})):
                 if self._ranks:
+                    assert self._probe
                     self._send_weights(done)
-                    self._probe(done)
+                    self._prober.briefly(done, self._probe)
+                    self.loan.to_engines()
                 self._serving |= self._living(done)
                 self._dispatcher.send()
             if self._serving:
                 return has_waited
 
+    def _replace(self, name: str) -> bool:
+        """Returns whether it had to wait."""
+        assert self.restart
+        if error := self._lost.pop(name):
+            self._restarts.allow("rollout", name, error, "It is being replaced, and its groups are sampled again")
+        self.actors[name] = self._spawn(name)
+        self._starting[name] = self.restart(self.actors[name])
+        # On a shared GPU, vLLM cannot start while the others' memory changes.
+        if must_wait := self._slots[name].hardware.shares_gpu or self.loan.is_used:
+            self._until_one_starts({name: self._starting[name]})
+        return must_wait
+
+    def _until_one_starts(self, calls: Calls) -> None:
+        deadline = Deadline("replacing a lost actor", self._config.run.timeout_s)
+        deadline.first_of(list(calls.values()), " or ".join(calls))
+
+    @property
+    def _can_leave_nccl(self) -> bool:
+        return self.uses_nccl and self._config.rollout.weight_transfer == "auto"
+
+    def _send_by_nccl(self) -> None:
+        patience, can_leave, engines = nccl_patience(self._config), self._can_leave_nccl, list(self.actors.values())
+        timeout = min(2 * patience, self._config.run.timeout_s)
+        try:
+            if not self._is_nccl_proven:  # or a transfer that does nothing would pass the first probe
+                self.wait(UPDATING, each(self.actors, "forget_weights"))
+            sending = each(self._ranks, "send_by_nccl", engines, patience)
+            version, *_ = self.wait(UPDATING, sending, timeout_s=timeout).values()
+            self.wait(UPDATING, each(self.actors, "resume", version))
+        except RunError as error:
+            if not can_leave:
+                raise
+            self._leave_nccl(str(error))
+            self._replace_all()  # they may have half of the weights, or be waiting for the rest
+            try:
+                self.wait(UPDATING, each(self._ranks, "__ray_ready__"), timeout_s=min(RECOVERY_S, timeout))
+            except RunError:
+                raise TransferError("the learner did not come out of the transfer by NCCL") from None
+
+    def _leave_nccl(self, cause: str) -> None:
+        if self.uses_nccl:
+            self.uses_nccl, self.has_left_nccl = False, True
+            self._restarts.announce(cause, "From now on the weights go through the object store, which is slower")
+
+    def _replace_all(self) -> None:
+        self._serving.clear()  # first, so that none is handed the groups of another
+        for name in list(self.actors):
+            self._remove(name, None)
+
     @stopping.deferred()
     def _send_weights(self, names: Sequence[str]) -> None:
         """At most two buckets exist at once: one is made while the one before is received."""
         (first, learner), *others = self._ranks.items()
+        self.loan.to_learner()
         self._is_sending = bool(others)
         lending = each(dict(others), "lend_shards")
         receiving: dict[str, Any] = {}
@@ -165,12 +243,6 @@ class Fleet:
             receiving = each(self._living(names), "receive", bucket)
         self.wait(UPDATING, receiving | lending)
         self._is_sending = False
-
-    def _probe(self, names: Sequence[str]) -> list[dict[str, float]]:
-        calls = each(self._living(names), "probe", self._probe_task)
-        sampled = self.wait("a probe", {name: done for name, (done, _) in calls.items()})
-        scored = (self.wait(f"the probe of {n}", each(self._ranks, "probe", n, first=[calls[n][1]])) for n in sampled)
-        return [next(iter(by_rank.values())) for by_rank in scored]
 
     def _living(self, names: Sequence[str]) -> Actors:
         return {name: self.actors[name] for name in names if name in self.actors}

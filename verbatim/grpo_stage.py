@@ -46,6 +46,9 @@ class Grpo:
     def train(self, step: int, tokens_before: int) -> Metrics:
         started, reports, collected = self._started, self._reports, time.perf_counter()
         result = self.team.train_step(step)
+        if suspicion := result.suspicion:
+            self.display.warn(f"{suspicion}. That is too few to tell, so the engines are probed before it is applied")
+            result = self.team.settle_step(step, result, self.prompts.for_probe(step - 1))
         trained = time.perf_counter()
         self.team.fleet.update()
         ended = time.perf_counter()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from common.config import Command, Config
-from common.errors import DamagedError, LostError
+from common.errors import DamagedError, LostError, TransferError
 from common.source import Source
 from verbatim import cluster, startup, stopping, trackers
 from verbatim.display import Display
@@ -47,16 +47,22 @@ def launch(config: Config, config_folder: Path, command: Command) -> RunFolder:
         display.doing("reserving resources")
         slots = stack.enter_context(reserved(config, command, not is_our_own))
         while True:
-            began_after = folder.step
+            began_after, team = folder.step, Team(config, slots, restarts)
             try:
-                with closing(Team(config, slots, restarts)) as team:
+                with closing(team):
                     _Attempt(config, command, source, inputs, folder, display, exporter).run(team)
                 display.say(f"weights: {folder.last_checkpoint}")
                 return folder
             except LostError as error:
                 if folder.rewind() > began_after:
                     restarts.forgive([WHOLE_RUN])
-                restarts.allow("run", WHOLE_RUN, error, f"All actors start again, after step {folder.step}")
+                plan = f"All actors start again, after step {folder.step}"
+                if isinstance(error, TransferError):  # which happens at most once
+                    restarts.announce(str(error), plan)
+                else:
+                    restarts.allow("run", WHOLE_RUN, error, plan)
+                if team.fleet.has_left_nccl:
+                    config = config.changed(rollout={"weight_transfer": "object_store"})
                 slots.wait_until_placed()
             except DamagedError as error:
                 if not (place := folder.set_aside(error.folder)):
@@ -111,6 +117,7 @@ class _Attempt:
         say(f"learner   {place}, {config.model.compute_dtype(device)}, {len(prepared.train)} rows")
         if engines:
             say(f"rollouts  {config.rollout.actors} x {engines['rollout']} on {team.slots.rollouts[0].hardware.device}")
+            say(f"updates   {'by NCCL' if team.fleet.uses_nccl else 'through the object store'}")
         if teacher := config.teacher:
             place = f"{teacher.actors} x {engines['teacher']} on {team.slots.teachers[0].hardware.device}"
             say(f"teacher   {teacher.name}, tokenizer {team.frozen['teacher'].fingerprint[:16]}, {place}")

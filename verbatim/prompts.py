@@ -1,6 +1,6 @@
 """Which prompt, with which seeds, goes into each group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from actors.reward_worker import TrainerState
@@ -53,12 +53,19 @@ class Prompts:
             for slot, row in enumerate(self.held_out)
         ]
 
-    def for_probe(self, step: int) -> GroupTask:
+    def for_probe(self, step: int) -> Callable[[int], GroupTask]:
+        """A probe has as many groups as it needs, each with the next row."""
         rollout = self.config.rollout
-        seeds = self._seeds(PROBE_SAMPLES, "probe", step)
         tokens = min(PROBE_TOKENS, rollout.max_tokens)
-        row = self.train[step % len(self.train)]
-        return GroupTask(GroupId(step, 0), row, seeds, tokens, rollout.temperature, self._state(step))
+
+        def group(number: int) -> GroupTask:
+            row, seeds = (
+                self.train[(step + number) % len(self.train)],
+                self._seeds(PROBE_SAMPLES, "probe", step, number),
+            )
+            return GroupTask(GroupId(step, number), row, seeds, tokens, rollout.temperature, self._state(step))
+
+        return group
 
     def _seeds(self, count: int, *purpose: object) -> tuple[int, ...]:
         return tuple(derive_seed(self.config.run.seed, *purpose, sample) for sample in range(count))

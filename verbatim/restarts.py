@@ -24,7 +24,10 @@ class Restarts:
             ) from None
         self._in_a_row[who] += 1
         self.counts[component] += 1
-        self._printer.warn(f"{error}\n{plan}")
+        self.announce(str(error), plan)
+
+    def announce(self, cause: str, plan: str) -> None:
+        self._printer.warn(f"{cause}\n{plan}")
 
     def forgive(self, names: Iterable[str]) -> None:
         for name in names:

@@ -6,6 +6,7 @@ A lost rollout or tokenizer actor is replaced. Any other loss raises `LostError`
 import tempfile
 import uuid
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +25,13 @@ from common.groups import GroupId
 from common.hardware import GB
 from common.messages import Likelihood, StepResult
 from learner.actor import LearnerActor
+from verbatim.cache_loan import lends_cache
 from verbatim.fleet import Fleet
 from verbatim.placement import Slots
+from verbatim.probing import Probe
 from verbatim.restarts import Restarts
 from verbatim.waiting import Calls, each, spawn
+from verbatim.weight_route import sends_by_nccl
 
 CLOSE_TIMEOUT_S = 10
 ROWS_MEASURED_AT_ONCE = 256
@@ -49,7 +53,7 @@ class Team:
             f"teacher {index}": spawn(TeacherActor, slot.options, config, slot.hardware, uuid.uuid4().hex)
             for index, slot in enumerate(slots.teachers)
         }
-        self.fleet = Fleet(config, slots.rollouts, self._ranks, restarts)
+        self.fleet = Fleet(config, slots.rollouts, self._ranks, restarts, lends_cache(config, slots))
 
     def require_shared_folder(self) -> None:
         """Each rank leaves a mark in the run's folder, and this process must find it there."""
@@ -98,13 +102,18 @@ class Team:
         """Returns the learner's warnings, and the names of the engines of the rollouts and the teacher."""
         (rollout, teaching), address = self._fitted(max_length, teacher_length), None
         faculty = Faculty(list(self._teachers.values()), teacher_length) if self._teachers else None
+        self.fleet.uses_nccl = sends_by_nccl(self._config, self.slots, self._all_have_vllm)
         if len(self._ranks) > 1:
             [address] = self._wait("joining the ranks", {LEARNER: self._learner.open_meeting.remote()})
         calls = each(self._ranks, "start", self._tokenizer, address, max_length, step, not self.fleet.actors)
-        arguments = self._learner, max_length, rollout, faculty
+
+        def arguments(by_nccl: bool) -> tuple[Any, ...]:
+            settings = rollout.model_copy(update={"weight_transfer": "nccl" if by_nccl else "object_store"})
+            return self._learner, max_length, settings, faculty, self.fleet.loan.is_used
+
         engines: list[tuple[str, Any, tuple[Any, ...]]] = []
         engines += [(*entry, (teacher_length, teaching)) for entry in self._teachers.items()]
-        engines += [(*entry, arguments) for entry in self.fleet.actors.items()]
+        engines += [(*entry, arguments(self.fleet.uses_nccl)) for entry in self.fleet.actors.items()]
         results: dict[str, Any] = {}
         for name, actor, own in engines:
             # vLLM refuses to start while the free memory changes.
@@ -116,7 +125,7 @@ class Team:
 
         def restart(actor: Any) -> Any:
             self.keep_tokenizer()
-            return actor.start_over.remote(self._code, self._tokenizer, *arguments)
+            return actor.start_over.remote(self._code, self._tokenizer, *arguments(by_nccl=False))
 
         if rollout.weight_transfer != "nccl":  # whose group cannot take a new member
             self.fleet.restart = restart
@@ -128,11 +137,12 @@ class Team:
         self._restarts.forgive([TOKENIZER])
 
     def begin(self) -> None:
+        self.fleet.loan.to_learner()
         self._wait("storing the starting weights", each(self._ranks, "begin"))
 
     def bring_engines_up(self, step: int) -> None:
-        """They have loaded the base model alone."""
-        if step or self._config.model.lora or self.frozen["student"].tags:
+        """They have loaded the base model alone. NCCL is tried in any case, while no step can be lost by it."""
+        if step or self._config.model.lora or self.frozen["student"].tags or self.fleet.uses_nccl:
             self.fleet.update()
 
     def demonstrate(self, rows: Mapping[GroupId, PromptRow]) -> None:
@@ -140,7 +150,15 @@ class Team:
         self._restarts.forgive([TOKENIZER])
 
     def train_step(self, step: int) -> StepResult:
+        self.fleet.loan.to_learner()
         return self._wait(f"step {step}", each(self._ranks, "train_step"))[0]
+
+    def settle_step(self, step: int, held: StepResult, probe: Probe) -> StepResult:
+        """Ends a step that has a suspicion. Its gradient is applied only if the engines pass a conclusive probe."""
+        if not self.fleet.vouch(probe):
+            held = replace(held, skipped="its logprob gap was suspect, and an engine was lost before it was probed")
+        self.fleet.loan.to_learner()
+        return self._wait(f"step {step}", each(self._ranks, "settle_step", held))[0]
 
     def measure(self, rows: Sequence[PromptRow]) -> Likelihood:
         total = Likelihood()
@@ -163,6 +181,9 @@ class Team:
         # A rank that was still saving would write under the next team. These calls end when it does.
         if last := list(each(self._ranks, "__ray_ready__").values()):
             ray.wait(last, num_returns=len(last), timeout=CLOSE_TIMEOUT_S)
+
+    def _all_have_vllm(self) -> bool:
+        return all(self._wait("looking for vLLM", each(self._ranks | self.fleet.actors, "has_vllm")))
 
     def _ask_tokenizer(self, doing: str, method: str, *arguments: Any) -> Any:
         """A replacement serves the bytes that the first one froze."""

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ DEATH_NOTICE_S = 5
 
 Actors = dict[str, Any]  # by the name that messages call them
 Calls = Mapping[str, Any]  # object references, by who was called
+Wait = Callable[[str, Calls], dict[str, Any]]  # takes what is being done, for messages, and gives the results
 
 
 def spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> Any:

@@ -27,6 +27,7 @@ class EngineSettings:
     max_length: int  # of a prompt with its completion
     rows: int = 0  # the model is grown if it has fewer
     ranked: int | None = None  # for an engine that scores: how many of each position's highest logprobs it gives
+    lends_cache: bool = False  # whether `release_cache` will be called
 
     @property
     def section(self) -> str:
@@ -89,23 +90,35 @@ class Engine(Protocol):
         Open requests go on, from a cache that is computed anew with these weights.
         """
 
+    async def release_cache(self) -> None:
+        """Gives the cache's memory back to the device. Requests wait until `restore_cache`, also after a `load`."""
+
+    async def restore_cache(self) -> None: ...
+
     async def until_dead(self) -> None:
         """Returns if a process of the engine's dies."""
 
     def close(self) -> None: ...
 
 
+def can_use_vllm(hardware: Hardware) -> bool:
+    if not find_spec("vllm"):
+        return False
+    from actors.engines.vllm_engine import runs_on
+
+    return runs_on(hardware.device)
+
+
 def create_engine(settings: EngineSettings) -> Engine:
     choice, section = settings.rollout.engine, settings.section
+    if choice != "torch" and can_use_vllm(settings.hardware):
+        from actors.engines.vllm_engine import VllmEngine
+
+        return VllmEngine(settings)
     if choice == "vllm" and not find_spec("vllm"):
         raise InputError(f"{section}.engine: vLLM is not installed; install the `vllm` extra, or use torch")
-    if choice != "torch" and find_spec("vllm"):
-        from actors.engines.vllm_engine import VllmEngine, runs_on
-
-        if runs_on(settings.hardware.device):
-            return VllmEngine(settings)
-        if choice == "vllm":
-            raise InputError(f"{section}.engine: this build of vLLM cannot run on {settings.hardware.device}")
+    if choice == "vllm":
+        raise InputError(f"{section}.engine: this build of vLLM cannot run on {settings.hardware.device}")
     if settings.rollout.tensor_parallel > 1 or settings.rollout.weight_transfer == "nccl":
         key = "tensor_parallel" if settings.rollout.tensor_parallel > 1 else "weight_transfer"
         raise InputError(f"{section}.{key} needs vLLM, and this run has the torch engine")

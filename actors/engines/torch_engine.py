@@ -52,6 +52,8 @@ class TorchEngine:
         self._to_score: list[Context] = []
         self._decoder: Decoder | None = None
         self._model: Model = None
+        self._has_cache = asyncio.Event()
+        self._has_cache.set()
         # All of torch's work is on one thread. Each thread that computes gets an OpenMP team, and once there are
         # more teams than fit the cores, their members sleep between operations and are slow to wake.
         self._thread = ThreadPoolExecutor(1, "torch-engine")
@@ -75,6 +77,14 @@ class TorchEngine:
 
     async def load(self, folder: Path, version: int) -> None:
         await self._compute(self._load, folder, version)
+        await self._compute(self._settings.hardware.release_memory)
+
+    async def release_cache(self) -> None:
+        self._has_cache.clear()
+        await self._compute(self._drop_cache)
+
+    async def restore_cache(self) -> None:
+        self._has_cache.set()
 
     async def until_dead(self) -> None:
         await asyncio.Event().wait()  # it has no process of its own
@@ -148,6 +158,10 @@ class TorchEngine:
             pack_for_sampling(self._model)
         self._version = version
 
+    def _drop_cache(self) -> None:
+        self._decoder = None
+        self._settings.hardware.release_memory()
+
     async def _score_together(self) -> list[torch.Tensor]:
         """All that arrives together, or while the last pass runs, shares one."""
         await self._compute(lambda: None)
@@ -165,6 +179,7 @@ class TorchEngine:
             seen = 0
             while not self._live and seen != (seen := sum(map(len, self._waiting.values()))):
                 await asyncio.sleep(GATHER_S)
+            await self._has_cache.wait()
             joining = self._admit()
             rows = self._live + joining
             try:

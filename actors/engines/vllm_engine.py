@@ -42,6 +42,7 @@ class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
         self._adapter: LoRARequest | None = None
+        self._has_cache = True
         rows = read_model_config(settings.model).get_text_config().vocab_size
         self._grown = tempfile.TemporaryDirectory(prefix="verbatim-grown-")
         if rows < settings.rows:  # vLLM's loader cannot grow a model
@@ -86,15 +87,35 @@ class VllmEngine:
         await self.resume(version)
 
     async def pause(self) -> None:
-        await self._llm.pause_generation(mode="keep", clear_cache=True)  # the cache is the old weights'
+        with self._alive():
+            await self._llm.pause_generation(mode="keep", clear_cache=True)  # the cache is the old weights'
 
     async def resume(self, version: int) -> None:
-        await self._llm.update_weight_version(str(version))
-        await self._llm.resume_generation()
+        with self._alive():
+            await self._llm.update_weight_version(str(version))
+            if self._has_cache:  # vLLM itself would schedule requests onto memory that is not there
+                await self._llm.resume_generation()
+
+    async def release_cache(self) -> None:
+        await self.pause()
+        with self._alive():
+            self._has_cache = False
+            await self._llm.release_kv_cache_memory()
+
+    async def restore_cache(self) -> None:
+        with self._alive():
+            await self._llm.wake_up(["kv_cache"])  # which also resumes
+            self._has_cache = True
+
+    async def forget_weights(self) -> None:
+        """Only while it is paused. It samples nonsense until all weights have come again."""
+        with self._alive():
+            await self._llm.collective_rpc("zero_matrices")
 
     async def transfer(self, method: str, *arguments: Any) -> None:
         """A step of vLLM's own weight transfer, which the learner leads."""
-        await getattr(self._llm, method)(*arguments)
+        with self._alive():
+            await getattr(self._llm, method)(*arguments)
 
     async def until_dead(self) -> None:
         with suppress(LostError), self._alive():
@@ -186,6 +207,7 @@ def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
         # Inside a placement group the default is Ray, which would ask for the actor's GPUs a second time.
         distributed_executor_backend="mp" if rollout.tensor_parallel > 1 else "uni",
         worker_extension_cls="actors.engines.vllm_worker.WorkerExtension",
+        enable_sleep_mode=settings.lends_cache,
         disable_log_stats=True,
     )
     if settings.ranked is not None:
@@ -200,6 +222,10 @@ def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
         arguments.kv_cache_memory_bytes = int(rollout.cache_gb * GB)
     if rollout.weight_transfer == "nccl":
         arguments.weight_transfer_config = WeightTransferConfig(backend="nccl")
+    if settings.lends_cache and not rollout.vllm.get("enable_sleep_mode", True):
+        raise InputError(
+            "rollout.vllm.enable_sleep_mode: the engine needs it to lend its cache to the learner; remove it"
+        )
     return dataclasses.replace(arguments, **_user_arguments(rollout.vllm, settings.section))
 
 

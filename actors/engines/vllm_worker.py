@@ -46,3 +46,9 @@ class WorkerExtension:
                 for token, row in rows["output" if isinstance(module, ParallelLMHead) else "input"].items():
                     if shard.org_vocab_start_index <= token < shard.org_vocab_end_index:
                         module.get_parameter("weight").data[token - shard.org_vocab_start_index] = row
+
+    def zero_matrices(self) -> None:
+        """Vectors stay, as some of them are scales that no checkpoint has."""
+        for parameter in cast(WorkerBase, self).get_model().parameters():
+            if parameter.ndim > 1:
+                parameter.data.zero_()

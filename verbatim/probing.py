@@ -1,0 +1,61 @@
+"""Has each engine sample a few tokens for the learner to judge, and many more where a few leave a doubt."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from actors.tasks import GroupTask
+from common.messages import CONCLUSIVE_TOKENS
+from verbatim.cache_loan import CacheLoan
+from verbatim.waiting import Actors, Wait, each
+
+PROMPTS_AT_ONCE = 16
+
+Probe = Callable[[int], GroupTask]  # gives as many different groups as are asked for, by number
+Gap = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Prober:
+    """Its results leave out the actors that were lost meanwhile."""
+
+    ranks: Actors
+    rollouts: Actors  # the living ones
+    loan: CacheLoan
+    wait: Wait
+
+    def briefly(self, names: Collection[str], probe: Probe) -> dict[str, Gap]:
+        gaps = self._judge(self._sample(names, probe, 1, 1))
+        suspects = [name for name, gap in gaps.items() if not gap]
+        return {name: gap for name, gap in gaps.items() if gap} | self.conclusively(suspects, probe)
+
+    def conclusively(self, names: Collection[str], probe: Probe) -> dict[str, Gap]:
+        # Without the group that raised the suspicion, which was singled out for its gap.
+        gaps = self._judge(self._sample(names, lambda number: probe(number + 1), PROMPTS_AT_ONCE, CONCLUSIVE_TOKENS))
+        return {name: gap for name, gap in gaps.items() if gap}
+
+    def _sample(self, names: Collection[str], probe: Probe, at_once: int, least_tokens: int) -> dict[str, list[Any]]:
+        """References to each actor's groups. Answers may be one token long, so it can take many rounds."""
+        tokens: Counter[str] = Counter()
+        rounds: dict[str, list[Any]] = defaultdict(list)
+        first = 0
+        while short := [name for name in names if name in self.rollouts and tokens[name] < least_tokens]:
+            self.loan.to_engines()
+            tasks = [probe(number) for number in range(first, first + at_once)]
+            calls = each({name: self.rollouts[name] for name in short if name in self.rollouts}, "probe", tasks)
+            tokens.update(self.wait("a probe", {name: count for name, (count, _) in calls.items()}))
+            for name, (_, tables) in calls.items():
+                rounds[name].append(tables)
+            first += at_once
+        return rounds
+
+    def _judge(self, sampled: dict[str, list[Any]]) -> dict[str, Gap | None]:
+        gaps = {}
+        for name, rounds in sampled.items():
+            self.loan.to_learner()
+            if name in self.rollouts:
+                gaps[name], *_ = self.wait(
+                    f"the probe of {name}", each(self.ranks, "probe", name, first=rounds)
+                ).values()
+        return gaps
