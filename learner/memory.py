@@ -91,12 +91,13 @@ def _activations(size: Size, train: TrainConfig, tokens: int, device: str) -> in
 
     logits = min(tokens, chunk_tokens(device, config.vocab_size, size.trains_all)) * config.vocab_size
     in_head = logits * (3 * value if is_fused else 12 + value)
-    in_head += tokens * hidden * (8 + 2 * value)  # the last norm, and the hidden states with their slopes
     in_backward = (in_layer if train.gradient_checkpointing else 0) + tokens * (2 * size.inner_width + hidden) * value
     if size.trains_all:
-        in_head += size.head * (stream + 2 * value)  # the chunks' gradient so far, and this one's
+        # The chunks' gradient so far, with the cast head and then the logits or this chunk's gradient.
+        in_head = size.head * (stream + value) + max(in_head, size.head * stream)
         if is_sharded or size.outside_layers < 2 * size.head:  # a tied head's gradient waits for the embedding's
             in_backward += size.head * stream
+    in_head += tokens * hidden * (8 + 2 * value)  # the last norm, and the hidden states with their slopes
     if not is_sharded:
         return kept + max(in_head, in_backward)
 

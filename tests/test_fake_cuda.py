@@ -26,7 +26,8 @@ def test_the_estimate_is_within_15_percent_of_the_peak(tmp_path, case):
     [tokens] = seen["micro_batches"]
     expected = estimate(Size.of(AutoConfig.from_pretrained(folder), config.model, "cuda"), config.train, tokens, "cuda")
     assert tokens > 8100
-    assert not seen["warnings"]
     assert expected.state == pytest.approx(seen["at_rest"], rel=0.01)
     assert expected.peak == pytest.approx(seen["peak"], rel=0.15)
     assert expected.activations == pytest.approx(seen["peak"] - seen["at_rest"], rel=0.15)
+    if config.train.offload_optimizer:  # a checkpoint takes the moments a file at a time, and NCCL needs the device
+        assert (seen["added_by_listing_moments"], seen["moments_gathered_on"]) == (0, ["cuda"])

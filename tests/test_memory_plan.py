@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from unittest.mock import patch
 
 import pytest
 from transformers import AutoConfig
@@ -9,6 +10,7 @@ from transformers import AutoConfig
 import verbatim
 from common.errors import InputError
 from common.hardware import GB
+from learner.memory import Size
 from tests.fake_cuda import QWEN3, write_config
 from tests.tiny import make_config
 from verbatim.memory_plan import USABLE, Plan, Shares, fitted
@@ -21,6 +23,20 @@ H100 = 85.0  # "80 GB", in units of 10⁹ bytes
 @pytest.fixture(scope="module")
 def qwen3(tmp_path_factory):
     return {size: str(write_config(size, tmp_path_factory.mktemp(size))) for size in QWEN3}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def sizes_are_remembered():
+    """Building a large model's skeleton takes seconds."""
+    known, size_of = {}, Size.of
+
+    def remembered(config, settings, device):
+        key = config.to_json_string(), repr(settings.lora), settings.dtype, device
+        known[key] = known.get(key) or size_of(config, settings, device)
+        return known[key]
+
+    with patch.object(Size, "of", remembered):
+        yield
 
 
 def fit(config, gpu, learner=0, engine=0, teacher=0):
@@ -45,7 +61,7 @@ def test_a_4b_model_shares_24_gb_with_headroom_and_has_more_cache_when_the_sides
 
 def test_taking_turns_still_needs_room_for_the_learners_activations(qwen3):
     with pytest.raises(InputError, match=r"the learner with an engine needs .* lower train\.micro_batch_tokens"):
-        fit(make_config(qwen3["4B"], model=LORA, train={"micro_batch_tokens": 32768}), 24, 0.5, 0.5)
+        fit(make_config(qwen3["4B"], model=LORA, train={"micro_batch_tokens": 16384}), 24, 0.5, 0.5)
 
 
 def test_a_shared_gpu_that_is_too_small_is_refused_unless_the_cache_is_given(qwen3):

@@ -31,11 +31,14 @@ class LearnerNeeds:
     tensors: Estimate
     tokens: int  # in its largest micro-batch
     process: float
+    avoidable: float  # what a quarter of those tokens, with gradient checkpointing, would save
 
     @classmethod
     def of(cls, config: Config, size: Size, device: str, max_length: int) -> Self:
         tokens = max(config.train.micro_batch_tokens, max_length)
-        return cls(estimate(size, config.train, tokens, device), tokens, CUDA_PROCESS if device == "cuda" else 0)
+        tensors = estimate(size, config.train, tokens, device)
+        lean = estimate(size, config.train.model_copy(update={"gradient_checkpointing": True}), tokens // 4, device)
+        return cls(tensors, tokens, CUDA_PROCESS if device == "cuda" else 0, SLACK * (tensors.peak - lean.peak))
 
     @property
     def computing(self) -> float:
@@ -71,7 +74,7 @@ class EngineNeeds:
         forward = min(batch, sequences * max_length) * (3 * size.inner_width / workers + 4 * text.hidden_size) * value
         weights = (size.weights + (0 if size.trains_all else size.trained)) * value / workers
         process, graphs = (CUDA_PROCESS, CUDA_GRAPHS) if device == "cuda" else (0, 0)
-        tensors = weights + forward + 20 * sequences * text.vocab_size + graphs
+        tensors = weights + max(forward, 20 * sequences * text.vocab_size) + graphs  # the logits reuse its blocks
         token = cached_values_per_token(text) * value // min(workers, groups)  # a head of keys is never split
         full_cache = token * (max_length + SPARE_TOKENS) * min(sequences, episodes)
         is_upper_bound = size.is_quantised or not SHRINKING.isdisjoint(settings.vllm)

@@ -46,6 +46,7 @@ class Tenants(NamedTuple):
 class Plan:
     config: Config
     shares: Shares
+    max_length: int
     size: Size
     learner: LearnerNeeds | None
     engine: EngineNeeds | None
@@ -69,7 +70,7 @@ class Plan:
             raise
         except Exception as error:  # an architecture may name its sizes otherwise, or run any code when it is built
             raise UnknownSizeError(f"a model's size does not follow from its config ({error!r})") from error
-        return cls(config, shares, size, learner, engine, teacher)
+        return cls(config, shares, max_length, size, learner, engine, teacher)
 
     def gpus(self) -> list[Tenants]:
         """Each way in which Ray may fill a GPU. The plan must hold for all, as Ray chooses among them."""
@@ -156,12 +157,12 @@ class Plan:
         if self.learner and tenants.learners:
             if not train.offload_optimizer and self.learner.tensors.moments >= excess:
                 yield "set train.offload_optimizer: true"
-            if self.learner.computing - self.learner.waiting >= excess:
+            if self.learner.avoidable >= excess:
                 if not train.gradient_checkpointing:
                     yield "set train.gradient_checkpointing: true"
                 if train.micro_batch_tokens == self.learner.tokens:
                     yield "lower train.micro_batch_tokens"
-                else:
+                if self.max_length == self.learner.tokens:
                     yield "shorten the longest sequence"
             if self.size.trains_all:
                 yield "use LoRA"

@@ -1,7 +1,5 @@
 """A GPU that computes nothing and counts its bytes. The private names of torch that this takes are all here."""
 
-import gc
-import math
 import weakref
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -22,19 +20,15 @@ class Meter:
 
     def __init__(self):
         self._sizes = {}
-        self.now, self._peak = 0, math.inf
+        self.now = self._peak = 0
 
     def see(self, storage):
         if id(storage) not in self._sizes:
             weakref.finalize(storage, self._set, id(storage), None)
         self._set(id(storage), storage.nbytes())
-        if self.now > self._peak:
-            gc.collect()  # the fake mode leaves its callers' frames in cycles, and their tensors with them
-            self._peak = max(self._peak, self.now)
+        self._peak = max(self._peak, self.now)
 
     def peak_of(self, function):
-        gc.collect()
-        gc.freeze()  # which makes each later collection quick
         self._peak = self.now
         function()
         return self._peak
@@ -62,7 +56,7 @@ class _Device(TorchDispatchMode):
         if is_foreign or operation is torch.ops.prim.device.default or not (target == "cuda" or FakeTensor in types):
             return operation(*args, **kwargs)
 
-        # Whatever the host reads is 1, so the learner's comparisons at start-up hold.
+        # Whatever the host reads is 1.
         if operation is aten._local_scalar_dense.default:
             return torch.ones((), dtype=args[0].dtype).item()
         if operation is aten.copy_.default and not isinstance(args[0], FakeTensor):

@@ -7,12 +7,14 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
+from common import attention
 from common.config import Config
 from common.frozen import FrozenTokenizer
 from common.groups import GroupId
 from common.hub import read_model_config
 from common.trajectory import Episode, Group
-from learner.ranks import Ranks
+from learner.policy import Policy
+from learner.ranks import Ranks, whole
 from learner.trainer import Trainer
 from tests.fake_cuda.device import fake_gpu
 from tests.tiny import make_row
@@ -35,6 +37,11 @@ def random_model(settings, dtype, device, max_length):
         return AutoModelForCausalLM.from_config(read_model_config(settings), dtype=dtype).eval()
 
 
+def adopt_layouts_unchecked(policy):
+    """Tensors without values cannot be compared, and the passes that try to would take as long as the step."""
+    policy.model.set_attn_implementation(attention.NAME)
+
+
 def full_group(slot, tokens):
     """A prompt and its samples, equally long, that fill a micro-batch."""
     length = tokens // (1 + SAMPLES)
@@ -51,13 +58,18 @@ def main():
         patch("learner.weights.load_model", random_model),  # the model's folder has only its config
         patch("learner.weights.is_stored_in_bf16", return_value=True),
         patch("learner.trainer.digest", return_value=""),
+        patch.object(Policy, "_compare_with_own_forward", adopt_layouts_unchecked),
         fake_gpu(ranks) as meter,
     ):
         trainer = Trainer(config, frozen, "cuda", budget, ranks=Unanimous(0, ranks))
         trainer.policy.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].input_ids.size))
-        at_rest = meter.now
-        peak = meter.peak_of(lambda: trainer.step([full_group(slot, budget) for slot in range(ranks)]))
-    print(json.dumps({"at_rest": at_rest, "peak": peak, "micro_batches": lengths, "warnings": trainer.warnings}))
+        seen = {"micro_batches": lengths, "at_rest": meter.now}
+        seen["peak"] = meter.peak_of(lambda: trainer.step([full_group(slot, budget) for slot in range(ranks)]))
+        if config.train.offload_optimizer:
+            before, moments = meter.now, trainer.optimizer.state()
+            seen["added_by_listing_moments"] = meter.now - before
+            seen["moments_gathered_on"] = sorted({whole(tensor).device.type for tensor in moments.values()})
+    print(json.dumps(seen))
 
 
 if __name__ == "__main__":
