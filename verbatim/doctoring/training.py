@@ -139,13 +139,13 @@ class Pair:
 
 def _config(setup: Setup, folder: Path, lora: bool, fused_kernels: bool) -> Config:
     count, length = SAMPLES[setup.dtype]
-    model = {"name": str(folder / "model"), "tags": TAGS, "dtype": setup.dtype, "lora": {} if lora else None}
+    model = {"name": str(folder / "model"), "tags": TAGS, "dtype": setup.dtype}
     # The temperature is not 1, so that an engine which leaves it out of its logprobs is found.
     rollout = {"engine": setup.engine, "temperature": 0.7, "max_tokens": length, "max_sequences": count}
     small_share = {"cache_gb": 0.05, "vllm": {"gpu_memory_utilization": 0.05}}
     return Config.model_validate(
         {
-            "model": model,
+            "model": model if lora else model | {"lora": None},
             "data": {"train": "unused"},
             "rollout": rollout | small_share,
             # One step must move the weights far beyond rounding.
