@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -50,6 +51,7 @@ class WorkerWithoutGpu(Worker):
 
     def init_device(self) -> None:
         interpreter.speed_up()
+        topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run this kernel, and vLLM has a torch form of it
         # The model runner calls these on every platform.
         torch.Stream = torch.Event = torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = Synchronous
         torch.accelerator.set_stream = torch.accelerator.synchronize = torch.accelerator.empty_cache = do_nothing
