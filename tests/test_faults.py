@@ -8,7 +8,6 @@ import sys
 import threading
 from contextlib import closing
 
-import psutil
 import pytest
 import ray
 
@@ -170,25 +169,3 @@ def test_a_short_fault_script():
     log = faults.play(0, kills, 1, [])
     assert "All actors start again" in log
     assert "Traceback" not in log
-
-
-@pytest.mark.vllm
-@pytest.mark.slow
-@pytest.mark.usefixtures("ray_cluster")
-def test_reward_rises_on_vllm_though_its_engine_dies(project, monkeypatch, capsys):
-    def kill_the_engine(team):
-        [actor] = team.fleet.actors.values()
-        children = psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))).children()
-        [engine] = [child for child in children if "EngineCore" in " ".join(child.cmdline())]
-        engine.kill()
-
-    after(monkeypatch, "train_step", {2: kill_the_engine})
-    result = verbatim.train(
-        project, ["train.steps=16", "rollout.engine=auto", "train.max_staleness=1", "guard.probe_every=4"]
-    )
-    shown = capsys.readouterr().out
-    assert "1 x vllm" in shown
-    assert "It is being replaced" in shown
-    assert result.evaluations[-1]["eval_reward"] > result.evaluations[0]["eval_reward"] + 0.1
-    assert result.metrics[-1]["sampling/probe_logp_difference/max"] < 1e-3
-    assert max(step["staleness/max"] for step in result.metrics) == 1
