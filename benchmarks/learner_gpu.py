@@ -79,7 +79,7 @@ def time_transformers(folder, options):
     """The same loss on whole rows, within the same token budget, with logits for the answers alone."""
     device, new = options["device"], options["new_tokens"]
     dtype = torch.bfloat16 if options["lora"] else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device).train()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device, use_kernels=False).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     if options["lora"]:
         model = get_peft_model(model, LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))

@@ -34,6 +34,7 @@ def load_model(model: ModelConfig, dtype: torch.dtype, device: str, max_length: 
             dtype=dtype,
             device_map=device,
             use_safetensors=True,  # the alternative is a pickle
+            use_kernels=False,  # on a GPU, transformers would download code from the hub and run it
             attn_implementation="eager" if getattr(text, "attn_logit_softcapping", None) else None,  # SDPA cannot cap
             output_loading_info=True,
             **options,

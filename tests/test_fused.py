@@ -67,15 +67,38 @@ def test_kernels_that_do_not_work_are_left_out_with_the_reason(model_folder, mon
     assert policy(batch)[0].requires_grad
 
 
-def test_one_compilation_serves_every_layer_and_length(model_folder, monkeypatch):
+@pytest.fixture
+def fusing_policy(model_folder, monkeypatch):
+    """With the given compiler, and plain attention in place of FlexAttention, which has no backward pass here."""
+
+    def make(backend):
+        monkeypatch.setattr(models, "use_onednn", lambda model: None)
+        monkeypatch.setattr(fused, "why_unusable", lambda *arguments: None)
+        monkeypatch.setattr(fused, "FlexLayout", PackedLayout)
+        monkeypatch.setattr(fused, "compiled_score", Distribution.score)
+        monkeypatch.setattr(fused, "compiled", partial(fused.compiled, backend=backend))
+        folder = model_folder(num_hidden_layers=3)
+        use_lean_lora(model := load(folder, lora=True))
+        return Policy(model, ID_COUNT, 0.7, torch.float32), load(folder, lora=True)
+
+    return make
+
+
+def test_one_compilation_at_start_up_serves_every_layer_and_length(fusing_policy):
     graphs = []
-    monkeypatch.setattr(models, "use_onednn", lambda model: None)
-    monkeypatch.setattr(fused, "compiled", partial(fused.compiled, backend=lambda g, _: graphs.append(g) or g.forward))
-    folder = model_folder(num_hidden_layers=3)
-    use_lean_lora(model := load(folder, lora=True))
-    policy = Policy(model, ID_COUNT, 0.7, torch.float32)
-    policy._compiles_layers = True
+    policy, reference = fusing_policy(lambda graph, inputs: graphs.append(graph) or graph.forward)
+    assert policy.fuse_kernels() is None
+    assert len(graphs) == 4  # up to attention and after it, in the layer and in its attention module
+    assert_matches_own_forward(policy, reference, 1000)  # so the trial has left no gradient
     policy.checkpoint_layers()
-    for budget in (1000, 30):
-        assert_matches_own_forward(policy, load(folder, lora=True), budget)
-        assert len(graphs) == 4  # up to attention and after it, in the layer and in its attention module
+    assert_matches_own_forward(policy, reference, 30)
+    assert len(graphs) == 4
+
+
+def test_layers_that_compile_wrongly_are_left_as_they_were(fusing_policy):
+    def wrongly(graph, inputs):
+        return lambda *values: [2 * out if torch.is_tensor(out) else out for out in graph.forward(*values)]
+
+    policy, reference = fusing_policy(wrongly)
+    assert policy.fuse_kernels() == "for its layers alone, the model's logprobs differ with them"
+    assert_matches_own_forward(policy, reference, 1000)

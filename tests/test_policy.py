@@ -116,6 +116,10 @@ def test_an_unknown_change_to_the_logits_is_refused(model_folder, dtype):
         Policy(model, ID_COUNT, 1, dtype)
 
 
+def test_no_kernel_is_fetched_from_the_hub(model_folder):
+    assert not load(model_folder()).use_kernels
+
+
 def test_longrope_factors_follow_the_runs_limit_and_not_the_batch(model_folder):
     long, short = make_row([1, 2, 3], list(range(30))), make_row([1, 2, 3], list(range(5)))
     unpinned = load(model_folder("longrope"), max_length=16)

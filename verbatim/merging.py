@@ -108,7 +108,8 @@ def _check(folder: Path, settings: ModelConfig, frozen: FrozenTokenizer, ids: li
     for text, frozen_ids in frozen.fields()["probes"]:
         if tokenizer.encode(text) != frozen_ids:
             raise RunError(f"transformers' tokenizer for the merged model gives {json.dumps(text)} other IDs")
-    gaps = (_logprobs(AutoModelForCausalLM.from_pretrained(folder, **options), ids) - expected).abs().mean(0)
+    model = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **options)
+    gaps = (_logprobs(model, ids) - expected).abs().mean(0)
     return float(torch.cat([gaps[: frozen.id_count].mean(0, keepdim=True), gaps[list(frozen.tags.values())]]).max())
 
 
