@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -74,14 +74,18 @@ class Policy(torch.nn.Module):
             expected = self(batch)[0]
 
         def why_wrong(compiles_layers: bool) -> str | None:
-            """The backward pass is compiled now too, so that a failure cannot wait for the first step."""
+            """Every kind of pass is compiled now, so that a failure cannot wait for the first step or probe."""
             self._compiles_layers = compiles_layers
             self._run_layers(is_recomputed=True)
             try:
                 logprobs = self(batch)[0]
                 logprobs.sum().backward()
-                return None if self._agree(logprobs.detach(), expected) else "the model's logprobs differ with them"
+                with torch.no_grad():
+                    agrees = all(self._agree(found, expected) for found in (logprobs, self(batch)[0]))
+                return None if agrees else "the model's logprobs differ with them"
             except Exception as error:  # the model may ask for more: sinks, a window, narrower values
+                if isinstance(self, FSDPModule):  # or the optimiser would be given the gathered copies of the weights
+                    self.reset_iter_state()
                 return fused.described(error)
             finally:
                 self.zero_grad()

@@ -88,11 +88,11 @@ def test_one_compilation_at_start_up_serves_every_layer_and_length(fusing_policy
     graphs = []
     policy, reference = fusing_policy(lambda graph, inputs: graphs.append(graph) or graph.forward)
     assert policy.fuse_kernels() is None
-    assert len(graphs) == 4  # up to attention and after it, in the layer and in its attention module
+    assert len(graphs) == 8  # before and after attention, in the layer and in its module, with gradients and without
     assert_matches_own_forward(policy, reference, 1000)  # so the trial has left no gradient
     policy.checkpoint_layers()
     assert_matches_own_forward(policy, reference, 30)
-    assert len(graphs) == 4
+    assert len(graphs) == 8
 
 
 def test_layers_that_compile_wrongly_are_left_as_they_were(fusing_policy):

@@ -3,16 +3,20 @@
 import multiprocessing
 import traceback
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
+from common.attention import PackedLayout
 from common.config import DistillConfig, TeacherConfig
+from common.distribution import Distribution
 from common.freezing import freeze
 from common.trajectory import Episode, Grades
-from learner import export, offload
+from learner import export, fused, offload
 from learner.losses import Totals
+from learner.optimizer import Optimizer
 from learner.packing import Example, pack, pad
 from learner.ranks import ALONE, Meeting, Ranks, whole
 from learner.trainer import Trainer
@@ -50,9 +54,34 @@ def serve(rank, pipe):
             pipe.send(traceback.format_exc())
 
 
-def play(ranks, config, frozen, steps, resume=None, save=None, supervised=False):
+def fail_a_kernel_trial(policy, when):
+    """The layers' kernels break in the backward pass, or attention's in the forward pass."""
+
+    def fail(*arguments):
+        raise RuntimeError("no such kernel")
+
+    def broken_layer(layer):
+        def forward(hidden, *args, **kwargs):
+            hidden = hidden + torch.zeros((), requires_grad=True)
+            if hidden.requires_grad:
+                hidden.register_hook(fail)
+            return type(layer).forward(layer, hidden, *args, **kwargs)
+
+        return forward
+
+    layout = type("Broken", (PackedLayout,), {"attend": fail}) if when == "forward" else PackedLayout
+    stand_ins = {"FlexLayout": layout, "compiled_layer": broken_layer, "compiled_score": Distribution.score}
+    with patch.multiple(fused, why_unusable=lambda *arguments: None, **stand_ins):
+        assert "no such kernel" in policy.fuse_kernels()
+    policy.checkpoint_layers()
+
+
+def play(ranks, config, frozen, steps, resume=None, save=None, supervised=False, failing=None):
     """The gradient of the first step's groups, each step's metrics, and the weights after them."""
     trainer = Trainer(config, frozen, "cpu", 128, resume, supervised, ranks)
+    if failing:  # on a GPU, this comes before the optimiser is made
+        fail_a_kernel_trial(trainer.policy, failing)
+        trainer.optimizer = Optimizer(trainer.policy.model, config.train, frozen.row_ids, ranks)
     trained = {name: p for name, p in trainer.policy.model.named_parameters() if p.requires_grad}
     steps = [[] if ranks.index else groups for groups in steps]
     if save and not resume:
@@ -120,6 +149,12 @@ def assert_same(found, expected):
         assert step == pytest.approx(own, abs=2e-5, rel=1e-4)
     differences = torch.cat([torch.tensor(weights[name] - own).flatten() for name, own in own_weights.items()])
     assert differences.abs().mean() < TRAIN["lr"] / 1000
+
+
+@pytest.mark.parametrize("failing", ["forward", "backward"])
+def test_a_failed_kernel_trial_leaves_every_shard_training(on_two_ranks, model_folder, tmp_path, failing):
+    arguments = setting(model_folder, tmp_path, "all-tags-untied")
+    assert_same(on_two_ranks(*arguments, None, None, False, failing), play(ALONE, *arguments))
 
 
 @pytest.mark.parametrize("mode", MODES)
