@@ -35,7 +35,7 @@ def judge(gaps: Sequence[np.ndarray], limit: Limit, where: str) -> dict[str, flo
         f"{where}: the sampler's and the learner's logprobs differ by {mean:.3g} on average ({found['max']:.3g} at "
         f"most, over {tokens} tokens), above the limit of {limit.mean:g}"
     )
-    if tokens < limit.least_tokens and np.isfinite(mean):
+    if mean * tokens <= limit.mean * limit.least_tokens:  # else it would fail even if the rest had no gap at all
         raise SuspectGapError(finding)
     raise GapError(
         f"{finding}. They were not trained on. A weight update may not have reached the engine, or the two compute "

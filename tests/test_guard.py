@@ -33,7 +33,8 @@ def tokens_judged(error):
 @pytest.mark.parametrize(
     ("precision", "gaps", "verdict"),
     [
-        ("bfloat16", [0.11] * 999, SuspectGapError),
+        ("bfloat16", [0.11] * 900, SuspectGapError),
+        ("bfloat16", [2.0] * 60, GapError),  # 940 more tokens could not make up for it
         ("bfloat16", [0.11] * 1000, GapError),
         ("bfloat16", [0, np.nan], GapError),
         ("bfloat16", [0, -np.inf], GapError),
