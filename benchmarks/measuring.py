@@ -15,12 +15,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS = len(os.sched_getaffinity(0))
 
 
-def alone(function, *arguments, python=sys.executable):
+def alone(function, *arguments):
     """Calls it in a fresh process, so that no side inherits another's threads or memory. All values are JSON."""
     module = sys.modules[function.__module__].__spec__.name
     with tempfile.NamedTemporaryFile("r") as result:
         call = json.dumps([module, function.__name__, arguments, result.name], default=str)
-        subprocess.run([python, "-m", __spec__.name, call], check=True, stdout=sys.stderr)
+        subprocess.run([sys.executable, "-m", __spec__.name, call], check=True, stdout=sys.stderr)
         return json.load(result)
 
 
