@@ -22,13 +22,17 @@ def write_config(size, folder, **changes):
 
 
 def measure(config, scratch):
-    """What `tests.fake_cuda.step` finds. It needs a process of its own, to load the runtime's stand-in before torch."""
+    return run("step", config.model_dump_json(exclude_unset=True), scratch)
+
+
+def run(module, argument, scratch):
+    """What one of these modules finds. It needs a process of its own, to load the runtime's stand-in before torch."""
     library = scratch / "libcuda.so.1"  # torch opens the driver by this name
     [header] = Path(sysconfig.get_path("purelib")).glob("nvidia/*/include/cuda_runtime_api.h")
     build = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-I", header.parent, "-o", library]
     subprocess.run([*build, HERE / "runtime.c"], check=True)
     printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.fake_cuda.step", config.model_dump_json(exclude_unset=True)],
+        [sys.executable, "-m", f"{__name__}.{module}", argument],
         env=os.environ | {"LD_PRELOAD": str(library)},
         cwd=HERE.parents[1],
     )

@@ -45,7 +45,7 @@ def compile_and_interpret(graph, inputs, **options):
     return make_boxed_func(interpreted.forward)
 
 
-def forward_and_backward(config):
+def compiled_model(config):
     with torch.device("cuda"), patch.object(torch.nn.Module, "to", lambda module, *_, **__: module):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=NAME)
         use_lean_lora(
@@ -53,7 +53,11 @@ def forward_and_backward(config):
         )  # made where it belongs, as a fake tensor cannot move
     for layer in model.model.layers:
         layer.forward = fused.compiled_layer(layer)
-    layout = fused.FlexLayout([Segment(1024, (255,) * 8)], "cuda")
+    return model
+
+
+def forward_and_backward(model, segments):
+    layout, config = fused.FlexLayout(segments, "cuda"), model.config
     with using(layout), torch.autocast("cuda", torch.bfloat16):
         ids = layout.positions
         hidden = model.model(ids, position_ids=ids, use_cache=False).last_hidden_state[0, :512]
@@ -76,7 +80,10 @@ def main():
         torch._inductor.config.patch(settings),
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
-        forward_and_backward(AutoConfig.from_pretrained(sys.argv[1]))
+        model = compiled_model(AutoConfig.from_pretrained(sys.argv[1]))
+        forward_and_backward(model, [Segment(1024, (255,) * 8)])
+        with torch.compiler.set_stance("fail_on_recompile"):
+            forward_and_backward(model, [Segment(700, (90, 300, 41))] * 3)
     print(json.dumps(kernels))
 
 
