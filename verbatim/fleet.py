@@ -209,7 +209,7 @@ class Fleet:
             version, *_ = self.wait(UPDATING, sending, timeout_s=timeout).values()
             self.wait(UPDATING, each(self.actors, "resume", version))
         except RunError as error:
-            if not can_leave:
+            if not can_leave or isinstance(error, PeerLostError):  # that comes from a group, and not from NCCL
                 raise
             self._leave_nccl(str(error))
             self._replace_all()  # they may have half of the weights, or be waiting for the rest
