@@ -462,8 +462,8 @@ class Config(Section):
 
     @property
     def takes_turns(self) -> bool:
-        """Whether the engines are idle while the learner trains, so that a shared GPU's cache can be lent to it."""
-        return not self.train.max_staleness
+        """Whether the engines are idle while the learner trains, and may lend it their caches on a shared GPU."""
+        return not self.train.max_staleness and bool(self.rollout.vllm.get("enable_sleep_mode", True))
 
     def evaluates_after(self, step: int) -> bool:
         is_due = step in (0, self.train.steps) or bool(self.eval.every and step % self.eval.every == 0)

@@ -14,8 +14,10 @@ from learner.memory import Size
 from tests.fake_cuda import QWEN3, write_config
 from tests.tiny import make_config
 from verbatim.memory_plan import USABLE, Plan, Shares, fitted
+from verbatim.sizes import GpuSizes, Lengths
 
 LENGTH, TOKEN = 4096, 36 * 2 * 8 * 128 * 2
+LENGTHS = Lengths(LENGTH, LENGTH, LENGTH)
 LORA, ALL = {"lora": {"rank": 16}}, {"lora": None}
 H100 = 85.0  # "80 GB", in units of 10⁹ bytes
 
@@ -39,15 +41,19 @@ def sizes_are_remembered():
         yield
 
 
+def cards(gb):
+    return GpuSizes(*[gb * GB] * 3)
+
+
 def fit(config, gpu, learner=0, engine=0, teacher=0):
-    return fitted(config, learner, engine, teacher, gpu * GB, LENGTH, LENGTH)
+    return fitted(config, learner, engine, teacher, cards(gpu), LENGTHS)
 
 
 def test_a_4b_model_shares_24_gb_with_headroom_and_has_more_cache_when_the_sides_take_turns(qwen3):
     caches = []
     for staleness in (0, 1):
         config = make_config(qwen3["4B"], model=LORA, train={"max_staleness": staleness})
-        plan, (rollout, _) = Plan.of(config, Shares(0.5, 0.5, None), LENGTH), fit(config, 24, 0.5, 0.5)
+        plan, (rollout, _) = Plan.of(config, Shares(0.5, 0.5, None), LENGTHS), fit(config, 24, 0.5, 0.5)
         learner, engine, cache = plan.learner, plan.engine, rollout.cache_gb * GB
         beside_cache = learner.computing if staleness else learner.waiting
         assert (plan.size.weights, engine.token) == (pytest.approx(4.02e9, rel=0.01), TOKEN)
@@ -114,10 +120,23 @@ def test_a_teacher_must_fit_and_takes_its_room_from_an_engine_beside_it(qwen3):
 
 def test_the_plan_covers_each_way_in_which_ray_may_fill_a_gpu(qwen3):
     config = make_config(qwen3["4B"], rollout={"actors": 3}, teacher={"name": qwen3["4B"]})
-    plan = Plan.of(config, Shares(0.5, 0.5, 1), LENGTH, LENGTH)
+    plan = Plan.of(config, Shares(0.5, 0.5, 1), LENGTHS)
     assert list(map(str, plan.gpus())) == ["the learner with an engine", "2 engines", "the teacher"]
-    fullest = max(plan.need(tenants, plan.cache(40 * GB)) for tenants in plan.gpus())
+    fullest = max(plan.need(tenants, plan.cache(cards(40))) for tenants in plan.gpus())
     assert fullest == pytest.approx(USABLE * 40 * GB)
+
+
+def test_each_kind_of_actor_is_planned_for_its_own_card(qwen3):
+    config = make_config(qwen3["4B"], model=ALL)
+    fitted(config, 1, 1, 0, GpuSizes(H100 * GB, 24 * GB, 24 * GB), LENGTHS)
+    with pytest.raises(InputError, match=r"the learner needs .* of 24\.0 GB"):
+        fitted(config, 1, 1, 0, GpuSizes(24 * GB, H100 * GB, H100 * GB), LENGTHS)
+
+
+def test_without_sleep_mode_the_cache_is_planned_beside_the_activations(qwen3):
+    settings = {"rollout": {"vllm": {"enable_sleep_mode": False}}}, {"train": {"max_staleness": 1}}
+    kept, ahead = (fit(make_config(qwen3["4B"], model=LORA, **own), 24, 0.5, 0.5)[0].cache_gb for own in settings)
+    assert kept == ahead
 
 
 def test_only_the_actors_that_are_on_a_gpu_count(qwen3):
@@ -149,3 +168,6 @@ def test_check_gives_a_runs_verdict_for_a_gpu_that_is_not_here(project, model_fo
     assert "the learner with an engine takes 22.8 GB of 24.0 GB" in shown
     with pytest.raises(InputError, match=r"the learner with an engine needs .* 95% of a GPU of 16\.0 GB"):
         verbatim.check(project, [*settings, "resources.gpu_memory_gb=16"], prompts=0)
+    capsys.readouterr()
+    verbatim.check(project, [*settings, "resources.gpu_memory_gb=24", "eval.max_tokens=16000"], prompts=0)
+    assert re.search(r"for 4,\d{3} tokens at once.*for each 16,\d{3} tokens", capsys.readouterr().out, re.S)

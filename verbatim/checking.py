@@ -61,11 +61,11 @@ def check(config: Config, config_folder: Path, prompts: int) -> None:
         prepared = startup.prepare(team, trial, inputs, {}, printer)
         tokenizer = Tokenizer(prepared.tokenizer)
         _describe_data(printer, config, prepared, tokenizer)
-        describe_resources(printer, config, command, prepared.max_length, team.gpu_bytes(), prepared.teacher_length)
+        describe_resources(printer, config, command, prepared.longest, team.gpu_sizes())
         row = prepared.train[0]
         if prompts:
             printer.doing("loading the model")
-            for warning in team.load_models(prepared.max_length, 0, prepared.teacher_length)[0]:
+            for warning in team.load_models(prepared.longest, 0)[0]:
                 printer.warn(warning)
         if command == "sft":
             for part in demonstration(tokenizer, row, config.episode.history).rows:

@@ -52,7 +52,7 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
                 with startup.placed(own, "eval", not is_our_own, printer) as team:
                     prepared = startup.prepare(team, own, inputs, {}, printer)
                     printer.doing(f"sampling {model.name}")
-                    team.load_models(prepared.max_length, 0, prepared.teacher_length)
+                    team.load_models(prepared.longest, 0)
                     rows = prepared.held_out
                     reports = team.fleet.evaluate(Prompts(own, [], rows).for_evaluation(0, len(rows)))
                 printer.reward_errors(reports)

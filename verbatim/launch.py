@@ -90,7 +90,7 @@ class _Attempt:
         team.require_shared_folder()
         display.doing("loading the model")
         folder.store_tokenizers(team.frozen)
-        warnings, engines = team.load_models(prepared.max_length, folder.step, prepared.teacher_length)
+        warnings, engines = team.load_models(prepared.longest, folder.step)
         folder.begin()
         if not folder.step:
             team.begin()

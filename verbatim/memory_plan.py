@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple, Self
 
+from actors.engines import ENGINE_PART, TEACHER_PART
 from common.config import Config, RolloutConfig
 from common.errors import InputError
 from common.hardware import GB
 from learner.memory import Size
 from verbatim.memory_needs import SLACK, EngineNeeds, LearnerNeeds, size_of
+from verbatim.sizes import GpuSizes, Lengths
 
 USABLE = 0.95  # of a GPU; the rest is for what the estimates miss
-# The parts of a GPU of its own that vLLM is given when nothing is planned.
-ENGINE_PART, TEACHER_PART = 0.9, 0.8
 
 
 class UnknownSizeError(Exception):
@@ -36,6 +36,9 @@ class Tenants(NamedTuple):
     engines: int
     teachers: int
 
+    def gpu(self, sizes: GpuSizes) -> float:
+        return min(size for size, count in zip(sizes, self, strict=True) if count)
+
     def __str__(self) -> str:
         kinds = ("the learner", "learners"), ("an engine", "engines"), ("the teacher", "teachers")
         names = [one if n == 1 else f"{n} {many}" for n, (one, many) in zip(self, kinds, strict=True) if n]
@@ -46,14 +49,14 @@ class Tenants(NamedTuple):
 class Plan:
     config: Config
     shares: Shares
-    max_length: int
+    lengths: Lengths
     size: Size
     learner: LearnerNeeds | None
     engine: EngineNeeds | None
     teacher: EngineNeeds | None
 
     @classmethod
-    def of(cls, config: Config, shares: Shares, max_length: int, teacher_length: int = 0) -> Self:
+    def of(cls, config: Config, shares: Shares, lengths: Lengths) -> Self:
         devices = ["cuda" if share else "cpu" for share in shares]
         learner = engine = teacher = None
         try:
@@ -61,16 +64,16 @@ class Plan:
                 config.model, "cuda" if shares.learner or shares.engine else "cpu", shares.learner is not None
             )
             if shares.learner is not None:
-                learner = LearnerNeeds.of(config, size, devices[0], max_length)
+                learner = LearnerNeeds.of(config, size, devices[0], lengths.learner)
             if shares.engine is not None:
-                engine = EngineNeeds.of_sampler(config, size, devices[1], max_length)
+                engine = EngineNeeds.of_sampler(config, size, devices[1], lengths.engine)
             if shares.teacher is not None and config.teacher:
-                teacher = EngineNeeds.of_teacher(config.teacher, devices[2], teacher_length)
+                teacher = EngineNeeds.of_teacher(config.teacher, devices[2], lengths.teacher)
         except InputError:
             raise
         except Exception as error:  # an architecture may name its sizes otherwise, or run any code when it is built
             raise UnknownSizeError(f"a model's size does not follow from its config ({error!r})") from error
-        return cls(config, shares, max_length, size, learner, engine, teacher)
+        return cls(config, shares, lengths, size, learner, engine, teacher)
 
     def gpus(self) -> list[Tenants]:
         """Each way in which Ray may fill a GPU. The plan must hold for all, as Ray chooses among them."""
@@ -86,30 +89,30 @@ class Plan:
         caches = tenants.engines * (cache or self.engine.least_cache) if self.engine else 0
         return max(self._while_sampling(tenants) + caches, self._beside_learner(tenants) + self._computing(tenants))
 
-    def cache(self, gpu: float) -> float | None:
+    def cache(self, sizes: GpuSizes) -> float | None:
         """Each engine's. None leaves it to the engine."""
         engine, gpus = self.engine, [tenants for tenants in self.gpus() if tenants.engines]
         if not engine or not gpus or engine.given_cache:
             return self.config.rollout.cache_gb and self.config.rollout.cache_gb * GB
-        if _sizes_itself(engine, self.shares.engine, ENGINE_PART * gpu):
+        if _sizes_itself(engine, self.shares.engine, ENGINE_PART * sizes.engine):
             return None
-        room = min((USABLE * gpu - self._while_sampling(tenants)) / tenants.engines for tenants in gpus)
+        room = min((USABLE * t.gpu(sizes) - self._while_sampling(t)) / t.engines for t in gpus)
         return min(room, SLACK * engine.full_cache) if room >= engine.least_cache else None
 
-    def fit(self, gpu: float) -> tuple[RolloutConfig, RolloutConfig | None]:
-        """The settings of the two kinds of engine. It raises if a GPU of this size is too small."""
+    def fit(self, sizes: GpuSizes) -> tuple[RolloutConfig, RolloutConfig | None]:
+        """The settings of the two kinds of engine. It raises if a GPU is too small."""
         for tenants in self.gpus():
-            if self.need(tenants) > USABLE * gpu and not self.why_tried_regardless(tenants):
-                raise InputError(self._refusal(tenants, gpu))
+            if self.need(tenants) > USABLE * tenants.gpu(sizes) and not self.why_tried_regardless(tenants):
+                raise InputError(self._refusal(tenants, tenants.gpu(sizes)))
         rollout, teaching = _as_given(self.config)
-        if self.engine and self.shares.engine and (cache := self.cache(gpu)):
-            rollout = self.engine.with_cache(cache, gpu)
+        if self.engine and self.shares.engine and (cache := self.cache(sizes)):
+            rollout = self.engine.with_cache(cache, sizes.engine)
         if (
             self.teacher
             and self.shares.teacher
-            and not _sizes_itself(self.teacher, self.shares.teacher, TEACHER_PART * gpu)
+            and not _sizes_itself(self.teacher, self.shares.teacher, TEACHER_PART * sizes.teacher)
         ):
-            teaching = self.teacher.with_cache(self.teacher_cache, gpu)
+            teaching = self.teacher.with_cache(self.teacher_cache, sizes.teacher)
         return rollout, teaching
 
     def why_tried_regardless(self, tenants: Tenants) -> str | None:
@@ -162,7 +165,7 @@ class Plan:
                     yield "set train.gradient_checkpointing: true"
                 if train.micro_batch_tokens == self.learner.tokens:
                     yield "lower train.micro_batch_tokens"
-                if self.max_length == self.learner.tokens:
+                if self.lengths.learner == self.learner.tokens:
                     yield "shorten the longest sequence"
             if self.size.trains_all:
                 yield "use LoRA"
@@ -181,17 +184,17 @@ class Plan:
 
 
 def fitted(
-    config: Config, learner: float, engine: float, teacher: float, gpu: float, max_length: int, teacher_length: int
+    config: Config, learner: float, engine: float, teacher: float, sizes: GpuSizes, lengths: Lengths
 ) -> tuple[RolloutConfig, RolloutConfig | None]:
     """`Plan.fit`, given the GPUs that each kind of actor has reserved. One that has none is not planned for."""
     if not (learner or engine or teacher):
         return _as_given(config)
     try:
-        plan = Plan.of(config, Shares(learner or None, engine or None, teacher or None), max_length, teacher_length)
+        plan = Plan.of(config, Shares(learner or None, engine or None, teacher or None), lengths)
     except UnknownSizeError as error:
         logging.getLogger(__name__).warning("memory is not planned, as %s", error)
         return _as_given(config)
-    return plan.fit(gpu)
+    return plan.fit(sizes)
 
 
 def _as_given(config: Config) -> tuple[RolloutConfig, RolloutConfig | None]:

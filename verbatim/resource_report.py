@@ -9,6 +9,7 @@ from common.hardware import GB
 from verbatim.memory_plan import USABLE, Plan, Shares, UnknownSizeError
 from verbatim.placement import SIDES, amounts, bundles
 from verbatim.printer import Printer
+from verbatim.sizes import GpuSizes, Lengths
 
 
 def fits_here(config: Config, command: Command) -> bool:
@@ -19,11 +20,11 @@ def fits_here(config: Config, command: Command) -> bool:
 
 
 def describe_resources(
-    printer: Printer, config: Config, command: Command, max_length: int, gpu: float | None, teacher_length: int = 0
+    printer: Printer, config: Config, command: Command, lengths: Lengths, sizes: GpuSizes | None
 ) -> None:
     """Given a GPU's size on a machine that has none, it plans for such GPUs. It raises if they are too small."""
     total = ray.cluster_resources()
-    sides = bundles(config, command, total.get("CPU", 0), total.get("GPU", bool(gpu)))
+    sides = bundles(config, command, total.get("CPU", 0), total.get("GPU", bool(sizes)))
     placed = (f"{len(side)} {name}, {amounts(side[0])} each" for name, side in zip(SIDES, sides, strict=True) if side)
     printer.say(f"placement  {'; '.join(placed)}")
     verdict = "" if fits_here(config, command) else ", so it needs a larger cluster"
@@ -31,13 +32,13 @@ def describe_resources(
 
     shares = Shares(*(side[0].get("GPU", 0) if side else None for side in sides))
     try:
-        plan = Plan.of(config, shares, max_length, teacher_length)
+        plan = Plan.of(config, shares, lengths)
     except UnknownSizeError as error:
         printer.warn(f"memory is not planned, as {error}")
         return
     _describe_needs(printer, plan)
-    if gpu:
-        _describe_fit(printer, plan, gpu)
+    if sizes:
+        _describe_fit(printer, plan, sizes)
     elif plan.gpus():
         printer.say("  GPU       of unknown size; to plan for one, set resources.gpu_memory_gb")
 
@@ -65,13 +66,14 @@ def _describe_needs(printer: Printer, plan: Plan) -> None:
         printer.say(f"  engine    {_gb(engine.fixed)} a device, and a cache of {sequence}")
 
 
-def _describe_fit(printer: Printer, plan: Plan, gpu: float) -> None:
-    plan.fit(gpu)  # the verdict that a run would get
-    cache = plan.cache(gpu)
+def _describe_fit(printer: Printer, plan: Plan, sizes: GpuSizes) -> None:
+    plan.fit(sizes)  # the verdict that a run would get
+    cache = plan.cache(sizes)
     if plan.engine and cache:
         enough = ", which is all that a step needs" if cache >= plan.engine.full_cache else ""
         printer.say(f"  cache     {_gb(cache)}, or {cache // plan.engine.token:,.0f} tokens{enough}")
     for tenants in plan.gpus():
+        gpu = tenants.gpu(sizes)
         takes = f"{tenants} takes {_gb(plan.need(tenants, cache))} of {_gb(gpu)}"
         if plan.need(tenants) <= USABLE * gpu:
             printer.say(f"  fits      {takes}")

@@ -22,6 +22,7 @@ from common.source import Source
 from verbatim import cluster, stopping
 from verbatim.printer import Printer
 from verbatim.restarts import Restarts
+from verbatim.sizes import Lengths
 
 if TYPE_CHECKING:
     from verbatim.team import Team
@@ -45,8 +46,7 @@ class Prepared:
     train: list[PromptRow]
     held_out: list[PromptRow]
     lengths: list[int]  # of both, in that order
-    max_length: int  # with room for a completion
-    teacher_length: int = 0  # the same in the teacher's tokens
+    longest: Lengths
 
 
 def as_a_stage(config: Config) -> Config:
@@ -150,10 +150,12 @@ def prepare(
         episode = config.episode
         enough = max(lengths) + episode.max_turns * (new_tokens + episode.max_reply_tokens + SEAM_TOKENS)
         max_length = min(filter(None, [context, episode.max_tokens or enough]))
-    prepared = Prepared(team.frozen["student"], [r for r, _ in train], [r for r, _ in held_out], lengths, max_length)
+    is_one_turn = train and new_tokens and not offers
+    longest = Lengths(max(lengths[: len(train)]) + config.rollout.max_tokens if is_one_turn else max_length, max_length)
+    prepared = Prepared(team.frozen["student"], [r for r, _ in train], [r for r, _ in held_out], lengths, longest)
     if config.teacher:
         length = _teacher_length(team, config.teacher.max_tokens, contexts["teacher"], prepared, printer)
-        return replace(prepared, teacher_length=length)
+        return replace(prepared, longest=longest._replace(teacher=length))
     return prepared
 
 
@@ -164,7 +166,7 @@ def _teacher_length(team: "Team", limit: int | None, context: int | None, prepar
     except InputError as error:
         raise InputError(f"for the teacher, {error}".replace("model.chat_template", "teacher.chat_template")) from None
     # Another tokenizer may need more tokens for the same answer.
-    enough = max(lengths) + 2 * (prepared.max_length - min(prepared.lengths)) + SEAM_TOKENS
+    enough = max(lengths) + 2 * (prepared.longest.engine - min(prepared.lengths)) + SEAM_TOKENS
     length = min(filter(None, [context and context - 1, limit or enough]))
     if over := [row for row, own in zip(rows, lengths, strict=True) if own >= length]:
         message = f"{len(over)} of {len(rows)} prompts, such as {over[0].place}, fill the teacher's {length} tokens"

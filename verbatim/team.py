@@ -30,6 +30,7 @@ from verbatim.fleet import Fleet
 from verbatim.placement import Slots
 from verbatim.probing import Probe
 from verbatim.restarts import Restarts
+from verbatim.sizes import GpuSizes, Lengths
 from verbatim.waiting import Calls, each, spawn
 from verbatim.weight_route import sends_by_nccl
 
@@ -89,18 +90,20 @@ class Team:
         parts = (rows[start : start + ROWS_RENDERED_AT_ONCE] for start in range(0, len(rows), ROWS_RENDERED_AT_ONCE))
         return [length for part in parts for length in self._ask_tokenizer("rendering the rows", "lengths", part, role)]
 
-    def gpu_bytes(self) -> float | None:
-        """Of the GPU to plan for, if that is known."""
+    def gpu_sizes(self) -> GpuSizes | None:
+        """To plan for, if any is known. A kind of actor that has no GPU is given another kind's."""
         if given := self._config.resources.gpu_memory_gb:
-            return given * GB
-        slots = self.slots.learners + self.slots.rollouts + self.slots.teachers
-        actors = zip((self._ranks | self.fleet.actors | self._teachers).items(), slots, strict=True)
-        calls = {name: actor.gpu_bytes.remote() for (name, actor), slot in actors if slot.hardware.gpu_share}
-        return min(self._wait("asking for the GPUs' memory", calls), default=None)
+            return GpuSizes(*[given * GB] * 3)
+        sides, sizes = (self.slots.learners, self.slots.rollouts, self.slots.teachers), []
+        for actors, side in zip((self._ranks, self.fleet.actors, self._teachers), sides, strict=True):
+            calls = each(actors, "gpu_bytes") if side and side[0].hardware.gpu_share else {}
+            sizes.append(min(self._wait("asking for the GPUs' memory", calls), default=0))
+        return GpuSizes(*(size or max(sizes) for size in sizes)) if any(sizes) else None
 
-    def load_models(self, max_length: int, step: int, teacher_length: int = 0) -> tuple[list[str], dict[str, str]]:
+    def load_models(self, lengths: Lengths, step: int) -> tuple[list[str], dict[str, str]]:
         """Returns the learner's warnings, and the names of the engines of the rollouts and the teacher."""
-        (rollout, teaching), address = self._fitted(max_length, teacher_length), None
+        (rollout, teaching), address = self._fitted(lengths), None
+        max_length, teacher_length = lengths.engine, lengths.teacher
         faculty = Faculty(list(self._teachers.values()), teacher_length) if self._teachers else None
         self.fleet.uses_nccl = sends_by_nccl(self._config, self.slots, self._all_have_vllm)
         if len(self._ranks) > 1:
@@ -208,16 +211,16 @@ class Team:
         start, history = self._tokenizer.start.remote, config.episode.history
         return {role: start(model, stored.get(role), history, role) for role, model in models.items()}
 
-    def _fitted(self, max_length: int, teacher_length: int) -> tuple[RolloutConfig, RolloutConfig | None]:
+    def _fitted(self, lengths: Lengths) -> tuple[RolloutConfig, RolloutConfig | None]:
         """The settings of the two kinds of engine, with caches that fit if they share GPUs."""
         config, slots = self._config, self.slots
-        if not (gpu := self.gpu_bytes()):
+        if not (sizes := self.gpu_sizes()):
             return config.rollout, config.teacher.rollout if config.teacher else None
         from verbatim.memory_plan import fitted  # here, as it loads torch
 
         sides = slots.learners, slots.rollouts, slots.teachers
         learner, engine, teacher = (side[0].hardware.gpu_share if side else 0 for side in sides)
-        return fitted(config, learner, engine, teacher, gpu, max_length, teacher_length)
+        return fitted(config, learner, engine, teacher, sizes, lengths)
 
     def _describe(self, toolkit: Toolkit, columns: Sequence[str]) -> dict[str, Offer]:
         worker = {"the tool worker": spawn(RemoteWorker, {"num_cpus": 0})}

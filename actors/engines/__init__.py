@@ -15,6 +15,8 @@ from common.trajectory import Row
 from common.turns import Turn, to_rows
 
 PREFILL_TOKENS = 8192  # bounds the activations of one forward pass
+# The parts of a GPU of its own that vLLM is given. A teacher's logits are outside of what vLLM plans for.
+ENGINE_PART, TEACHER_PART = 0.9, 0.8
 
 
 @dataclass(frozen=True)

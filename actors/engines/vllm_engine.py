@@ -21,7 +21,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from actors.engines import PREFILL_TOKENS, Context, EngineSettings, Request, Sample
+from actors.engines import ENGINE_PART, PREFILL_TOKENS, TEACHER_PART, Context, EngineSettings, Request, Sample
 from common.adapters import ROWS_FILE
 from common.errors import InputError, LostError, RunError
 from common.hardware import GB
@@ -216,16 +216,13 @@ def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
         arguments.masked_token_ids = masked
     if model.lora:
         arguments.max_lora_rank = min(rank for rank in get_args(MaxLoRARanks) if rank >= model.lora.rank)
-    if hardware.gpu_share:  # a teacher's logits are outside of what vLLM plans for
-        arguments.gpu_memory_utilization = (0.9 if settings.ranked is None else 0.8) * min(1, hardware.gpu_share)
+    if hardware.gpu_share:
+        part = ENGINE_PART if settings.ranked is None else TEACHER_PART
+        arguments.gpu_memory_utilization = part * min(1, hardware.gpu_share)
     if rollout.cache_gb:
         arguments.kv_cache_memory_bytes = int(rollout.cache_gb * GB)
     if rollout.weight_transfer == "nccl":
         arguments.weight_transfer_config = WeightTransferConfig(backend="nccl")
-    if settings.lends_cache and not rollout.vllm.get("enable_sleep_mode", True):
-        raise InputError(
-            "rollout.vllm.enable_sleep_mode: the engine needs it to lend its cache to the learner; remove it"
-        )
     return dataclasses.replace(arguments, **_user_arguments(rollout.vllm, settings.section))
 
 

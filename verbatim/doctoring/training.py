@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -89,7 +90,7 @@ class Pair:
         )
 
         async def start() -> Engine:
-            return create_engine(settings)
+            return create_engine(replace(settings, lends_cache=True))
 
         self._runner = asyncio.Runner()
         self.engine = self._runner.run(start())
@@ -105,7 +106,10 @@ class Pair:
         return folder
 
     def send(self, weights: Path) -> None:
+        """As on a shared GPU, they arrive while the engine's cache is released."""
+        self._runner.run(self.engine.release_cache())
         self._runner.run(self.engine.load(weights, self.trainer.version))
+        self._runner.run(self.engine.restore_cache())
 
     def step(self) -> float | None:
         """Trains on the engine's samples, and returns their gap."""
