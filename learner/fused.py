@@ -68,12 +68,12 @@ class FlexLayout:
         self._masks: dict[int | None, BlockMask] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        cap = layer.softcap
+        cap = torch.full((), layer.softcap or 0.0, device=query.device)  # compiled, it has no gradient with a float
         output, extra = compiled(flex_attention)(
             query,
             key,
             value,
-            score_mod=(lambda score, *_: torch.tanh(score / cap) * cap) if cap else None,
+            score_mod=(lambda score, *_: torch.tanh(score / cap) * cap) if layer.softcap else None,
             block_mask=self.mask(layer.window),
             scale=layer.scale,
             enable_gqa=True,

@@ -30,6 +30,17 @@ def test_flex_attention_sees_what_plain_attention_does(monkeypatch, window, soft
     torch.testing.assert_close(flex.attend(layer, *inputs), plain.attend(layer, *inputs))
 
 
+@pytest.mark.parametrize(("softcap", "sinks"), [(2.0, None), (None, torch.ones(4))])
+def test_flex_attention_can_be_traced_for_a_gradient(monkeypatch, softcap, sinks):
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *tensors: None)
+    monkeypatch.setattr(fused, "compiled", partial(fused.compiled, backend="aot_eager"))
+    plain, flex = PackedLayout(SEGMENTS, "cpu"), fused.FlexLayout(SEGMENTS, "cpu")
+    inputs = [torch.randn(1, heads, plain.positions.shape[1], 16, requires_grad=True) for heads in (4, 2, 2)]
+    layer = Layer(torch.nn.Module(), 0.3, 20, softcap, sinks)
+    slopes = (torch.autograd.grad(layout.attend(layer, *inputs).square().sum(), inputs) for layout in (flex, plain))
+    torch.testing.assert_close(*slopes, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("window", [None, 1, 100, 300])
 @pytest.mark.parametrize("segments", [SEGMENTS, [Segment(700, (400, 129, 255)), Segment(256, (256, 384))]])
 def test_no_block_is_skipped_or_left_unmasked_wrongly(segments, window):
