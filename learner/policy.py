@@ -53,7 +53,7 @@ class Policy(torch.nn.Module):
         self._layers = {m: m.forward for m in model.modules() if isinstance(m, GradientCheckpointingLayer)}
         self._compiles_layers = False
         with torch.no_grad():
-            self.why_unshared = self._compare_with_own_forward()
+            self.why_unshared = self._compare_with_own_forward(6)  # FSDP2 in torch 2.11 needs an argument
 
     def checkpoint_layers(self) -> None:
         """Recomputes each layer in the backward pass. transformers' own switch needs train mode, and so dropout."""
@@ -159,9 +159,8 @@ class Policy(torch.nn.Module):
         weight = min(self.distribution.temperature, 1)  # a low one magnifies rounding, which is not being tested
         return all(self.ranks.gather(same_logprobs(found * weight, expected * weight, dtype or self.dtype)))
 
-    def _compare_with_own_forward(self) -> str | None:
+    def _compare_with_own_forward(self, prefix: int) -> str | None:
         """Checks the head, and adopts shared prefixes if they are right. Otherwise returns why they are not."""
-        prefix = 6
         ids, group = self._trial(6, 2 * prefix)
         inputs = torch.as_tensor(ids, device=self.device)
         with self._autocast():

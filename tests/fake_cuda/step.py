@@ -37,7 +37,7 @@ def random_model(settings, dtype, device, max_length):
         return AutoModelForCausalLM.from_config(read_model_config(settings), dtype=dtype).eval()
 
 
-def adopt_layouts_unchecked(policy):
+def adopt_layouts_unchecked(policy, prefix):
     """Tensors without values cannot be compared, and the passes that try to would take as long as the step."""
     policy.model.set_attn_implementation(attention.NAME)
 
