@@ -153,7 +153,7 @@ def _config(setup: Setup, folder: Path, lora: bool, fused_kernels: bool) -> Conf
             "data": {"train": "unused"},
             "rollout": rollout | small_share,
             # One step must move the weights far beyond rounding.
-            "train": {"steps": 1, "lr": 0.02, "tag_lr": 0.15, "fused_kernels": fused_kernels},
+            "train": {"steps": 1, "lr": 0.1 if lora else 0.02, "tag_lr": 0.15, "fused_kernels": fused_kernels},
             "run": {"dir": folder / "unused"},
         }
     )
