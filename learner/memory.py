@@ -84,13 +84,14 @@ def _activations(size: Size, train: TrainConfig, tokens: int, device: str) -> in
     # Of the residual stream, and of a gradient on its way. FSDP2 casts the weights first; alone, they stay in fp32.
     stream = 4 if size.trains_all and not is_sharded else value
 
-    in_layer = tokens * _saved_by_a_layer(size, stream, repeats_keys=device == "cuda" and not is_fused)
+    saved = _saved_by_a_fused_layer(size, stream) if is_fused else _saved_by_a_layer(size, stream, device == "cuda")
+    in_layer = tokens * saved
     if stream > value:
         in_layer += size.layer * value  # its weights, cast
     kept = config.num_hidden_layers * (tokens * hidden * stream if train.gradient_checkpointing else in_layer)
 
     logits = min(tokens, chunk_tokens(device, config.vocab_size, size.trains_all)) * config.vocab_size
-    in_head = logits * (3 * value if is_fused else 12 + value)
+    in_head = logits * (2 * value if is_fused else 12 + value)
     in_backward = (in_layer if train.gradient_checkpointing else 0) + tokens * (2 * size.inner_width + hidden) * value
     if size.trains_all:
         # The chunks' gradient so far, with the cast head and then the logits or this chunk's gradient.
@@ -106,6 +107,12 @@ def _activations(size: Size, train: TrainConfig, tokens: int, device: str) -> in
     in_backward += layer + (4 * size.layer if size.trains_all else 0)
     computing = kept + outside + layer + max(outside + layer, in_head, in_backward)
     return max(computing, outside + 4 * size.outside_layers) if size.trains_all else computing
+
+
+def _saved_by_a_fused_layer(size: Size, stream: int) -> int:
+    """For one token. The compiler keeps what the products and attention read or write, and recomputes the rest."""
+    value, (heads, groups, width) = size.value_bytes, attention_shape(size.config)
+    return 2 * size.config.hidden_size * (stream + value) + 3 * value * ((heads + groups) * width + size.inner_width)
 
 
 def _saved_by_a_layer(size: Size, stream: int, repeats_keys: bool) -> int:

@@ -1,6 +1,7 @@
 """The estimate of the learner's memory against real peaks, and optimiser offload."""
 
 import gc
+import json
 
 import numpy as np
 import pytest
@@ -9,11 +10,13 @@ from transformers import AutoConfig
 
 from common import distribution
 from common.freezing import freeze
+from common.frozen import FrozenTokenizer
 from common.groups import GroupId
 from common.trajectory import Episode, Group
 from learner import offload
 from learner.memory import Size, estimate
 from learner.trainer import Trainer
+from tests.fake_cuda import write_config
 from tests.tiny import GPU, TAGS, make_config, make_row, written_groups
 
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
@@ -35,7 +38,7 @@ def peak_of_tensors(function, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("checkpointing", [True, False])
 @pytest.mark.parametrize("lora", [{"rank": 8}, None], ids=["lora", "all-weights"])
-def test_the_estimate_is_within_a_fifth_of_the_peak(model_folder, monkeypatch, device, lora, checkpointing):
+def test_the_estimate_is_near_the_peak(model_folder, monkeypatch, device, lora, checkpointing):
     scale = 4 if device == "cuda" else 1
     monkeypatch.setitem(distribution.CHUNK_LOGITS, "cpu", 2**18)
     sizes = {"hidden_size": 128 * scale, "intermediate_size": 384 * scale, "num_attention_heads": 4 * scale}
@@ -46,14 +49,23 @@ def test_the_estimate_is_within_a_fifth_of_the_peak(model_folder, monkeypatch, d
         train={"gradient_checkpointing": checkpointing, "micro_batch_tokens": 1024 * scale},
         guard={"max_logprob_gap": 100},
     )
-    frozen, rows = freeze(config.model), [make_row([1], [index] * 128) for index in range(8 * scale)]
+    frozen = FrozenTokenizer.of(json.dumps(freeze(config.model).fields() | {"id_count": 4000 * scale}).encode())
+    rows = [make_row([1], [index] * 128) for index in range(8 * scale)]
     group = Group(GroupId(1, 0), 0, tuple(Episode((row,), index) for index, row in enumerate(rows)))
     Trainer(config, frozen, device, 512).step([group])  # compiles, and makes the libraries' workspaces
     found = peak_of_tensors(lambda: Trainer(config, frozen, device, 512).step([group]), device)
     expected = estimate(
         Size.of(AutoConfig.from_pretrained(folder), config.model, device), config.train, 1024 * scale, device
     )
-    assert expected.peak == pytest.approx(found, rel=0.2)
+    assert 0.8 < expected.peak / found < 1.3  # a CPU's peak depends on whether it has instructions for bf16
+
+
+@pytest.mark.parametrize(("checkpointing", "peak_gb"), [(True, 12.7), (False, 58.2)])
+def test_the_estimate_for_the_fused_kernels_matches_the_gpu_benchmarks_peaks(tmp_path, checkpointing, peak_gb):
+    model = {"lora": {"rank": 16}, "dtype": "bfloat16"}
+    config = make_config(write_config("4B", tmp_path), model=model, train={"gradient_checkpointing": checkpointing})
+    size = Size.of(AutoConfig.from_pretrained(tmp_path), config.model, "cuda")
+    assert estimate(size, config.train, 4 * (1024 + 8 * 255), "cuda").peak / 1e9 == pytest.approx(peak_gb, rel=0.05)
 
 
 def trainer_on(device, folder, offloaded, lora=None, resume=None):
