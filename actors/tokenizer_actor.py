@@ -12,15 +12,15 @@ import ray
 
 from actors.delivery import push
 from common.config import History, ModelConfig, Role
-from common.data.rows import PromptRow
+from common.data.examples import Example
 from common.errors import InputError
-from common.frozen import FrozenTokenizer
 from common.groups import GroupId
-from common.source import Source
+from common.model.source import Source
+from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Group, to_table
 
 if TYPE_CHECKING:
-    from common.tokenizer import Tokenizer
+    from common.tokenizer.tokenizer import Tokenizer
 
 
 @ray.remote
@@ -33,9 +33,9 @@ class TokenizerActor:
         self, model: ModelConfig, stored: FrozenTokenizer | None, history: History = "buffer", role: Role = "student"
     ) -> int | None:
         """Freezes the model's tokenizer, or serves a resumed run's bytes. Returns the model's context length."""
-        from common.freezing import freeze  # here, so that the run loop loads no transformers
-        from common.hub import read_model_config
-        from common.tokenizer import Tokenizer
+        from common.model.hub import read_model_config
+        from common.tokenizer.freezing import freeze  # here, so that the run loop loads no transformers
+        from common.tokenizer.tokenizer import Tokenizer
 
         self._history = history
         tokenizer = self._tokenizers[role] = Tokenizer(stored or freeze(model))
@@ -46,10 +46,10 @@ class TokenizerActor:
     def frozen(self, role: Role = "student") -> FrozenTokenizer:
         return self._tokenizers[role].frozen
 
-    def lengths(self, rows: Sequence[PromptRow], role: Role = "student") -> list[int]:
+    def lengths(self, rows: Sequence[Example], role: Role = "student") -> list[int]:
         """Renders each row, with its answers if it has any, so that a bad one is found now and not hours later."""
-        from common.chat import prompt_ids
-        from common.demonstrations import demonstration
+        from common.chat.demonstrations import demonstration
+        from common.chat.prompts import prompt_ids
 
         lengths, tokenizer = [], self._tokenizers[role]
         for row in rows:
@@ -63,21 +63,21 @@ class TokenizerActor:
         return lengths
 
     def require_turns(self, tools: bool, user: bool, role: Role) -> str | None:
-        from common.turn_support import require_turns
+        from common.chat.turn_support import require_turns
 
         return require_turns(self._tokenizers[role], tools, user, "model" if role == "student" else role)
 
-    def demonstrate(self, rows: Mapping[GroupId, PromptRow], learner: Any) -> None:
+    def demonstrate(self, rows: Mapping[GroupId, Example], learner: Any) -> None:
         async def push_all() -> None:
             await asyncio.gather(*(push(learner, self._table(group, row)) for group, row in rows.items()))
 
         asyncio.run(push_all())
 
-    def tables(self, rows: Sequence[PromptRow]) -> list[pa.Table]:
+    def tables(self, rows: Sequence[Example]) -> list[pa.Table]:
         return [self._table(GroupId(0, slot), row) for slot, row in enumerate(rows)]
 
-    def _table(self, group: GroupId, row: PromptRow) -> pa.Table:
-        from common.demonstrations import demonstration
+    def _table(self, group: GroupId, row: Example) -> pa.Table:
+        from common.chat.demonstrations import demonstration
 
         episodes = (demonstration(self._tokenizers["student"], row, self._history),)
         return to_table(Group(group, row.id, episodes), self.frozen().fingerprint)

@@ -18,17 +18,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from actors.engines import EngineSettings, Request
 from actors.engines.torch_engine import TorchEngine
 from benchmarks.measuring import MODEL
-from common.chat import prompt_ids
+from common.chat.prompts import prompt_ids
 from common.config import Config
-from common.data.rows import PromptRow
-from common.freezing import freeze
+from common.data.examples import Example
 from common.groups import GroupId
 from common.hardware import Hardware
 from common.messages import CONCLUSIVE_TOKENS
-from common.tokenizer import Tokenizer
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
 from learner import guard
-from learner.export import as_bytes
+from learner.io.weights import as_bytes
 from learner.trainer import Trainer
 
 SAMPLES, TOKENS, PROMPTS_AT_ONCE = 4, 16, 16  # as in a run's probe
@@ -72,7 +72,7 @@ class Pair:
         texts = [form.format(topic) for topic in TOPICS for form in FORMS]
         if tokenizer.transformers.chat_template:
             texts = [[{"role": "user", "content": text}] for text in texts]
-        self.prompts = [tuple(prompt_ids(tokenizer, PromptRow(0, "", text, {}))) for text in texts]
+        self.prompts = [tuple(prompt_ids(tokenizer, Example(0, "", text, {}))) for text in texts]
         self.seeds, self.runner, self.scratch = itertools.count(), asyncio.Runner(), tempfile.TemporaryDirectory()
         self.trainer = Trainer(config, frozen, options.device, MAX_LENGTH)
         for warning in self.trainer.warnings:

@@ -19,15 +19,15 @@ import torch
 from actors.engines import EngineSettings, Request, create_engine
 from benchmarks.measuring import MODEL, THREADS, alone, describe_machine, spread
 from common.config import Config
-from common.drift import Drift, changes
-from common.freezing import freeze
 from common.groups import GroupId, derive_seed
 from common.hardware import Hardware
-from common.tokenizer import Tokenizer
+from common.tokenizer.drift import Drift, changes
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
 from common.turns import Turn, to_rows
-from learner import reinforce
-from learner.export import as_bytes
+from learner.io.weights import as_bytes
+from learner.objectives import policy_gradient as reinforce
 from learner.trainer import Trainer
 
 OPENINGS = {

@@ -16,10 +16,10 @@ from common.groups import GroupId
 from common.hardware import Hardware
 from common.trajectory import from_table, to_table
 from learner.actor import LearnerActor
-from learner.packing import pack
-from learner.reinforce import examples_of, lags, totals_of
+from learner.model.packing import pack
+from learner.objectives.policy_gradient import examples_of, lags, totals_of
 from tests.tiny import make_model
-from verbatim import cluster
+from verbatim.runtime import cluster
 
 ACTORS, GROUPS_EACH, PROMPT_TOKENS, NEW_TOKENS = 16, 32, 512, 1536
 TOKENS = SAMPLES * (PROMPT_TOKENS + NEW_TOKENS)

@@ -15,10 +15,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.learner_step import SAMPLES, learner_config, random_groups
 from benchmarks.measuring import alone, describe_machine, ratio, spread
-from common.frozen import FrozenTokenizer
 from common.hardware import GB, Hardware
-from learner.advantages import advantages
-from learner.memory import Size, estimate
+from common.tokenizer.frozen import FrozenTokenizer
+from learner.model.memory import Size, estimate
+from learner.objectives.advantages import advantages
 from learner.trainer import Trainer
 
 FIELDS = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"

@@ -41,7 +41,7 @@ def learner_config(model, **train):
 
 
 def time_learner(groups, shares, repeats):
-    from common.freezing import freeze
+    from common.tokenizer.freezing import freeze
     from learner.trainer import Trainer
 
     hardware = Hardware("cpu", THREADS)

@@ -23,11 +23,11 @@ def write(path, count):
 
 def read(path, count):
     from common.config import DataConfig
-    from common.data.rows import read_rows
+    from common.data.examples import read_examples
 
     config, started = DataConfig(train=path), time.perf_counter()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    rows = read_rows(config.train, config)
+    rows = read_examples(config.train, config)
     assert len(rows) == count and rows[7].columns == {"answer": "0000007"}
     return time.perf_counter() - started, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e6
 

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import tokenizers
 
-from common.freezing import date_parts
-from common.frozen import FrozenTokenizer
-from common.parsing import Parser
-from common.prefixes import probes, verify
-from common.template import RenderError
-from common.tokenizer import Tokenizer
+from common.chat.parsing import Parser
+from common.chat.prefixes import probes, verify
+from common.chat.template import RenderError
+from common.tokenizer.freezing import date_parts
+from common.tokenizer.frozen import FrozenTokenizer
+from common.tokenizer.tokenizer import Tokenizer
 
 MARKER = re.compile(r"<[^<>\s='\"{}]+>|\[/?[A-Z_]{4,}\]")
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from common.errors import RunError
-from common.frozen import FrozenTokenizer
 from common.groups import GroupId
+from common.tokenizer.frozen import FrozenTokenizer
 
 FORMAT = 1
 TOKEN_COLUMNS = {

@@ -17,12 +17,12 @@ from ray.exceptions import GetTimeoutError, RayActorError
 from common.config import Config
 from common.errors import InputError, LostError, RunError, SuspectGapError
 from common.files import atomically
-from common.frozen import FrozenTokenizer
 from common.hardware import GB, Hardware
 from common.messages import Bucket, Likelihood, StepResult
 from common.run_layout import archive_path, checkpoint_path
+from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import from_table
-from learner.inbox import Inbox
+from learner.io.inbox import Inbox
 
 
 @ray.remote(concurrency_groups={"inbox": 1})  # type: ignore[call-overload]  # Ray's annotations lack this option
@@ -51,16 +51,16 @@ class LearnerActor:
         return mark
 
     def open_meeting(self) -> tuple[str, int]:
-        from learner.ranks import Meeting
+        from learner.model.sharding import Rendezvous
 
-        self._meeting = Meeting.open(ray.util.get_node_ip_address())
+        self._meeting = Rendezvous.open(ray.util.get_node_ip_address())
         return self._meeting.host, self._meeting.port
 
     def start(
         self, tokenizer_actor: Any, address: tuple[str, int] | None, max_length: int, step: int, supervised: bool
     ) -> list[str]:
         """Loads the weights of `step`. Returns warnings."""
-        from learner.ranks import Meeting, Ranks
+        from learner.model.sharding import Rendezvous, Ranks
         from learner.trainer import Trainer
 
         config, device = self._config, self._hardware.device
@@ -68,7 +68,7 @@ class LearnerActor:
         self._tokenizer: FrozenTokenizer = ray.get(tokenizer_actor.frozen.remote())
         ranks = Ranks(self._rank, config.train.ranks)
         if address:
-            ranks.join(self._meeting or Meeting(*address), device, config.run.timeout_s)
+            ranks.join(self._meeting or Rendezvous(*address), device, config.run.timeout_s)
         resume = checkpoint_path(config.run.dir, step) if step else None
         self._trainer = Trainer(config, self._tokenizer, device, max_length, resume, supervised, ranks)
         teacher = ray.get(tokenizer_actor.frozen.remote("teacher")) if config.teacher else None
@@ -123,7 +123,7 @@ class LearnerActor:
     @ray.method(num_returns=2)
     def next_bucket(self) -> tuple[bool, Bucket]:
         """Of the first rank. Whether it is the last is returned apart, so that the run loop fetches no weights."""
-        from learner.export import in_buckets
+        from learner.io.weights import in_buckets
 
         self._buckets = self._buckets or in_buckets(self._trainer.export())
         pieces, is_last = next(self._buckets)
@@ -153,7 +153,7 @@ class LearnerActor:
 
         trainer, host, workers = self._trainer, ray.util.get_node_ip_address(), self._config.rollout.tensor_parallel
         if not self._nccl:
-            from learner.nccl_transfer import Sender
+            from learner.io.nccl import Sender
 
             self._nccl = Sender(trainer.policy.model, trainer.dtype, self._rank, host, call, len(rollouts), workers)
         self._nccl.send()

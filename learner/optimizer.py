@@ -11,9 +11,9 @@ from torch import Tensor
 
 from common.config import TrainConfig
 from common.errors import RunError
-from common.models import Model, vocabulary_layers
+from common.model.loading import Model, vocabulary_layers
+from learner.model.sharding import ALONE, Ranks, laid_out_like, local
 from learner.offload import OffloadedAdamW, zeros_on_host
-from learner.ranks import ALONE, Ranks, laid_out_like, local
 
 MOMENTS = "exp_avg", "exp_avg_sq"
 TAG_SPEED = 10  # a tag's row has much further to go than any other weight

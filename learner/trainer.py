@@ -11,21 +11,24 @@ import torch
 
 from common.config import Config
 from common.errors import SuspectGapError
-from common.frozen import FrozenTokenizer
-from common.lora import use_lean_lora
 from common.messages import Likelihood, StepResult
+from common.model.lora import use_lean_lora
+from common.model.source import OPTIMIZER_SUFFIX, Source
+from common.model.weight_files import digest
 from common.run_layout import start_path
-from common.source import OPTIMIZER_SUFFIX, Source
+from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Group
-from common.weight_files import digest
-from learner import checkpoints, export, guard, reinforce
-from learner.losses import Totals
+from learner import guard
+from learner.io import checkpoints
+from learner.io import weights as export
+from learner.model.packing import WeightedEpisode
+from learner.model.policy import Policy
+from learner.model.sharding import ALONE, Ranks
+from learner.model.trainable import Loader, trainable_copy
+from learner.objectives import policy_gradient as reinforce
+from learner.objectives.losses import Totals
+from learner.objectives.supervised import likelihood
 from learner.optimizer import Optimizer
-from learner.packing import Example
-from learner.policy import Policy
-from learner.ranks import ALONE, Ranks
-from learner.supervised import likelihood
-from learner.weights import Loader, trainable_copy
 
 
 class Trainer:
@@ -62,7 +65,7 @@ class Trainer:
         use_lean_lora(model)
 
         temperature = 1 if supervised else config.rollout.temperature
-        ranked = config.distill.ranked if config.teacher else None
+        ranked = config.distill.top_k_needed if config.teacher else None
         self.policy = Policy(model, tokenizer.id_count, temperature, self.dtype, ranks, device, ranked)
         self.warnings = []
         if reason := self.policy.why_unshared:
@@ -136,7 +139,7 @@ class Trainer:
     def probe(self, groups: Sequence[Group], sampler: str) -> dict[str, float | None]:
         """Judges the logprob gap on tokens that were sampled for nothing else."""
         reinforce.lags(groups, self.version, 0)
-        examples = [[Example(episode, 0) for episode in group.episodes] for group in groups]
+        examples = [[WeightedEpisode(episode, 0) for episode in group.episodes] for group in groups]
         batches = self.policy.micro_batches(examples, self.config.train.micro_batch_tokens)
         own = [reinforce.gaps(logprobs, batch, self.version) for batch, (logprobs, *_) in self.policy.run(batches)]
         gaps = list(chain(*self.ranks.gather(own)))

@@ -13,7 +13,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
 
 from common.config import ModelConfig
-from common.freezing import freeze
+from common.tokenizer.freezing import freeze
 from learner.trainer import Trainer
 from tests import tiny
 
@@ -43,7 +43,7 @@ def make_trainer(model_folder, frozen):
 @pytest.fixture(scope="session")
 def ray_cluster():
     from tests import forking, programs  # here, so that the GPU tests can be collected with few libraries
-    from verbatim import cluster
+    from verbatim.runtime import cluster
 
     with ExitStack() as stack:
         path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/forks"

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import threading
 
-from verbatim.doctoring.findings import Finding
+from verbatim.commands.doctor.findings import Finding
 
 
 def noisy(setup, folder):

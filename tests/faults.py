@@ -19,9 +19,9 @@ import pyarrow.parquet as pq
 import torch
 from safetensors.torch import load_file
 
-from common.config_file import load_config
-from common.frozen import FrozenTokenizer
+from common.config.loading import load_config
 from common.run_layout import archive_path, archive_steps, checkpoint_path, checkpoint_steps
+from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import from_table
 from learner.trainer import Trainer
 from tests.conftest import make_project

@@ -52,7 +52,7 @@ class Nodes:
         self.local, self.shared = self.base / "local", self.base / "shared"
         for folder in (self.local, self.shared):
             folder.mkdir()
-        (self.local / "ray_bootstrap_config.yaml").write_text("{}")  # see verbatim/cluster.py
+        (self.local / "ray_bootstrap_config.yaml").write_text("{}")  # see verbatim/runtime/cluster.py
         self.port, self.dashboard_port, self.processes = free_port(), free_port(), []
         self.environment = os.environ | {
             "HOME": str(self.local),

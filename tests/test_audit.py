@@ -9,8 +9,8 @@ import verbatim
 from tests.elsewhere import ANSWER, ROWS, TAGS, greedy, train_adapter
 from tests.test_config import command
 from tests.tiny import FORGETFUL, make_model, make_tokenizer, start_stage, write_rows, written_groups
-from verbatim.auditing.code import scan, scan_source
-from verbatim.auditing.report import show
+from verbatim.commands.audit.code import scan, scan_source
+from verbatim.commands.audit.report import show
 
 BOTH_ROWS = ["embed_tokens", "lm_head"]
 

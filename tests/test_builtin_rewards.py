@@ -1,10 +1,10 @@
 import pytest
 
 import verbatim
-from common.config_file import load_config
+from common.config.loading import load_config
 from common.errors import InputError
 from tests.tiny import assistant
-from verbatim.startup import read_inputs
+from verbatim.plan import read_inputs
 
 
 @pytest.mark.parametrize(

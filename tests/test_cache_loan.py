@@ -14,10 +14,10 @@ from tests import test_engines
 from tests.test_engines import GAP, PROMPT, Pair
 from tests.test_faults import after
 from tests.tiny import make_config
-from verbatim.cache_loan import lends_cache
-from verbatim.dispatch import Dispatcher
-from verbatim.fleet import Fleet
-from verbatim.placement import Slot, Slots
+from verbatim.runtime.cache_loan import lends_cache
+from verbatim.runtime.dispatch import Dispatcher
+from verbatim.runtime.placement import Slot, Slots
+from verbatim.runtime.rollouts import Fleet
 
 
 def slots_with(learners, rollouts):
@@ -53,7 +53,7 @@ def test_the_learner_never_computes_while_an_engine_has_its_cache(project, monke
 
         return patched
 
-    monkeypatch.setattr("verbatim.team.lends_cache", lambda config, slots: True)
+    monkeypatch.setattr("verbatim.runtime.startup.lends_cache", lambda config, slots: True)
     monkeypatch.setattr(Fleet, "wait", noting(wait))
     monkeypatch.setattr(Fleet, "_spawn", noting(spawn, "an engine starts"))
     monkeypatch.setattr(Dispatcher, "read", noting(read, "sampling"))

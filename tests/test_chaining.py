@@ -10,13 +10,13 @@ from transformers import AutoModelForCausalLM
 import verbatim
 from common.config import ModelConfig
 from common.errors import InputError
+from common.model.source import Source
 from common.run_layout import checkpoint_path, start_path
-from common.source import Source
-from common.tokenizer import Tokenizer
+from common.tokenizer.tokenizer import Tokenizer
 from tests import elsewhere
 from tests.test_tags import BOTH_MODES, LORA, assert_same_logprobs, tag_rows, taught
 from tests.tiny import honest_group, make_model, start_stage, written_groups
-from verbatim.startup import known_tags
+from verbatim.plan import known_tags
 
 
 def reinforce(trainer):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from common.config_file import load_config
+from common.config.loading import load_config
 from common.errors import InputError
 
 ROOT = Path(__file__).parent.parent

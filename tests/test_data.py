@@ -15,12 +15,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import verbatim
+from common.chat.demonstrations import demonstration
 from common.config import DataConfig
-from common.config_file import load_config
-from common.data.rows import read_rows
-from common.demonstrations import demonstration
+from common.config.loading import load_config
+from common.data.examples import read_examples
 from common.errors import InputError
-from common.tokenizer import Tokenizer
+from common.tokenizer.tokenizer import Tokenizer
 from tests.tiny import assistant, user, write_rows
 
 ROOT = Path(__file__).parent.parent
@@ -43,7 +43,7 @@ def read(path, content=None, with_answers=False, **settings):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     config = DataConfig(train=path, **settings)
-    return read_rows(config.train, config, with_answers)
+    return read_examples(config.train, config, with_answers)
 
 
 def records(rows):
@@ -215,7 +215,7 @@ def test_folders_globs_and_lists(project):
 
     def prompts(source):
         config = load_config(project, [f"data.train={source}", "data.eval=null", "rewards=[f1]"])
-        return "".join(row.prompt[0]["content"] for row in read_rows(config.data.train, config.data))
+        return "".join(row.prompt[0]["content"] for row in read_examples(config.data.train, config.data))
 
     assert [prompts(source) for source in ("parts", "parts/train-*", "[parts/train-2, parts/*.csv]")] == [
         "abc",
@@ -261,10 +261,10 @@ def test_a_data_set_by_name(project, tmp_path):
         do_HEAD = do_POST = do_GET
 
     program = (
-        "import json, sys; from common.config_file import load_config; from common.data.rows import read_rows\n"
+        "import json, sys; from common.config.loading import load_config; from common.data.examples import read_examples\n"
         "data = load_config(sys.argv[1], ['data.train=some/rows', 'data.eval={dataset: some/rows}']).data\n"
         "print(json.dumps([{'prompt': r.prompt[0]['content'], **r.columns} for s in (data.train, data.eval) "
-        "for r in read_rows(s, data)]))"
+        "for r in read_examples(s, data)]))"
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -100,7 +100,7 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
     volume = tmp_path_factory.mktemp("volume")
     shutil.copytree(project.parent, checkout / "mine")
     home, output, port = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("output"), free_port()
-    (home / "ray_bootstrap_config.yaml").write_text("{}")  # see verbatim/cluster.py
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # see verbatim/runtime/cluster.py
     environment = os.environ | {
         "HOME": str(home),
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",

@@ -12,32 +12,32 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import verbatim
-from actors.dialogue import Exchange, Played
 from actors.engines import EngineSettings, Sample, create_engine
-from actors.grading import Grader
-from actors.teacher_actor import Faculty
-from common.config_file import load_config
-from common.conversation import Conversation
-from common.data.rows import PromptRow
+from actors.rollout.rollouts import Exchange, Played
+from actors.teacher.actor import TeacherPool
+from actors.teacher.scorer import Grader
+from common.chat.conversation import Conversation
+from common.config.loading import load_config
+from common.data.examples import Example
 from common.errors import FingerprintError, InputError, RunError
-from common.freezing import freeze
 from common.groups import GroupId
 from common.hardware import Hardware
-from common.tokenizer import Tokenizer
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, from_table, to_table
 from common.turns import to_rows
-from learner.losses import Totals
+from learner.objectives.losses import Totals
 from learner.trainer import Trainer
 from tests import tiny
 from tests.tiny import assistant, gradient, make_config, make_row, own_logprobs, user
-from verbatim.placement import bundles
-from verbatim.printer import Printer
+from verbatim.identity import require_same_run, write_marker
+from verbatim.monitoring.console import Console
+from verbatim.monitoring.signal_guard import SignalGuard
 from verbatim.run_folder import RunFolder
-from verbatim.run_identity import require_same_run, write_marker
-from verbatim.signal_guard import SignalGuard
-from verbatim.team import Team
+from verbatim.runtime.placement import bundles
+from verbatim.runtime.startup import Team
 
-ROW = PromptRow(0, "row", [user("hello")], {})
+ROW = Example(0, "row", [user("hello")], {})
 ANSWERS = ["hello abc 你好<|im_end|>", "abd你...he<|im_end|>"]
 
 
@@ -58,12 +58,12 @@ class School:
         count, self.asked = self.teacher.frozen.id_count, []
         rollout = config.teacher.rollout.model_copy(update={"engine": "torch"})
         engine = create_engine(
-            EngineSettings(config.teacher.model, rollout, Hardware(), count, (), 256, 0, config.distill.ranked)
+            EngineSettings(config.teacher.model, rollout, Hardware(), count, (), 256, 0, config.distill.top_k_needed)
         )
         actor = SimpleNamespace(
             score=SimpleNamespace(remote=lambda rows, _: self.asked.extend(rows) or engine.score(rows))
         )
-        self.grader = Grader(config, self.student, self.teacher, Faculty([actor], room))
+        self.grader = Grader(config, self.student, self.teacher, TeacherPool([actor], room))
 
     def play(self, *texts):
         """An episode of these turns, as a faithful sampler would have it."""
@@ -243,7 +243,7 @@ def test_a_config_for_another_command_is_refused(project, command, overrides, me
 def test_rewards_do_not_hide_a_teacher_that_scores_nothing(project, other):
     config = load_config(project, [f"teacher.name={other}"], "distill")
     with closing(RunFolder(config, "distill")) as folder:
-        guard = SignalGuard(config, folder, {}, Printer())
+        guard = SignalGuard(config, folder, {}, Console())
     guard.after_step({"skipped": None, "grad_norm": 1, "reward_variance_within_groups": 1, "distill/frac_masked": 1})
     with pytest.raises(RunError, match="the teacher could score no token"):
         guard.at_end()

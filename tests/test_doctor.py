@@ -20,9 +20,9 @@ from common.errors import InputError
 from learner import guard
 from tests.tiny import GPU
 from verbatim.cli import app
-from verbatim.doctoring import devices, examination, training
-from verbatim.doctoring.examination import ADAPTER, DEVICES, KERNELS, RAY, WHOLE_WEIGHTS
-from verbatim.doctoring.trials import Setup, Trial
+from verbatim.commands.doctor import devices, examination, training
+from verbatim.commands.doctor.examination import ADAPTER, DEVICES, KERNELS, RAY, WHOLE_WEIGHTS
+from verbatim.commands.doctor.trials import Setup, Trial
 
 UPDATES = dict.fromkeys(["engine", "logprob_gap", "guard", "adapter", "whole_weights"], "pass")
 REMEDIES = {"first": "one", "second": "two", "third": "three"}
@@ -112,7 +112,7 @@ def test_a_guard_that_stops_nothing_fails_the_control(tmp_path, monkeypatch):
 
 def test_the_learner_s_warnings_are_a_warning(tmp_path, monkeypatch):
     assert verdicts(KERNELS.attempt(Setup(), tmp_path)) == {"kernels": "pass"}
-    monkeypatch.setattr("learner.policy.adopt_layouts", lambda *_: "a reason")
+    monkeypatch.setattr("learner.model.policy.adopt_layouts", lambda *_: "a reason")
     [finding] = KERNELS.attempt(Setup(), tmp_path)
     assert finding.verdict == "warn"
     assert "a reason" in finding.message

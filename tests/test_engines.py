@@ -13,13 +13,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from actors.engines import Context, EngineSettings, Request, create_engine, decoders
+from common.chat.conversation import Conversation
 from common.config import ModelConfig
-from common.conversation import Conversation
 from common.errors import GapError, RunError
-from common.freezing import freeze
 from common.groups import GroupId
 from common.hardware import Hardware
-from common.tokenizer import Tokenizer
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group
 from common.turns import Turn, to_rows
 from learner.trainer import Trainer

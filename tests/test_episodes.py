@@ -11,28 +11,28 @@ import pyarrow.parquet as pq
 import pytest
 
 import verbatim
-from actors.dialogue import Dialogue
 from actors.engines import EngineSettings, Sample, create_engine
-from actors.episodes import Player
-from actors.reward_pool import RewardPool
-from actors.reward_worker import TrainerState
-from actors.tasks import GroupTask
-from actors.tool_pool import ToolPool
-from common.config_file import load_config
-from common.drift import Drift
+from actors.rewards.pool import RewardPool
+from actors.rewards.worker import TrainerState
+from actors.rollout.groups import Player
+from actors.rollout.rollouts import Dialogue
+from actors.rollout.tasks import GroupTask
+from actors.tools.pool import ToolPool
+from common.chat.parsing import Parser
+from common.chat.prefixes import TOOL
+from common.config.loading import load_config
 from common.errors import InputError
-from common.freezing import freeze
 from common.groups import GroupId
 from common.hardware import Hardware
-from common.parsing import Parser
-from common.prefixes import TOOL
-from common.tokenizer import Tokenizer
+from common.tokenizer.drift import Drift
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import from_table, to_table
-from learner.packing import Example, pack
+from learner.model.packing import WeightedEpisode, pack
 from learner.trainer import Trainer
 from tests.tiny import CHATML, FORGETFUL, WITH_TOOLS, write_rows
-from verbatim.metrics import summarise
-from verbatim.startup import read_inputs
+from verbatim.monitoring.metrics import summarise
+from verbatim.plan import read_inputs
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -181,7 +181,7 @@ def test_the_learners_context_for_each_token_is_what_the_engine_was_given(play, 
     frozen = played.tokenizer.frozen
     group = from_table(to_table(played.group, frozen.fingerprint), frozen)
     trained = Counter()
-    for batch in pack([[Example(episode, 1) for episode in group.episodes]], 600):
+    for batch in pack([[WeightedEpisode(episode, 1) for episode in group.episodes]], 600):
         ids, contexts = batch.input_ids[0].tolist(), []  # what each place attends to, from the segments alone
         for segment in batch.segments:
             prefix = ids[len(contexts) :][: segment.prefix]

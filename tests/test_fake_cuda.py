@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoConfig
 
-from learner.memory import Size, estimate
+from learner.model.memory import Size, estimate
 from tests import fake_cuda
 from tests.tiny import make_config
 

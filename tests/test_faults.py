@@ -12,17 +12,17 @@ import pytest
 import ray
 
 import verbatim
-from common.config_file import load_config
+from common.config.loading import load_config
 from common.errors import InputError, RunError
-from common.manifest import Manifest
+from common.model.manifest import Manifest
 from common.run_layout import archive_steps, checkpoint_path, checkpoint_steps
 from tests import faults
 from tests.conftest import make_project
 from tests.nodes import ROOT, Nodes
-from verbatim import trackers
-from verbatim.dispatch import Dispatcher
-from verbatim.printer import Printer
-from verbatim.team import Team
+from verbatim.monitoring import trackers
+from verbatim.monitoring.console import Console
+from verbatim.runtime.dispatch import Dispatcher
+from verbatim.runtime.startup import Team
 
 SETTINGS = ["train.steps=7", "run.checkpoint_every=2", "data.eval=null"]
 ADAPTER = "adapter_model.safetensors"
@@ -98,7 +98,7 @@ def test_wandb_gets_the_figures_and_a_resume_keeps_its_run(project, monkeypatch)
     config = load_config(project, ["metrics.wandb.project=test"])
     config.run.dir.mkdir()
     for step in (0, 1):
-        with trackers.opened(config, step, Printer()) as [sink]:
+        with trackers.opened(config, step, Console()) as [sink]:
             sink({"step": step + 1, "reward": 0.123456 + step, "skipped": None})
     logs = list(config.run.dir.glob("wandb/offline-run-*/*.wandb"))
     assert {log.stem for log in logs} == {"run-" + (config.run.dir / "wandb-id").read_text()}

@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
-from common import models
-from common.attention import Layer, PackedLayout, Segment
-from common.distribution import Distribution
-from common.lora import use_lean_lora
-from learner import fused
-from learner.policy import Policy
+from common.model import loading as models
+from common.model.attention import Layer, PackedLayout, Segment
+from common.model.distribution import Distribution
+from common.model.lora import use_lean_lora
+from learner.model import kernels as fused
+from learner.model.policy import Policy
 from tests.test_policy import ID_COUNT, assert_matches_own_forward, awkward_groups, load
 
 SEGMENTS = [Segment(150, (40, 0, 1, 70)), Segment(0, (130, 3)), Segment(7), Segment(300, (5, 5))]

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from actors.engines import Request
 from common.config import ModelConfig
 from common.errors import GapError
-from common.freezing import freeze
-from common.lora import use_lean_lora
-from learner.losses import Totals
-from learner.policy import Policy
-from learner.ranks import ALONE, Ranks, whole
+from common.model.lora import use_lean_lora
+from common.tokenizer.freezing import freeze
+from learner.model.policy import Policy
+from learner.model.sharding import ALONE, Ranks, whole
+from learner.objectives.losses import Totals
 from learner.trainer import Trainer
 from tests.test_engines import PROMPT, Pair
 from tests.test_policy import ID_COUNT, awkward_groups, load

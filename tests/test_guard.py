@@ -20,8 +20,8 @@ from tests.test_engines import Pair
 from tests.test_faults import after
 from tests.test_trainer import COMPLETIONS, weights
 from tests.tiny import gradient, honest_group
-from verbatim.fleet import Fleet
 from verbatim.run_folder import RunFolder
+from verbatim.runtime.rollouts import Fleet
 
 BF16 = ["model.dtype=bfloat16", "data.eval=null", "data.chat=false", "guard.probe_every=1"]
 

@@ -7,10 +7,10 @@ import subprocess
 import pytest
 import yaml
 
-from common.config_file import load_config
+from common.config.loading import load_config
 from tests.nodes import ROOT, free_port, wait_until
 from tests.programs import call, serving
-from verbatim.placement import bundles
+from verbatim.runtime.placement import bundles
 
 pytestmark = pytest.mark.tools
 

@@ -8,8 +8,8 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from common.config import TrainConfig
-from learner.advantages import advantages
-from learner.losses import Tokens, Totals, policy_loss
+from learner.objectives.advantages import advantages
+from learner.objectives.losses import Tokens, Totals, policy_loss
 from tests.tiny import honest_group
 
 LENGTHS, MAX_TOKENS = torch.tensor([6, 1, 4, 5, 3, 0]), 8  # the last row is a masked truncation

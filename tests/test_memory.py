@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from common import distribution
-from common.freezing import freeze
-from common.frozen import FrozenTokenizer
 from common.groups import GroupId
+from common.model import distribution
+from common.tokenizer.freezing import freeze
+from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Episode, Group
 from learner import offload
-from learner.memory import Size, estimate
+from learner.model.memory import Size, estimate
 from learner.trainer import Trainer
 from tests.fake_cuda import write_config
 from tests.tiny import GPU, TAGS, make_config, make_row, written_groups

@@ -10,10 +10,10 @@ from transformers import AutoConfig
 import verbatim
 from common.errors import InputError
 from common.hardware import GB
-from learner.memory import Size
+from learner.model.memory import Size
 from tests.fake_cuda import QWEN3, write_config
 from tests.tiny import make_config
-from verbatim.memory_plan import USABLE, Plan, Shares, fitted
+from verbatim.runtime.memory_plan import USABLE, Plan, Shares, fitted
 from verbatim.sizes import GpuSizes, Lengths
 
 LENGTH, TOKEN = 4096, 36 * 2 * 8 * 128 * 2

@@ -7,15 +7,16 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common import attention, models
 from common.config import LoraConfig, ModelConfig
 from common.errors import InputError
-from common.lora import use_lean_lora
-from common.models import load_model
+from common.model import attention
+from common.model import loading as models
+from common.model.loading import load_model
+from common.model.lora import use_lean_lora
 from common.trajectory import Episode, Row
-from learner.packing import Example, pack
-from learner.policy import Policy
-from learner.weights import add_lora
+from learner.model.packing import WeightedEpisode, pack
+from learner.model.policy import Policy
+from learner.model.trainable import add_lora
 from tests.tiny import WINDOW, gradient, make_row, own_logprobs
 
 ID_COUNT = 270
@@ -49,7 +50,7 @@ def awkward_groups():
         [[make_row(second, start)], [make_row(second, start)], [Row(turns.token_ids, mask, turns.logprobs, mask)]],
         [[make_row(ids(4), ids(3)), make_row(ids(12), ids(9))]],
     ]
-    return [[Example(Episode(tuple(episode)), 1.0) for episode in group] for group in rows]
+    return [[WeightedEpisode(Episode(tuple(episode)), 1.0) for episode in group] for group in rows]
 
 
 def assert_matches_own_forward(policy, reference, budget):
@@ -131,7 +132,7 @@ def test_longrope_factors_follow_the_runs_limit_and_not_the_batch(model_folder):
 
 
 def test_a_prompt_is_laid_out_once_and_repeated_only_over_budget():
-    group = [Example(Episode((make_row(range(100), [index] * 11),)), 1.0) for index in range(8)]
+    group = [WeightedEpisode(Episode((make_row(range(100), [index] * 11),)), 1.0) for index in range(8)]
     assert [batch.input_ids.shape for batch in pack([group], 1000)] == [(1, 100 + 8 * 10)]
     assert {batch.input_ids.shape for batch in pack([group], 150)} == {(1, 150), (1, 130)}
     assert [batch.input_ids.shape for batch in pack([group], 50)] == [(1, 110)] * 8

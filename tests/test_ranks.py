@@ -9,16 +9,18 @@ import numpy as np
 import pytest
 import torch
 
-from common.attention import PackedLayout
 from common.config import DistillConfig, TeacherConfig
-from common.distribution import Distribution
-from common.freezing import freeze
+from common.model.attention import PackedLayout
+from common.model.distribution import Distribution
+from common.tokenizer.freezing import freeze
 from common.trajectory import Episode, Grades
-from learner import export, fused, offload
-from learner.losses import Totals
+from learner import offload
+from learner.io import weights as export
+from learner.model import kernels as fused
+from learner.model.packing import WeightedEpisode, pack, pad
+from learner.model.sharding import ALONE, Rendezvous, Ranks, whole
+from learner.objectives.losses import Totals
 from learner.optimizer import Optimizer
-from learner.packing import Example, pack, pad
-from learner.ranks import ALONE, Meeting, Ranks, whole
 from learner.trainer import Trainer
 from tests.tiny import TAGS, honest_group, make_config, make_row, written_groups
 
@@ -40,10 +42,10 @@ def serve(rank, pipe):
     torch.set_num_threads(1)
     export.BUCKET_BYTES, offload.PIECE = 100_000, 2**10
     if not rank:
-        meeting = Meeting.open("127.0.0.1")
+        meeting = Rendezvous.open("127.0.0.1")
         pipe.send(meeting.port)
     else:
-        meeting = Meeting("127.0.0.1", pipe.recv())
+        meeting = Rendezvous("127.0.0.1", pipe.recv())
     ranks = Ranks(rank, 2)
     ranks.join(meeting, "cpu", 60)
     while True:
@@ -206,7 +208,7 @@ def test_two_ranks_get_the_same_bits_with_the_optimiser_offloaded(on_two_ranks, 
 
 def test_ranks_get_about_equally_many_tokens():
     def group(slot, length, size=4):
-        return [Example(Episode((make_row([slot] * 20, [index] * length),)), 1.0) for index in range(size)]
+        return [WeightedEpisode(Episode((make_row([slot] * 20, [index] * length),)), 1.0) for index in range(size)]
 
     groups = [group(slot, length) for slot, length in enumerate([100, 5, 60, 40, 7, 30, 90, 55, 12, 70, 20, 45])]
     sizes = [batch.input_ids.size for batch in pack(groups, 700, ranks=4)]

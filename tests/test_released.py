@@ -11,13 +11,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import verbatim
-from common.config_file import load_config
+from common.config.loading import load_config
 from common.errors import InputError
 from common.run_layout import checkpoint_path
 from tests.later_release import LaterConfig
 from tests.tiny import ANSWER, TAGS
+from verbatim.identity import flattened
 from verbatim.run_folder import inspect_folder, read_log
-from verbatim.run_identity import flattened
 
 RELEASED = Path(__file__).with_name("released") / "31b3a3d"
 WRITTEN_IN = "/tmp/verbatim-example"
@@ -36,7 +36,7 @@ def home(tmp_path):
 
 @pytest.fixture
 def later_release(monkeypatch):
-    monkeypatch.setattr("common.config_file.Config", LaterConfig)
+    monkeypatch.setattr("common.config.loading.Config", LaterConfig)
 
 
 def moved_base(home, run):

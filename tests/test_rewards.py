@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from actors.episodes import total_reward
-from actors.reward_pool import RewardPool
-from actors.reward_worker import Call, Score, TrainerState
+from actors.rewards.pool import RewardPool
+from actors.rewards.worker import Call, Score, TrainerState
+from actors.rollout.groups import total_reward
 from actors.user_code import gather
 from common.config import ScoringConfig
 from common.errors import InputError

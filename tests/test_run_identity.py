@@ -8,7 +8,7 @@ import pytest
 from common.config import Config
 from common.errors import InputError
 from tests.later_release import LaterConfig
-from verbatim.run_identity import FREE_SETTINGS, require_same_run, write_marker
+from verbatim.identity import FREE_SETTINGS, require_same_run, write_marker
 
 
 def merged(values, changes):
@@ -106,7 +106,7 @@ def test_a_stored_setting_that_has_become_free_may_change(plain, monkeypatch):
     faster = config.changed(train={"lr": 0.2})
     with pytest.raises(InputError, match=r"train\.lr"):
         require_same_run(faster, "train")
-    monkeypatch.setattr("verbatim.run_identity.FREE_SETTINGS", (*FREE_SETTINGS, "train.lr"))
+    monkeypatch.setattr("verbatim.identity.FREE_SETTINGS", (*FREE_SETTINGS, "train.lr"))
     require_same_run(faster, "train")
 
 

@@ -12,19 +12,19 @@ import ray
 from prometheus_client.parser import text_string_to_metric_families
 
 import verbatim
-from actors.rollout_actor import RolloutActor
+from actors.rollout.actor import RolloutActor
 from actors.tokenizer_actor import TokenizerActor
-from actors.tool_worker import Toolkit
-from common.config_file import load_config
+from actors.tools.worker import Toolkit
+from common.config.loading import load_config
 from common.errors import FingerprintError, GapError, InputError, RunError
 from common.hardware import Hardware
 from common.messages import Bucket
 from common.run_layout import archive_steps, checkpoint_path
 from tests.conftest import make_project
-from verbatim.exporter import Exporter
-from verbatim.fleet import Fleet
-from verbatim.placement import bundles
+from verbatim.monitoring.prometheus import Exporter
 from verbatim.run_folder import RunFolder
+from verbatim.runtime.placement import bundles
+from verbatim.runtime.rollouts import Fleet
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 

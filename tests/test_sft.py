@@ -8,10 +8,10 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from common.chat import prompt_ids
+from common.chat.demonstrations import demonstration
+from common.chat.prompts import prompt_ids
 from common.config import DataConfig
-from common.data.rows import read_rows
-from common.demonstrations import demonstration
+from common.data.examples import read_examples
 from common.errors import InputError, RunError
 from common.trajectory import from_table, to_table
 from tests.test_tokenizer import thaw
@@ -35,7 +35,7 @@ OPENS_REASONING = CHATML.replace("assistant\n{% endif", "assistant\n<think>{% en
 def read(tmp_path, record, **options):
     path = write_rows(tmp_path / "rows.jsonl", [record])
     config = DataConfig(train=path, **options)
-    return read_rows(config.train, config, with_answers=True)[0]
+    return read_examples(config.train, config, with_answers=True)[0]
 
 
 def marked(tokenizer, row, history="template"):

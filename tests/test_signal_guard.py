@@ -5,18 +5,18 @@ from contextlib import closing
 import pyarrow.parquet as pq
 import pytest
 
-from common.config_file import load_config
+from common.config.loading import load_config
 from common.errors import RunError
-from common.freezing import freeze
 from common.groups import GroupId
 from common.run_layout import archive_path
-from common.tokenizer import Tokenizer
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, to_table
 from tests.tiny import make_row
-from verbatim.printer import Printer
+from verbatim.monitoring.console import Console
+from verbatim.monitoring.signal_guard import SignalGuard
+from verbatim.plan import read_inputs
 from verbatim.run_folder import RunFolder
-from verbatim.signal_guard import SignalGuard
-from verbatim.startup import read_inputs
 
 DECLARED = "rewards=[{function: 'rewards.py:zero', max: 1}]"
 
@@ -30,7 +30,7 @@ def watch(project, capsys):
         rewards = read_inputs(config, project.parent, "train", config.model.tags).rewards
         with closing(RunFolder(config)) as folder:
             folder.store_tokenizers({"student": tokenizer.frozen})
-            guard = SignalGuard(config, folder, rewards, Printer())
+            guard = SignalGuard(config, folder, rewards, Console())
             for step, (reward, variance, *identical) in enumerate(history, 1):
                 rows = [make_row(tokenizer.encode("<asked>"), tokenizer.encode(text)) for text in texts]
                 group = Group(GroupId(step, 0), 0, tuple(Episode((row,), reward, True, ending) for row in rows))

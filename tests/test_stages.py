@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import verbatim
 from common.errors import InputError, RunError
-from common.frozen import FrozenTokenizer
 from common.run_layout import archive_steps, checkpoint_path
+from common.tokenizer.frozen import FrozenTokenizer
 from tests.conftest import make_project
 from tests.elsewhere import greedy
 from tests.tiny import ANSWER, CHATML, TAGS, make_model, make_tokenizer, write_rows
-from verbatim.eval_figures import interval, pass_at
+from verbatim.commands.eval.figures import interval, pass_at
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 

@@ -15,13 +15,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import verbatim
 from common.config import ModelConfig
 from common.errors import InputError, RunError
-from common.freezing import freeze
-from common.models import vocabulary_layers
-from common.tokenizer import Tokenizer
-from common.vocabulary_files import write_grown
-from learner.supervised import likelihood
+from common.model.loading import vocabulary_layers
+from common.model.vocabulary_files import write_grown
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
+from learner.objectives.supervised import likelihood
 from tests.tiny import ANSWER, TAGS, make_model, make_tokenizer, own_logprobs, start_stage, user, written_groups
-from verbatim import merging
+from verbatim.commands import merge as merging
 
 LORA = {"rank": 4}
 SHAPES = pytest.mark.parametrize(

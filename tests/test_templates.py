@@ -8,18 +8,18 @@ import tokenizers
 
 import verbatim
 from benchmarks.templates import stand_in, trl_templates
+from common.chat.conversation import Conversation
+from common.chat.demonstrations import demonstration
+from common.chat.parsing import Parser
+from common.chat.prefixes import TOOL, probes, verify
+from common.chat.template import RenderError, tool_call, tool_reply
+from common.chat.turn_support import require_turns
 from common.config import ModelConfig
-from common.conversation import Conversation
-from common.data.rows import PromptRow
-from common.demonstrations import demonstration
-from common.drift import Drift
+from common.data.examples import Example
 from common.errors import InputError
-from common.freezing import freeze
-from common.parsing import Parser
-from common.prefixes import TOOL, probes, verify
-from common.template import RenderError, tool_call, tool_reply
-from common.tokenizer import Tokenizer
-from common.turn_support import require_turns
+from common.tokenizer.drift import Drift
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
 from tests.test_tokenizer import thaw
 from tests.tiny import CHATML, FORGETFUL, WITH_TOOLS, assistant, make_model, make_tokenizer, user
 
@@ -137,7 +137,7 @@ def test_sft_on_qwen3_trains_each_turns_reasoning_in_the_context_that_it_had(his
         user("b"),
         CALL | thought,
     ]
-    episode = demonstration(tokenizer, PromptRow(0, "row", [user("q")], {}, turns, [TOOL]), history)
+    episode = demonstration(tokenizer, Example(0, "row", [user("q")], {}, turns, [TOOL]), history)
     trained = tokenizer.decode([t for row in episode.rows for t in row.token_ids[row.loss_mask == 1].tolist()])
     assert (trained.count("I think"), trained.count("<tool_call>"), trained.count("<|im_end|>")) == (3, 2, 3)
     last = tokenizer.decode(episode.rows[-1].token_ids.tolist())
@@ -239,7 +239,7 @@ def test_sft_on_glm_ends_a_turn_with_the_marker_of_its_reply():
     tokenizer = stand_in(TEMPLATES["glm4moe"])
     tokenizer.stop_ids = tuple(tokenizer.encode("</s><|user|><|observation|>"))
     turns = [CALL, tool_reply(CALL["tool_calls"][0], "r"), assistant("a"), user("b"), assistant("c")]
-    [row] = demonstration(tokenizer, PromptRow(0, "row", [user("q")], {}, turns, [TOOL])).rows
+    [row] = demonstration(tokenizer, Example(0, "row", [user("q")], {}, turns, [TOOL])).rows
     assert tokenizer.decode(row.token_ids) == tokenizer.template.render([user("q"), *turns], [TOOL], False) + "<|user|>"
 
 

@@ -4,21 +4,21 @@ from datetime import date
 
 import pytest
 
-from actors.episodes import Player
-from common.chat import prompt_ids
+from actors.rollout.groups import Player
+from common.chat.prompts import prompt_ids
 from common.config import ModelConfig
-from common.data.rows import PromptRow
+from common.data.examples import Example
 from common.errors import FingerprintError, InputError
-from common.freezing import freeze
-from common.frozen import FrozenTokenizer
-from common.tokenizer import Tokenizer
+from common.tokenizer.freezing import freeze
+from common.tokenizer.frozen import FrozenTokenizer
+from common.tokenizer.tokenizer import Tokenizer
 from tests.tiny import make_config, make_model, make_tokenizer
 
 CHAT = [{"role": "user", "content": "hello"}]
 
 
 def row(prompt):
-    return PromptRow(0, "train.jsonl:7", prompt, {})
+    return Example(0, "train.jsonl:7", prompt, {})
 
 
 def thaw(folder, today=None, **options):

@@ -10,10 +10,11 @@ from transformers import AutoModelForCausalLM
 
 from common.config import ModelConfig, TrainConfig
 from common.errors import FingerprintError, GapError, InputError, RunError
-from common.freezing import freeze
+from common.tokenizer.freezing import freeze
 from common.trajectory import Episode
-from learner import checkpoints, export
-from learner.losses import LOSSES, Totals
+from learner.io import checkpoints
+from learner.io import weights as export
+from learner.objectives.losses import LOSSES, Totals
 from learner.optimizer import learning_rate
 from learner.trainer import Trainer
 from tests.tiny import gradient, honest_group, make_config, make_model, make_row, own_logprobs

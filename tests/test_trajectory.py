@@ -6,9 +6,9 @@ import pytest
 
 from common.errors import FingerprintError, RunError
 from common.groups import GroupId, prompt_index
-from common.tokenizer import Tokenizer
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, from_table, to_table
-from learner.inbox import Inbox
+from learner.io.inbox import Inbox
 from tests.tiny import honest_group, make_row, own_logprobs
 
 ROW = make_row([1, 2], [3, 4])

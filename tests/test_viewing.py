@@ -10,15 +10,15 @@ import pytest
 from typer.testing import CliRunner
 
 import verbatim
-from common.freezing import freeze
 from common.groups import GroupId
 from common.run_layout import archive_path
-from common.tokenizer import Tokenizer
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, to_table
 from tests.programs import call
 from tests.tiny import make_config, make_row, write_rows
 from verbatim.cli import app
-from verbatim.viewing.charts import curves
+from verbatim.commands.viewing.charts import curves
 
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\">\x1b[2J\u202e[red]"
 

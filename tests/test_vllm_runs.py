@@ -10,8 +10,8 @@ import ray
 from safetensors.torch import load_file
 
 import verbatim
-from common.frozen import FrozenTokenizer
 from common.run_layout import checkpoint_path
+from common.tokenizer.frozen import FrozenTokenizer
 from tests.test_engines import GAP
 from tests.test_faults import ADAPTER, after
 from tests.tiny import TAGS

@@ -11,9 +11,9 @@ from common.errors import RunError
 from tests.test_cache_loan import slots_with
 from tests.test_faults import after
 from tests.tiny import make_config
-from verbatim import weight_route
-from verbatim.team import Team
-from verbatim.weight_route import sends_by_nccl
+from verbatim.runtime import weight_transfer as weight_route
+from verbatim.runtime.startup import Team
+from verbatim.runtime.weight_transfer import sends_by_nccl
 
 SETTINGS = ["model.lora=null", "train.lr=1e-3", "train.steps=2", "data.eval=null", "guard.probe_every=1"]
 FALL_BACK = "From now on the weights go through the object store"
@@ -56,7 +56,7 @@ def assert_fell_back(result, shown):
 @pytest.mark.usefixtures("ray_cluster")
 def test_a_run_on_vllm_goes_on_when_nccl_cannot_connect(project, monkeypatch, capsys):
     """It really cannot, without GPUs. Only the choice of it is forced."""
-    monkeypatch.setattr("verbatim.team.sends_by_nccl", lambda config, slots, all_have_vllm: all_have_vllm())
+    monkeypatch.setattr("verbatim.runtime.startup.sends_by_nccl", lambda config, slots, all_have_vllm: all_have_vllm())
     small = ["rollout.engine=auto", "rollout.group_size=4", "run.max_restarts=0", "run.timeout_s=900"]
     result = verbatim.train(project, [*SETTINGS, *small])
     assert_fell_back(result, shown := capsys.readouterr().out)

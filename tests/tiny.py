@@ -9,14 +9,14 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from common.chat.demonstrations import demonstration
 from common.config import Config
-from common.data.rows import PromptRow
-from common.demonstrations import demonstration
-from common.freezing import freeze
+from common.data.examples import Example
 from common.groups import GroupId
-from common.tokenizer import Tokenizer
+from common.tokenizer.freezing import freeze
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, Row
-from learner.export import as_bytes
+from learner.io.weights import as_bytes
 from learner.trainer import Trainer
 
 CHATML = (
@@ -168,7 +168,7 @@ def honest_group(trainer, completions, rewards, slot=0, prompt=(5, 6, 7, 8), tra
 
 
 def written_groups(frozen, answer=ANSWER, count=2):
-    rows = [PromptRow(i, "row", [user(f"hello {i}")], {}, [assistant(answer)]) for i in range(count)]
+    rows = [Example(i, "row", [user(f"hello {i}")], {}, [assistant(answer)]) for i in range(count)]
     return [Group(GroupId(0, row.id), row.id, (demonstration(Tokenizer(frozen), row),)) for row in rows]
 
 

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from actors.builtin_rewards import exact_match, f1, math_equivalence, tag_format
-    from actors.environment import Environment, Step
+    from actors.rewards.builtin import exact_match, f1, math_equivalence, tag_format
+    from actors.tools.environment import Environment, Step
     from common.errors import InputError, RunError, VerbatimError
     from verbatim.api import (
         RunResult,
@@ -61,5 +61,7 @@ def __getattr__(name: str) -> Any:
 
     if message := shadowed():
         raise ImportError(message)
-    modules = map(import_module, ("common.errors", "actors.environment", "verbatim.api", "actors.builtin_rewards"))
+    modules = map(
+        import_module, ("common.errors", "actors.tools.environment", "verbatim.api", "actors.rewards.builtin")
+    )
     return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -10,23 +10,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common.config import Command, DataConfig, DataSource, ModelConfig
-from common.config_file import could_be_on_hub, load_config
+from common.config import RunKind, DataConfig, DataSource, ModelConfig
+from common.config.loading import could_be_on_hub, load_config
 from common.data.places import resolved
 from common.errors import InputError
 from common.files import expanded
-from common.frozen import FILE_NAME, FrozenTokenizer
+from common.tokenizer.frozen import FILE_NAME, FrozenTokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-    from common.alignment import Alignment
-    from common.prefixes import PrefixReport
-    from verbatim.auditing.report import AuditResult
-    from verbatim.comparison import EvalResult
-    from verbatim.doctoring.findings import DoctorResult, Finding
-    from verbatim.merging import MergeResult
-    from verbatim.viewing.archive import Viewed
+    from common.chat.prefixes import PrefixReport
+    from common.tokenizer.alignment import Alignment
+    from verbatim.commands.audit.report import AuditResult
+    from verbatim.commands.doctor.findings import DoctorResult, Finding
+    from verbatim.commands.eval.comparison import EvalResult
+    from verbatim.commands.merge import MergeResult
+    from verbatim.commands.viewing.archive import Viewed
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -59,7 +59,7 @@ def distill(config: Settings, overrides: Sequence[str] = ()) -> RunResult:
 def evaluate(config: Settings, overrides: Sequence[str] = ()) -> "EvalResult":
     """Samples and scores `data.eval` with each of `eval.models`."""
     settings = load_config(config, overrides, "eval")
-    from verbatim.comparison import compare
+    from verbatim.commands.eval.comparison import compare
 
     return compare(settings, _folder(config))
 
@@ -67,7 +67,7 @@ def evaluate(config: Settings, overrides: Sequence[str] = ()) -> "EvalResult":
 def check(config: Settings, overrides: Sequence[str] = (), prompts: int = 3) -> None:
     """Prints what a run would do, and tries it on so many prompts. With 0, no weights are loaded."""
     settings = load_config(config, overrides, None)
-    from verbatim import checking
+    from verbatim.commands.check import report as checking
 
     checking.check(settings, _folder(config), prompts)
 
@@ -80,7 +80,7 @@ def doctor(
         raise InputError(f"the engine must be auto, vllm or torch, not {engine!r}")
     if not timeout_s > 0:
         raise InputError(f"the timeout must be above 0 seconds, not {timeout_s}")
-    from verbatim.doctoring.examination import examine
+    from verbatim.commands.doctor.examination import examine
 
     return examine(engine, timeout_s, on_finding)
 
@@ -95,7 +95,7 @@ def merge(
 ) -> "MergeResult":
     """Writes a run, a checkpoint or an adapter as a folder that plain transformers and vLLM load."""
     model = _model(run, base, trust_remote_code)
-    from verbatim import merging
+    from verbatim.commands import merge as merging
 
     return merging.merge(model, expanded(out), dtype)
 
@@ -120,7 +120,7 @@ def audit(
     """Looks for what breaks tags in any model or adapter. A fault is in the result, and is not raised."""
     settings = _model(model, base, trust_remote_code).model_copy(update={"chat_template": template and Path(template)})
     other = _model(against).name if against else None
-    from common.data.rows import read_rows
+    from common.data.examples import read_examples
     from verbatim.run_folder import stored_settings
 
     if not (chat or system):  # a run knows how its own rows were read
@@ -135,9 +135,9 @@ def audit(
         except ValueError as error:
             raise InputError(f"--data: {error}") from None
         options = DataConfig(train=source, chat=chat, system=system or None)
-        rows = read_rows(source, options, with_answers=None if drift else True)[:max_rows]
-    from verbatim.auditing.drift import Sampling
-    from verbatim.auditing.model import audit
+        rows = read_examples(source, options, with_answers=None if drift else True)[:max_rows]
+    from verbatim.commands.audit.drift import Sampling
+    from verbatim.commands.audit.model import audit
 
     sampling = Sampling(max_tokens, temperature) if drift else None
     return audit(settings, tags, rows, other, Path(code) if code else None, sampling)
@@ -145,7 +145,7 @@ def audit(
 
 def init(folder: str | Path = ".", model: str = STARTER_MODEL) -> Path:
     """Writes a project that trains as it is, and returns its config. It overwrites nothing."""
-    from verbatim import starter
+    from verbatim.commands import init as starter
 
     starter.write(folder := expanded(folder), _model(model).name)
     return folder / "config.yaml"
@@ -164,15 +164,15 @@ def inspect(
     limit: int = 4,
 ) -> list["Viewed"]:
     """The first episodes that match, token by token. Without a step or a range such as "5:10", the newest go first."""
-    from verbatim.viewing.archive import Filter
-    from verbatim.viewing.terminal import choose
+    from verbatim.commands.viewing.archive import Filter
+    from verbatim.commands.viewing.terminal import choose
 
     return choose(expanded(run), step, Filter(group, min_reward, max_reward, flat, unscored, drifted), limit)
 
 
 def report(*runs: str | Path, out: str | Path = "report.html", tokens: int = 300_000) -> Path:
     """Writes one page with the runs' curves, and about so many tokens of their episodes."""
-    from verbatim.viewing import page
+    from verbatim.commands.viewing import page
 
     page.write([expanded(run) for run in runs], out := expanded(out), tokens)
     return out
@@ -180,9 +180,9 @@ def report(*runs: str | Path, out: str | Path = "report.html", tokens: int = 300
 
 def verify_prefix_preserving(tokenizer: Any, **template_options: Any) -> "PrefixReport":
     """Whether a transformers tokenizer's chat template leaves earlier IDs as they were when turns are added."""
-    from common.freezing import date_parts
-    from common.prefixes import verify
-    from common.template import Template
+    from common.chat.prefixes import verify
+    from common.chat.template import Template
+    from common.tokenizer.freezing import date_parts
 
     tokenizer = copy(getattr(tokenizer, "tokenizer", tokenizer))  # a processor holds one
     if not hasattr(tokenizer, "apply_chat_template"):
@@ -196,7 +196,7 @@ def align(student_tokenizer: Any, student_ids: Sequence[int], teacher_tokenizer:
 
     The tokenizers are those of transformers or of `tokenizers`. The first call with a pair reads their vocabularies.
     """
-    from common.alignment import aligner_of
+    from common.tokenizer.alignment import aligner_of
 
     try:
         ids = list(map(operator.index, student_ids.tolist() if hasattr(student_ids, "tolist") else student_ids))
@@ -207,17 +207,17 @@ def align(student_tokenizer: Any, student_ids: Sequence[int], teacher_tokenizer:
 
 def load_tokenizer(source: str | Path, trust_remote_code: bool = False) -> "PreTrainedTokenizerFast":
     """The tokenizer that a run or a checkpoint was trained with, or the one that a model would be trained with."""
-    from common.freezing import freeze
-    from common.tokenizer import Tokenizer
+    from common.tokenizer.freezing import freeze
+    from common.tokenizer.tokenizer import Tokenizer
 
     if (Path(source) / FILE_NAME).exists():
         return Tokenizer(FrozenTokenizer.read(Path(source))).transformers
     return Tokenizer(freeze(_model(source, None, trust_remote_code))).transformers
 
 
-def _run(config: Settings, overrides: Sequence[str], command: Command) -> RunResult:
+def _run(config: Settings, overrides: Sequence[str], command: RunKind) -> RunResult:
     settings = load_config(config, overrides, command)
-    from verbatim.launch import launch
+    from verbatim.commands.train import launch
 
     folder = launch(settings, _folder(config), command)
     return RunResult(folder.path, folder.last_checkpoint, folder.metrics(), folder.evaluations())

@@ -93,7 +93,7 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Try this machine's devices, kernels and engine on a random model. The status is 1 if a check fails."""
-    from verbatim.doctoring.findings import show, show_summary
+    from verbatim.commands.doctor.findings import show, show_summary
 
     result = verbatim.doctor(engine=engine, timeout_s=timeout, on_finding=None if as_json else show)
     if as_json:
@@ -152,7 +152,7 @@ def audit(
         base=base,
         trust_remote_code=trust_remote_code,
     )
-    from verbatim.auditing.report import show
+    from verbatim.commands.audit.report import show
 
     if as_json:
         print(json.dumps(asdict(result), indent=2))
@@ -187,7 +187,7 @@ def inspect(
         drifted=drifted,
         limit=limit,
     )
-    from verbatim.viewing.terminal import show
+    from verbatim.commands.viewing.terminal import show
 
     if as_json:
         sys.stdout.writelines(json.dumps(asdict(episode)) + "\n" for episode in episodes)

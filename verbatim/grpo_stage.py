@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from common.config import Config
-from verbatim.display import Display
-from verbatim.metrics import KL, Metrics, logged_by_rewards, summarise
+from verbatim.monitoring.display import Display
+from verbatim.monitoring.metrics import KL, Metrics, logged_by_rewards, summarise
+from verbatim.monitoring.signal_guard import SignalGuard
+from verbatim.plan import Prepared
 from verbatim.prompts import Prompts
 from verbatim.run_folder import RunFolder
-from verbatim.signal_guard import SignalGuard
-from verbatim.startup import Prepared
-from verbatim.team import Team
+from verbatim.runtime.startup import Team
 
 
 @dataclass

@@ -6,12 +6,12 @@ from typing import Protocol
 
 from common.config import Config
 from common.errors import LostError, RunError
-from verbatim import stopping
-from verbatim.metrics import Metrics
-from verbatim.printer import Printer
+from verbatim.monitoring.console import Console
+from verbatim.monitoring.metrics import Metrics
+from verbatim.monitoring.trackers import Sink
 from verbatim.run_folder import RunFolder
-from verbatim.team import Team
-from verbatim.trackers import Sink
+from verbatim.runtime import stopping
+from verbatim.runtime.startup import Team
 
 
 class Stage(Protocol):
@@ -31,7 +31,7 @@ class Stage(Protocol):
     def finish(self) -> None: ...
 
 
-def run(stage: Stage, config: Config, team: Team, folder: RunFolder, printer: Printer, sinks: Sequence[Sink]) -> None:
+def run(stage: Stage, config: Config, team: Team, folder: RunFolder, console: Console, sinks: Sequence[Sink]) -> None:
     done = saved = folder.step
 
     def publish(metrics: Metrics) -> None:
@@ -84,5 +84,5 @@ def run(stage: Stage, config: Config, team: Team, folder: RunFolder, printer: Pr
         stage.finish()
     except stopping.Stopped:
         save_what_is_left()
-        printer.warn(f"stopped on request; the same command resumes after step {saved}")
+        console.warn(f"stopped on request; the same command resumes after step {saved}")
         raise

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from actors.tasks import GroupTask
+from actors.rollout.tasks import GroupTask
 from common.messages import CONCLUSIVE_TOKENS
-from verbatim.cache_loan import CacheLoan
-from verbatim.waiting import Actors, Wait, each
+from verbatim.runtime.cache_loan import CacheLoan
+from verbatim.runtime.calls import Actors, Wait, each
 
 PROMPTS_AT_ONCE = 16
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from actors.reward_worker import TrainerState
-from actors.tasks import GroupTask
+from actors.rewards.worker import TrainerState
+from actors.rollout.tasks import GroupTask
 from common.config import Config
-from common.data.rows import PromptRow
+from common.data.examples import Example
 from common.groups import GroupId, derive_seed, prompt_index
 
 PROBE_SAMPLES = 4
@@ -16,10 +16,10 @@ PROBE_TOKENS = 16
 @dataclass(frozen=True)
 class Prompts:
     config: Config
-    train: Sequence[PromptRow]
-    held_out: Sequence[PromptRow]
+    train: Sequence[Example]
+    held_out: Sequence[Example]
 
-    def row(self, group: GroupId) -> PromptRow:
+    def row(self, group: GroupId) -> Example:
         config, size = self.config, self.config.train.groups_per_step
         return self.train[prompt_index(group, size, len(self.train), config.run.seed, config.data.shuffle)]
 

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterable
 
 from common.errors import LostError, RunError
-from verbatim.printer import Printer
+from verbatim.monitoring.console import Console
 
 COMPONENTS = ("run", "rollout", "tokenizer", "reward", "tool")
 
 
 class Restarts:
-    def __init__(self, limit: int, printer: Printer) -> None:
+    def __init__(self, limit: int, console: Console) -> None:
         self.counts = dict.fromkeys(COMPONENTS, 0)
-        self._limit, self._printer = limit, printer
+        self._limit, self._console = limit, console
         self._in_a_row: Counter[str] = Counter()
 
     def allow(self, component: str, who: str, error: LostError, plan: str) -> None:
@@ -27,7 +27,7 @@ class Restarts:
         self.announce(str(error), plan)
 
     def announce(self, cause: str, plan: str) -> None:
-        self._printer.warn(f"{cause}\n{plan}")
+        self._console.warn(f"{cause}\n{plan}")
 
     def forgive(self, names: Iterable[str]) -> None:
         for name in names:

@@ -13,11 +13,9 @@ from typing import Any
 
 import yaml
 
-from common import frozen
-from common.config import Command, Config, Role
+from common.config import RunKind, Config, Role
 from common.errors import InputError, RunError
 from common.files import partial_path, write_atomically
-from common.frozen import FrozenTokenizer
 from common.run_layout import (
     COMPARISONS,
     MARKER,
@@ -27,14 +25,16 @@ from common.run_layout import (
     checkpoint_steps,
     start_path,
 )
-from verbatim.run_identity import require_same_run, write_marker
+from common.tokenizer import frozen
+from common.tokenizer.frozen import FrozenTokenizer
+from verbatim.identity import require_same_run, write_marker
 
 LOCK, METRICS, EVALUATIONS = ".lock", "metrics.jsonl", "eval.jsonl"
 TOKENIZERS = {"student": ".", "teacher": "teacher"}  # the folders that hold them
 
 
 class RunFolder:
-    def __init__(self, config: Config, command: Command = "train") -> None:
+    def __init__(self, config: Config, command: RunKind = "train") -> None:
         """Takes the folder for this run, and changes nothing in it that an earlier attempt left."""
         self.path = config.run.dir
         self._config = config
@@ -125,7 +125,7 @@ class RunFolder:
         for path in self.path.glob("checkpoints/.*.partial"):
             shutil.rmtree(path, ignore_errors=True)
 
-    def _claim(self, command: Command) -> None:
+    def _claim(self, command: RunKind) -> None:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -156,7 +156,7 @@ class RunFolder:
             raise RunError(f"cannot write in {self.path}: {error.strerror}") from None
 
 
-def inspect_folder(config: Config, command: Command) -> int:
+def inspect_folder(config: Config, command: RunKind) -> int:
     """The step that the run would resume after. It raises if the folder is not this run's to use."""
     path = config.run.dir
     try:

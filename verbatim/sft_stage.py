@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from common.config import Config
 from common.groups import GroupId
 from common.messages import LOW_TAG_PROBABILITY
-from verbatim.display import Display
-from verbatim.metrics import Metrics
-from verbatim.printer import number
+from verbatim.monitoring.console import number
+from verbatim.monitoring.display import Display
+from verbatim.monitoring.metrics import Metrics
+from verbatim.plan import Prepared
 from verbatim.prompts import Prompts
 from verbatim.run_folder import RunFolder
-from verbatim.startup import Prepared
-from verbatim.team import Team
+from verbatim.runtime.startup import Team
 
 ROWS_FOR_TAGS = 64
 

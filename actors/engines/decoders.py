@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from actors.engines import PREFILL_TOKENS, Context
-from common.attention import Layer, PackedLayout, Segment, attend, using
-from common.models import Model, without_wrapper
+from common.model.attention import Layer, PackedLayout, Segment, attend, using
+from common.model.loading import Model, without_wrapper
 
 
 class Decoder(Protocol):

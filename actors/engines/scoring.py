@@ -8,9 +8,9 @@ from torch import Tensor
 
 from actors.engines import Context
 from actors.engines.decoders import prefills
-from common.attention import PackedLayout, using
-from common.distribution import Distribution, chunk_tokens
-from common.models import Model, without_wrapper
+from common.model.attention import PackedLayout, using
+from common.model.distribution import Distribution, chunk_tokens
+from common.model.loading import Model, without_wrapper
 
 
 def score(model: Model, distribution: Distribution, rows: Sequence[Context], can_share: bool) -> list[Tensor]:

@@ -18,14 +18,14 @@ from safetensors.torch import load_file
 from actors.engines import Context, EngineSettings, Request, Sample, scoring
 from actors.engines.decoders import CachedDecoder, Decoder, NativeDecoder
 from actors.engines.sampling import draw
-from common.adapters import load_lora, rows_for_engine
-from common.attention import NAME, adopt_layouts, same_logprobs
-from common.distribution import Distribution
 from common.errors import InputError
 from common.hardware import GB
-from common.lora import pack_for_sampling, use_lean_lora
-from common.models import Model, cached_values_per_token, grow, load_model, write_rows
-from common.source import ADAPTER_FILE
+from common.model.adapters import load_lora, rows_for_engine
+from common.model.attention import NAME, adopt_layouts, same_logprobs
+from common.model.distribution import Distribution
+from common.model.loading import Model, cached_values_per_token, grow, load_model, write_rows
+from common.model.lora import pack_for_sampling, use_lean_lora
+from common.model.source import ADAPTER_FILE
 
 GATHER_S = 0.02
 

@@ -22,11 +22,11 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from actors.engines import ENGINE_PART, PREFILL_TOKENS, TEACHER_PART, Context, EngineSettings, Request, Sample
-from common.adapters import ROWS_FILE
 from common.errors import InputError, LostError, RunError
 from common.hardware import GB
-from common.hub import read_model_config
-from common.vocabulary_files import write_grown
+from common.model.adapters import ROWS_FILE
+from common.model.hub import read_model_config
+from common.model.vocabulary_files import write_grown
 
 ADAPTER_ID = 1
 ARGUMENTS = {field.name for field in dataclasses.fields(AsyncEngineArgs)}

@@ -11,7 +11,7 @@ import psutil  # vLLM depends on it
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.v1.worker.worker_base import WorkerBase
 
-from common.adapters import rows_for_engine
+from common.model.adapters import rows_for_engine
 
 
 class WorkerExtension:

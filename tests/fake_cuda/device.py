@@ -96,6 +96,6 @@ def fake_gpu(ranks):
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch.UntypedStorage, "resize_", metered_resize))
         stack.enter_context(patch("torch.utils.swap_tensors", assign))
-        stack.enter_context(patch("common.attention.causal_lower_right", bias))
+        stack.enter_context(patch("common.model.attention.causal_lower_right", bias))
         stack.enter_context(_Device(meter))
         yield meter

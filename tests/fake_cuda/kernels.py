@@ -20,12 +20,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
-from common.attention import NAME, Segment, using
 from common.config import ModelConfig
-from common.distribution import Distribution
-from common.lora import use_lean_lora
-from learner import fused
-from learner.weights import add_lora
+from common.model.attention import NAME, Segment, using
+from common.model.distribution import Distribution
+from common.model.lora import use_lean_lora
+from learner.model import kernels as fused
+from learner.model.trainable import add_lora
 
 kernels = []
 

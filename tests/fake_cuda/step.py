@@ -7,14 +7,14 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM
 
-from common import attention
 from common.config import Config
-from common.frozen import FrozenTokenizer
 from common.groups import GroupId
-from common.hub import read_model_config
+from common.model import attention
+from common.model.hub import read_model_config
+from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Episode, Group
-from learner.policy import Policy
-from learner.ranks import Ranks, whole
+from learner.model.policy import Policy
+from learner.model.sharding import Ranks, whole
 from learner.trainer import Trainer
 from tests.fake_cuda.device import fake_gpu
 from tests.tiny import make_row
@@ -55,8 +55,8 @@ def main():
     fields = {"id_count": read_model_config(config.model).vocab_size - 64, "tags": {}, "other_rows": [], "new_tags": {}}
     frozen = FrozenTokenizer.of(json.dumps(fields).encode())
     with (
-        patch("learner.weights.load_model", random_model),  # the model's folder has only its config
-        patch("learner.weights.is_stored_in_bf16", return_value=True),
+        patch("learner.model.trainable.load_model", random_model),  # the model's folder has only its config
+        patch("learner.model.trainable.is_stored_in_bf16", return_value=True),
         patch("learner.trainer.digest", return_value=""),
         patch.object(Policy, "_compare_with_own_forward", adopt_layouts_unchecked),
         fake_gpu(ranks) as meter,

@@ -8,7 +8,7 @@ import ray
 
 import verbatim
 from tests import tiny
-from verbatim import cluster
+from verbatim.runtime import cluster
 
 HOME = Path("/tmp/verbatim-example")  # the runs record where they were written
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16, "head_dim": 8}

@@ -1,0 +1,1 @@
+"""Reward functions: the built-in ones, and the worker processes that call users' own."""

@@ -1,0 +1,93 @@
+"""A rollout actor's reward workers: hands out calls, enforces the timeout, and replaces a worker that is lost."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from actors.rewards.worker import Call, Outcome, RewardWorker, Score
+from actors.user_code import UserCode
+from actors.workers import start_worker
+from common.config import ScoringConfig
+
+RemoteWorker: Any = ray.remote(RewardWorker)
+ASYNC_GRACE_S = 5  # an async function is timed by its worker, unless it blocks the loop
+
+
+class RewardPool:
+    def __init__(
+        self,
+        rewards: Mapping[str, UserCode],
+        columns: Sequence[str],
+        config: ScoringConfig,
+        scratch: Path,
+        replaced: list[str] | None = None,
+    ) -> None:
+        self._setup = rewards, columns, scratch, ",".join(map(str, ray.get_gpu_ids()))
+        self._config, self._replaced = config, [] if replaced is None else replaced
+        self._async: set[str] = set()
+        self._waiting: deque[tuple[Call, asyncio.Future[Outcome | str]]] = deque()
+        self._idle: list[Any] = []
+        self._serving: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        self._idle = await asyncio.gather(*(self._new_worker() for _ in range(self._config.workers)))
+
+    async def score(self, call: Call) -> Outcome:
+        """If a group's call fails, its completions are tried one by one, so that a bad one costs only itself."""
+        future: asyncio.Future[Outcome | str] = asyncio.get_running_loop().create_future()
+        self._waiting.append((call, future))
+        if self._idle:
+            self._serving.add(task := asyncio.create_task(self._serve(self._idle.pop())))
+            task.add_done_callback(self._serving.discard)
+        if isinstance(outcome := await future, Outcome):
+            return outcome
+        if call.size == 1:
+            return Outcome([Score(error=outcome)])
+        singles = ({name: [values[index]] for name, values in call.columns.items()} for index in range(call.size))
+        parts = await asyncio.gather(*(self.score(replace(call, columns=columns)) for columns in singles))
+        return Outcome([part.scores[0] for part in parts], [entry for part in parts for entry in part.logged])
+
+    async def _serve(self, worker: Any) -> None:
+        while self._waiting:
+            batch = [self._waiting.popleft()]
+            if batch[0][0].reward in self._async:  # these wait rather than compute, so one worker takes them all
+                batch += [job for job in self._waiting if job[0].reward in self._async]
+                self._waiting = deque(job for job in self._waiting if job[0].reward not in self._async)
+            try:
+                worker, outcomes = await self._run(worker, [call for call, _ in batch])
+                for (_, future), outcome in zip(batch, outcomes, strict=True):
+                    future.set_result(outcome)
+            except Exception as error:
+                for _, future in batch:
+                    future.set_exception(error.cause if isinstance(error, RayTaskError) else error)
+        self._idle.append(worker)
+
+    async def _run(self, worker: Any, calls: list[Call]) -> tuple[Any, list[Outcome | str]]:
+        timeout = self._config.timeout_s
+        grace = ASYNC_GRACE_S if calls[0].reward in self._async else 0
+        try:
+            return worker, await asyncio.wait_for(worker.score.remote(calls, timeout), timeout + grace)
+        except TimeoutError:
+            cause = f"no answer within {timeout:g} s"
+        except RayActorError:
+            cause = "its process died"
+        ray.kill(worker)
+        self._replaced.append("reward")
+        worker = await self._new_worker()
+        if len(calls) == 1:
+            return worker, [cause]
+        outcomes: list[Outcome | str] = []
+        for call in calls:  # any of them may have been the cause
+            worker, outcome = await self._run(worker, [call])
+            outcomes += outcome
+        return worker, outcomes
+
+    async def _new_worker(self) -> Any:
+        worker, self._async = await start_worker(RemoteWorker, "reward functions", *self._setup)
+        return worker

@@ -1,0 +1,1 @@
+"""Users' tools and environments, and the worker process that runs them."""

@@ -1,0 +1,135 @@
+"""The context of each turn of an episode, derived from the model's own template."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from common.chat.overlap import shared
+from common.chat.shield import NONCE, shield_of
+from common.chat.template import Message, RenderError, Schema, tool_call
+from common.config import History
+from common.tokenizer.tokenizer import Tokenizer
+
+MARK = NONCE[::-1]
+
+
+class Conversation:
+    """`context` is what the next turn is sampled from. Its methods raise `RenderError`."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        messages: Sequence[Message],
+        tools: Sequence[Schema],
+        history: History,
+        appended: str = "",
+    ) -> None:
+        """`appended` is an environment's text, which continues the last message."""
+        self._tokenizer, self._shield, self._tools, self._history = tokenizer, shield_of(tokenizer), tools, history
+        if appended:
+            last = messages[-1] | {"content": messages[-1].get("content", "") + self._shield.hide(appended)}
+            messages = [*messages[:-1], last]
+        self._known: list[tuple[str, list[int]]] = []  # earlier texts with their IDs, for a rewrite to keep
+        self.context: list[int] = []
+        self._start(list(messages))
+
+    def extend(self, ids: Sequence[int], message: Message, replies: Sequence[Message]) -> None:
+        """Adds the assistant's turn, which `message` describes, and what was said back."""
+        replies = [self._hidden(reply) for reply in replies]
+        # A template may write a tool's reply only after a call, and a malformed call is not in the message.
+        implied = [tool_call(r.get("name", "unknown"), {}, n) for n, r in enumerate(replies) if r["role"] == "tool"]
+        so_far, stand_in = [*self.context, *ids], _stand_in({"tool_calls": implied} | message, "answer")
+        self._messages += [message, *replies]
+        self._stand_ins += [stand_in, *replies]
+        if self._history == "template":
+            if self._known:
+                self._known.append((self._known[-1][0] + self._tokenizer.decode_continuation(ids), so_far))
+            with suppress(RenderError):  # the model can write what its template refuses; the buffer takes anything
+                _require(replies, self._follow())
+                return
+            self._known = []
+        self.context = so_far + self._seam(ids[-1], len(replies))
+
+    def restart(self, messages: Sequence[Message]) -> None:
+        """Replaces the history. The messages are the environment's text, whatever their roles."""
+        self._start([self._hidden(message) for message in messages])
+
+    def _start(self, messages: list[Message]) -> None:
+        self._messages, self._stand_ins = messages, list(messages)
+        self._follow()
+
+    def _follow(self) -> str:
+        """Renders everything. What the template has left unchanged keeps its IDs."""
+        text = self._tokenizer.template.render(self._messages, self._tools)
+        self._known = [entry for entry in self._known if text.startswith(entry[0])]
+        kept, ids = self._known[-1] if self._known else ("", [])
+        self.context = ids + self._shield.encode(text[len(kept) :], ids[-1] if ids else None)
+        self._known.append((text, self.context))
+        return text
+
+    def _seam(self, last: int, replies: int) -> list[int]:
+        """All that the template puts between the last token of an answer and the first of the next."""
+        tokenizer, index = self._tokenizer, len(self._stand_ins) - replies - 1
+        answer = _stand_in(self._stand_ins[index], MARK)
+        plain = {"role": "assistant", "content": MARK}
+        calls = answer.get("tool_calls", [])
+        # Some templates take one call only, and some write none.
+        variants = [answer, answer | {"tool_calls": calls[:1]}, answer | plain] if calls else [plain]
+        for variant in variants:
+            try:
+                alone, tail = self._tail(index, variant, False), self._tail(index, variant, True)
+            except RenderError:
+                if variant is variants[-1]:
+                    raise
+            else:
+                self._stand_ins[index] = _stand_in(variant, "answer")
+                break
+
+        _require(self._stand_ins[index + 1 :], tail)
+        # `own` is what the model itself writes after the mark, such as the brackets that close a call.
+        stops = [alone.index(text) for text in map(tokenizer.piece, tokenizer.stop_ids) if text and text in alone]
+        is_call, has_ended = variant["content"] != MARK, last in tokenizer.stop_ids
+        if stops:
+            own = alone[: min(stops)] if is_call or has_ended else ""
+        else:
+            own = alone.removesuffix(self._tail(index, plain, False)) if is_call else ""
+        rest = tail[shared(own, tail) :]
+        [first] = tokenizer.encode(rest)[:1] or [-1]
+        # The sampled end token stands for the template's, even if that is another, as in gpt-oss's history.
+        if first in tokenizer.added and ((has_ended and stops) or first == last):
+            return self._shield.encode(rest)[1:]
+        return self._shield.encode(rest, last)
+
+    def _tail(self, index: int, answer: Message, with_replies: bool) -> str:
+        """The model's own text is never shown to the template, which might rewrite or refuse it."""
+        messages = [*self._stand_ins[:index], answer, *(self._stand_ins[index + 1 :] if with_replies else [])]
+        _, found, tail = self._tokenizer.template.render(messages, self._tools, with_replies).rpartition(MARK)
+        if not found:
+            raise RenderError("it drops the assistant's message")
+        return tail
+
+    def _hidden(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._hidden(key): self._hidden(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._hidden, value))
+        return self._shield.hide(value) if isinstance(value, str) else value
+
+
+def _require(replies: Sequence[Message], text: str) -> None:
+    """By a word of each, as a template may trim or quote the rest."""
+    for reply in replies:
+        if (word := re.search("[0-9a-zA-Z]+", reply.get("content", ""))) and word[0].lower() not in text.lower():
+            raise RenderError(f"it drops the message with the role {reply['role']}")
+
+
+def _stand_in(message: Message, text: str) -> Message:
+    """A message of the same kind, with calls to the same tools."""
+    calls = [
+        call | {"function": {"name": call.get("function", call).get("name"), "arguments": {"text": text}}}
+        for call in message.get("tool_calls") or []
+    ]
+    return (
+        {"role": "assistant", "content": "", "tool_calls": calls} if calls else {"role": "assistant", "content": text}
+    )

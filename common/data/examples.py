@@ -1,0 +1,203 @@
+"""Makes rows of prompts, with or without written answers, from records in TRL's and verl's shapes."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from common.config import DataConfig, DataSource
+from common.data.chats import check_messages, literal, unspelt
+from common.data.records import Record, read_records
+from common.errors import InputError
+
+MAX_COLUMNS = 1000
+# The columns that mean something here, and so are found in any letter case.
+KNOWN = "prompt", "messages", "conversations", "completion", "text", "answer", "tools", "environment"
+MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
+MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|mp[34]|wav|flac)$|^data:", re.IGNORECASE)
+
+Prompt = str | list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    id: int  # counts the data's rows from 0
+    place: str  # the file and line, for messages
+    prompt: Prompt
+    columns: dict[str, Any]  # all but the prompt; every row has the same keys
+    completion: Prompt | None = None  # for SFT: the text, or the messages, that follow the prompt
+    tools: Sequence[dict[str, Any]] = ()  # the schemas that the prompt offers
+    environment: str = ""  # which of several
+
+
+def read_examples(source: DataSource, config: DataConfig, with_answers: bool | None = False) -> list[Example]:
+    """With `with_answers` None, answers are read if the data has them."""
+    own = [theirs.lower() for ours, theirs in config.columns.items() if ours in KNOWN[:5]]
+    headings = [*own, *KNOWN[:5], *(name.lower() for name in config.columns.values())]
+    if not (records := list(read_records(source, config.encoding, headings))):
+        raise InputError(f"{source}: there are no rows")
+    names = _names(records)
+    mapped = {ours: _path(ours, theirs, names, source) for ours, theirs in config.columns.items()}
+    known = names.keys() | mapped.keys()
+    if with_answers is None:
+        with_answers = not known.isdisjoint(KNOWN[1:4])
+    if (shape := _shape(known, set(mapped), with_answers)) is None:
+        missing = "completion" if with_answers and "prompt" in known else "prompt"
+        shapes = "A row with an answer has 'messages', 'text', or 'prompt' and 'completion'. " * with_answers
+        raise _no_column(missing, missing, names, source, shapes)
+
+    rows, doubled = [], {name: written for name, written in names.items() if len(written) > 1}
+    media = [name for name in names if name.lower() in MEDIA]
+    for index, (place, record) in enumerate(records):
+        columns = {name: record.get(written[0]) for name, written in names.items()}
+        for name, written in doubled.items():
+            columns[name] = next((record[other] for other in written if other in record), None)
+        for name in media:
+            if _is_media(columns[name]):
+                raise InputError(f"{place}: the model would never see this row's {name!r}; only text can be trained on")
+        columns |= {ours: _at(columns, path) for ours, path in mapped.items()}
+        rows.append(_row(index, place, columns, shape, config, with_answers))
+        records[index] = place, {}  # so that the rows take the records' memory
+    for ours, (first, *keys) in mapped.items():
+        if keys and ours != shape and all(row.columns[ours] is None for row in rows):
+            raise InputError(
+                f"{source}: no row has {config.columns[ours]!r}; the first one's {first!r} is "
+                f"{rows[0].columns.get(first)!r:.200}"
+            )
+    return rows
+
+
+def _names(records: Iterable[Record]) -> dict[str, list[str]]:
+    """Each column's name, with the ways in which it is written. Two that no row has together are one."""
+    layouts: dict[tuple[str, ...], None] = {}
+    written: dict[str, Any] = {}
+    for place, record in records:
+        written.update(record)
+        layouts[tuple(record)] = None
+        if len(written) > MAX_COLUMNS:
+            raise InputError(f"{place}: the data has more than {MAX_COLUMNS} columns by this row")
+    alike: dict[str, list[str]] = {}
+    for name in sorted(written, key=lambda name: name not in KNOWN):
+        alike.setdefault(name.strip().lower(), []).append(name)
+    names: dict[str, list[str]] = {}
+    for plain, ways in alike.items():
+        is_one = plain in KNOWN or (len(ways) > 1 and all(len(set(ways) & set(own)) < 2 for own in layouts))
+        names |= {plain: ways} if is_one else {name: [name] for name in ways}
+    return names
+
+
+def _is_media(value: Any) -> bool:
+    """Other text may be an environment's container image, say."""
+    if isinstance(value, list):
+        return any(map(_is_media, value))
+    return bool(MEDIA_FILE.search(value)) if isinstance(value, str) else isinstance(value, dict | bytes)
+
+
+def _path(ours: str, theirs: str, names: dict[str, list[str]], source: DataSource) -> list[str]:
+    """A column, and then the keys that lead into it, as in reward_model.ground_truth."""
+    for first, *rest in ([theirs], theirs.split(".")):
+        for name in [first] * (first in names) + [name for name in names if name.lower() == first.lower()]:
+            return [name, *rest]
+    raise _no_column(ours, theirs, names, source)
+
+
+def _at(columns: dict[str, Any], path: list[str]) -> Any:
+    value = columns[path[0]]
+    for key in path[1:]:
+        value = fields.get(key) if isinstance(fields := literal(value), dict) else None
+    return value
+
+
+def _no_column(ours: str, theirs: str, names: Iterable[str], source: DataSource, advice: str = "") -> InputError:
+    return InputError(
+        f"{source}: no column {theirs!r}; the data has {', '.join(map(repr, names)):.400}. {advice}"
+        f"Write data.columns: {{{ours}: NAME}}, with the data's own name on the right"
+    )
+
+
+def _shape(known: set[str], mapped: set[str], with_answers: bool) -> str | None:
+    """The column that a row is read from. One that the config maps goes first."""
+    choices = ["prompt"] * ("prompt" in known and (not with_answers or "completion" in known))
+    choices += [name for name in ("messages", "conversations") if name in known]
+    choices += ["text"] * (with_answers and "text" in known and "prompt" not in known)
+    return next((name for name in choices if name in mapped), next(iter(choices), None))
+
+
+def _row(
+    index: int, place: str, columns: dict[str, Any], shape: str, config: DataConfig, with_answers: bool
+) -> Example:
+    if columns.get("chat_template_kwargs"):
+        raise InputError(f"{place}: rows cannot have their own chat_template_kwargs; use model.template_options")
+    prompt: Prompt
+    completion: Prompt | None = None
+    # ShareGPT keeps it beside the messages.
+    system = (
+        own if shape == "conversations" and isinstance(own := columns.get("system"), str) and own else config.system
+    )
+    if shape == "text":
+        prompt, completion = "", _completion(columns.pop(shape), "", place)
+    elif shape == "prompt":
+        prompt = _prompt(columns.pop(shape), place, system, config.chat)
+        completion = _completion(columns["completion"], prompt, place) if with_answers else None
+    elif with_answers:
+        prompt, completion = _split(_prompt(columns.pop(shape), place, system, config.chat), place)
+    else:  # the model answers in place of the last message, which rewards still get
+        prompt = _prompt(columns[shape], place, system, config.chat)
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and len(prompt) > 1:
+            prompt = prompt[:-1]
+    return Example(
+        index, place, prompt, columns, completion, _tools(columns.get("tools"), place) if with_answers else ()
+    )
+
+
+def _tools(value: Any, place: str) -> list[dict[str, Any]]:
+    """An SFT row may bring its own schemas, which data sets often store as a string of JSON."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(value) if isinstance(value, str) and value else value or []
+    if not (isinstance(value, list) and all(isinstance(schema, dict) for schema in value)):
+        raise InputError(f'{place}: "tools" must be a list of JSON schemas, not {value!r:.80}')
+    return value
+
+
+def _split(messages: Prompt, place: str) -> tuple[Prompt, Prompt]:
+    """What comes before the assistant first speaks, and the rest."""
+    roles = [] if isinstance(messages, str) else [message["role"] for message in messages]
+    if "assistant" not in roles[1:] or roles[0] == "assistant":
+        raise InputError(f'{place}: "messages" must be a list in which the role "assistant" answers an earlier one')
+    return messages[: roles.index("assistant")], messages[roles.index("assistant") :]
+
+
+def _completion(value: Any, prompt: Prompt, place: str) -> Prompt:
+    value = unspelt(value, place)
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = str(value)
+    if value is None or value in ("", []):
+        raise InputError(f"{place}: the completion is missing or empty")
+    if isinstance(value, str):
+        return value if isinstance(prompt, str) else [{"role": "assistant", "content": value}]
+    if not isinstance(value, list):
+        raise InputError(f"{place}: a completion is a string or a list of messages, not {value!r:.80}")
+    if isinstance(prompt, str):
+        raise InputError(f"{place}: the completion is a list of messages but the prompt is not; set data.chat: true")
+    messages = check_messages(value, place)
+    if not any(message["role"] == "assistant" for message in messages):
+        raise InputError(f'{place}: the completion has no message with the role "assistant"')
+    return messages
+
+
+def _prompt(value: Any, place: str, system: str | None, chat: bool) -> Prompt:
+    value = unspelt(value, place)
+    if not value or (isinstance(value, str) and value.isspace()):
+        raise InputError(f"{place}: the prompt is missing or empty")
+    if isinstance(value, str):
+        if not (chat or system):
+            return value
+        value = [{"role": "user", "content": value}]
+    if not isinstance(value, list):
+        raise InputError(f"{place}: a prompt is a string or a list of messages, not {value!r:.80}")
+    messages = check_messages(value, place)
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return messages

@@ -1,0 +1,125 @@
+"""What `model.name` stands for: whole weights, an adapter and its base, or a run's last checkpoint."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from common.config import LoraConfig, ModelConfig
+from common.errors import InputError
+from common.model import manifest
+from common.model.manifest import Manifest
+from common.run_layout import MARKER, checkpoint_path, checkpoint_steps
+from common.tokenizer import frozen
+from common.tokenizer.frozen import FrozenTokenizer
+
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+# Not `.safetensors`, or vLLM would read it as part of the model.
+OPTIMIZER_SUFFIX = ".state"
+
+
+@dataclass(frozen=True)
+class Source:
+    model: ModelConfig  # as given, but a run's folder is replaced by its last checkpoint
+    base: ModelConfig  # the whole weights
+    adapter: Path | None = None  # a folder on this node
+    adapter_config: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> "Source":
+        model = model.model_copy(update={"name": _last_checkpoint(model.name)})
+        if not (path := fetch(model, ADAPTER_CONFIG)):
+            if not Path(model.name).is_dir():
+                fetch(model, "config.json", required=True)
+            return cls(model, model)
+        try:
+            config = dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"{path}: cannot read the adapter's config: {error}") from None
+        if not fetch(model, ADAPTER_FILE):
+            raise InputError(f"{model.name} has no {ADAPTER_FILE}. A pickled adapter_model.bin is never loaded")
+        name = model.base or config.get("base_model_name_or_path")
+        if not isinstance(name, str) or not name or (name.startswith((".", "/")) and not Path(name).is_dir()):
+            raise InputError(
+                f"{model.name} is an adapter for {name!r}, which is not here. Say where that model is, with "
+                "model.base in a config or --base for merge and audit"
+            )
+        name = str(Path(name).resolve()) if Path(name).is_dir() else name
+        revision = None if model.base else config.get("revision")
+        base = model.model_copy(update={"name": _last_checkpoint(name), "revision": revision, "base": None})
+        if fetch(base, ADAPTER_CONFIG):
+            raise InputError(f"the base of {model.name}, {name}, is itself an adapter; `verbatim merge` it first")
+        return cls(model, base, path.parent, config)
+
+    def frozen(self) -> FrozenTokenizer | None:
+        """The tokenizer that came with the weights, if Verbatim made them."""
+        path = fetch(self.model, frozen.FILE_NAME)
+        return FrozenTokenizer.read(path.parent) if path else None
+
+    def verify(self, base_digest: str | None) -> None:
+        """If this is one of our checkpoints: that it is whole, and that its adapter was trained on this base."""
+        folder = Path(self.model.name)
+        if not ((folder / manifest.FILE_NAME).exists() and (folder / frozen.FILE_NAME).exists()):
+            return
+        saved = Manifest.verified(folder, lambda name: not name.endswith(OPTIMIZER_SUFFIX))
+        if self.adapter and base_digest != saved.base_model:
+            raise InputError(f"{folder} was trained on other weights than {self.base.name} has now")
+
+    def served(self) -> ModelConfig:
+        """The settings that serve it as it is: with its own adapter or none, and with no tags added."""
+        own = self.model.model_copy(update={"tags": [], "lora": LoraConfig.model_validate({})})
+        return replace(self, model=own).continued() if self.adapter else own.model_copy(update={"lora": None})
+
+    def continued(self) -> ModelConfig:
+        """The settings of a stage that starts here. It trains the adapter on, so it has no say in its shape."""
+        if not self.adapter:
+            return self.model
+        lora, rank, alpha = self.model.lora, self.adapter_config.get("r"), self.adapter_config.get("lora_alpha")
+        targets = self.adapter_config.get("target_modules")
+        if self.adapter_config.get("peft_type") != "LORA" or not isinstance(rank, int):
+            conflict = "is not LoRA"
+        elif not lora:
+            conflict = "is an adapter, but model.lora is null"
+        elif "rank" in lora.model_fields_set and lora.rank != rank:
+            conflict = f"has rank {rank}, but model.lora.rank is {lora.rank}"
+        elif lora.alpha not in (None, alpha):
+            conflict = f"has alpha {alpha}, but model.lora.alpha is {lora.alpha}"
+        elif lora.targets and not (isinstance(targets, list) and _kinds(targets) == _kinds(lora.targets)):
+            conflict = "adapts other layers than model.lora.targets"
+        else:
+            return self.model.model_copy(update={"lora": LoraConfig.model_construct(rank=rank)})
+        raise InputError(
+            f"{self.model.name} {conflict}. Leave model.lora out to continue a LoRA adapter as it is, "
+            f"or run `verbatim merge {self.model.name} OUT` and start from OUT"
+        )
+
+
+def fetch(model: ModelConfig, name: str, required: bool = False) -> Path | None:
+    """One of the model's files, if it has it."""
+    if (folder := Path(model.name)).is_dir():
+        return folder / name if (folder / name).is_file() else None
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(model.name, name, revision=model.revision))
+    except (EntryNotFoundError, OSError, ValueError) as error:
+        if not required:
+            return None
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"there is no folder {model.name}, and no such model could be fetched from the hub. If it is an earlier "
+            f"stage's run.dir, run that stage first.\n{cause}"
+        ) from None
+
+
+def _last_checkpoint(name: str) -> str:
+    if not (Path(name) / MARKER).exists():
+        return name
+    if not (steps := checkpoint_steps(Path(name))):
+        raise InputError(f"{name} is a run that has no checkpoint yet; run its command again until it has")
+    return str(checkpoint_path(Path(name), steps[-1]))
+
+
+def _kinds(layers: list[str]) -> set[str]:
+    return {name.rpartition(".")[2] for name in layers}

@@ -1,0 +1,1 @@
+"""What enters and leaves the learner: groups, weights for the engines, and checkpoints."""

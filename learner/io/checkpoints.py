@@ -1,0 +1,57 @@
+"""A checkpoint is one folder: the weights, the optimiser, the tokenizer, and a manifest of their hashes.
+
+Its files hold whole tensors, so transformers and PEFT load it, and so do any number of ranks. The ranks share the
+writing of the files, and each reads only its own rows back.
+"""
+
+import hashlib
+import zlib
+from contextlib import nullcontext
+from pathlib import Path
+
+from common.errors import InputError
+from common.files import atomically, partial_path, write_durably
+from common.model.manifest import Manifest
+from common.tokenizer.frozen import FrozenTokenizer
+from learner.io.weights import Content, Files, as_bytes, on_cpu
+from learner.model.sharding import Ranks
+
+
+def save(folder: Path, step: int, files: Files, tokenizer: FrozenTokenizer, base: str, ranks: Ranks) -> None:
+    with nullcontext(partial_path(folder)) if ranks.index else atomically(folder) as partial:
+        if not ranks.index:
+            partial.mkdir()
+        ranks.gather(None)
+        hashes: dict[str, str] = {}
+        own: list[tuple[str, Content]] = []
+        for number, (name, content) in enumerate(files):
+            if number % ranks.count == ranks.index:
+                own.append((name, on_cpu(content)))
+            del content  # before the next is gathered
+            if number % ranks.count == ranks.count - 1:  # each has one, so all write at once
+                hashes |= _write(partial, own)
+        hashes |= _write(partial, own)
+        hashes = {name: digest for part in ranks.gather(hashes) for name, digest in part.items()}
+        if not ranks.index:
+            tokenizer.write(partial)
+            Manifest(step, tokenizer.fingerprint, base).write(partial, hashes)
+
+
+def verify(folder: Path, tokenizer: FrozenTokenizer, base: str, ranks: Ranks) -> int:
+    """The checkpoint's step, if it is whole and belongs to this tokenizer and this base model."""
+    manifest = Manifest.verified(folder, lambda name: zlib.crc32(name.encode()) % ranks.count == ranks.index)
+    ranks.gather(None)  # nobody reads a file before it has been checked
+    tokenizer.require_same(FrozenTokenizer.read(folder), f"the checkpoint {folder}")
+    if manifest.base_model != base:
+        raise InputError(f"{folder} was trained from other weights than model.name has now; use another run.dir")
+    return manifest.step
+
+
+def _write(folder: Path, files: list[tuple[str, Content]]) -> dict[str, str]:
+    """Empties the list. Returns the hashes."""
+    hashes = {}
+    while files:
+        name, content = files.pop()
+        write_durably(folder / name, data := as_bytes(content))
+        hashes[name] = hashlib.sha256(data).hexdigest()
+    return hashes

@@ -1,0 +1,1 @@
+"""What the learner minimises: advantages, and the losses of GRPO, distillation and SFT."""

@@ -1,0 +1,27 @@
+"""The likelihood of written answers, which SFT raises."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+import torch
+
+from common.messages import Likelihood
+from common.trajectory import Group
+from learner.model.packing import WeightedEpisode
+from learner.model.policy import Policy
+
+
+def likelihood(policy: Policy, groups: Sequence[Group], tags: Mapping[str, int], budget: int) -> Likelihood:
+    """With gradients on, it also accumulates that of the mean loss per token."""
+    # Packed as one group, so that a system prompt which all rows share is computed once.
+    examples = [WeightedEpisode(episode, 0) for group in groups for episode in group.episodes]
+    tokens = policy.ranks.gather(sum(example.episode.sampled_tokens for example in examples))[0]
+    own = []
+    for batch, (logprobs, *_) in policy.run(policy.micro_batches([examples], budget)):
+        if torch.is_grad_enabled():
+            (-logprobs.sum() / tokens).backward()
+        own.append(Likelihood.of(batch.targets, logprobs.detach().cpu().numpy(), tags))
+    total = Likelihood()
+    for part in chain(*policy.ranks.gather(own)):
+        total.add(part)
+    return total

@@ -1,0 +1,1 @@
+"""`verbatim check`: everything that can be known about a run before it starts. It writes nothing."""

@@ -1,0 +1,1 @@
+"""`verbatim eval`: rollouts without a learner, for each of several models on the same prompts and seeds."""

@@ -1,0 +1,36 @@
+"""Loads a model with its adapter through PEFT's own code, which takes kinds of adapter that the learner does not."""
+
+import warnings
+
+import torch
+from peft import PeftModel
+
+from common.errors import InputError
+from common.model.adapters import Contents
+from common.model.loading import Model, grow, load_model
+from common.model.source import Source
+from common.model.weight_files import digest
+from common.tokenizer.frozen import FrozenTokenizer
+
+
+def load_plain(source: Source, tokenizer: FrozenTokenizer, dtype: torch.dtype, device: str) -> Model:
+    model = load_model(source.base, dtype, device, 0)
+    source.verify(digest(source.base))
+    if not source.adapter:
+        return model
+    # Whole matrices in the adapter have the size that its author resized the model to, which may be smaller.
+    if rows := max(map(len, Contents.of(source).matrices.values()), default=0):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    grow(model, rows or tokenizer.rows_needed)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            warnings.filterwarnings(
+                "ignore", ".*(fan_in_fan_out|tie_word_embeddings|unexpected.*(modules_to_save|lm_head))"
+            )
+            return PeftModel.from_pretrained(model, str(source.adapter), torch_device=device).eval()
+    except (ValueError, RuntimeError, IndexError, KeyError, TypeError, UserWarning) as error:
+        raise InputError(
+            f"{source.model.name} does not fit {source.base.name}. Check the base, and that the tokenizer it was "
+            f"trained with is beside it.\n{str(error)[:400]}"
+        ) from None

@@ -1,0 +1,177 @@
+"""Reads episodes back from a run's archive, as tokens that a person can look at."""
+
+import codecs
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from common import trajectory
+from common.errors import InputError
+from common.run_layout import MARKER, archive_path, archive_steps
+from common.tokenizer.drift import changes
+from common.tokenizer.frozen import FrozenTokenizer
+
+if TYPE_CHECKING:
+    from common.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # a byte that is only part of a character is spelt as \xNN
+    mask: int
+    logprob: float | None  # None unless it was sampled
+    version: int | None
+    is_tag: bool
+    becomes: list[int] | None  # what encoding again would make of it, and of its neighbours that change
+    chunk: int | None  # in distillation, its place in its chunk; 0 if the teacher did not score it
+    teacher_logprob: float | None  # of the chunk that it begins
+    reads: str | None  # if it holds part of a character: the characters that it completes
+
+
+@dataclass(frozen=True)
+class Viewed:
+    step: int
+    group: str
+    episode: int
+    prompt_id: int
+    reward: float | None
+    rewards: dict[str, float | None]
+    finish_reason: str
+    trainable: bool
+    is_flat: bool  # of its group
+    extras: dict[str, Any]
+    rows: list[list[Token]]
+
+    @property
+    def has_drift(self) -> bool:
+        return any(token.becomes is not None for row in self.rows for token in row)
+
+
+@dataclass(frozen=True)
+class Filter:
+    group: str | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    flat: bool | None = None
+    unscored: bool = False
+    drifted: bool = False
+
+    def takes(self, reward: float | None) -> bool:
+        if reward is None:
+            return self.min_reward is None and self.max_reward is None
+        is_above = self.min_reward is None or reward >= self.min_reward
+        return is_above and not self.unscored and (self.max_reward is None or reward <= self.max_reward)
+
+
+class Archive:
+    def __init__(self, run: Path) -> None:
+        if not (run / MARKER).is_file():
+            raise InputError(f"{run} is not a run's folder, as it has no {MARKER}. Give the config's run.dir")
+        self.run, self.steps = run, archive_steps(run)
+
+    def episodes(self, steps: Iterable[int], wanted: Filter) -> Iterator[Viewed]:
+        for step in steps:
+            for rows in self.groups(step):
+                yield from self.of_group(rows, wanted)
+
+    def groups(self, step: int) -> Iterator[pa.Table]:
+        path = archive_path(self.run, step)
+        try:
+            table = pq.read_table(path)
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"{path} cannot be read: {error}") from None
+        metadata = table.schema.metadata or {}
+        if (version := metadata.get(b"verbatim.format", b"none").decode()) != str(trajectory.FORMAT):
+            raise InputError(f"{path}: its format is {version}, which this release does not read")
+        self._frozen.require(metadata.get(b"verbatim.fingerprint", b"none").decode(), str(path))
+        start = 0
+        for _, rows in groupby(table["group_id"].to_pylist()):
+            yield table.slice(start, count := len(list(rows)))
+            start += count
+
+    def of_group(self, table: pa.Table, wanted: Filter) -> Iterator[Viewed]:
+        facts = table.select(["group_id", "episode_id", "reward"]).to_pylist()
+        scored = {fact["episode_id"]: fact["reward"] for fact in facts if fact["reward"] is not None}
+        is_flat = len(scored) > 1 and len(set(scored.values())) == 1
+        if wanted.flat not in (None, is_flat) or not f"{facts[0]['group_id']}-".startswith(
+            f"{wanted.group or facts[0]['group_id']}-"
+        ):
+            return
+        for _, indices in groupby(range(len(facts)), lambda index: facts[index]["episode_id"]):
+            first, *others = indices
+            if wanted.takes(facts[first]["reward"]):
+                found = self._viewed(table.slice(first, 1 + len(others)).to_pylist(), is_flat)
+                if found.has_drift or not wanted.drifted:
+                    yield found
+
+    def _viewed(self, rows: Sequence[dict[str, Any]], is_flat: bool) -> Viewed:
+        row = rows[0]
+        return Viewed(
+            step=row["step"],
+            group=row["group_id"],
+            episode=row["episode_id"],
+            prompt_id=row["prompt_id"],
+            reward=row["reward"],
+            rewards={name.removeprefix("rewards/"): row[name] for name in row if name.startswith("rewards/")},
+            finish_reason=row["finish_reason"],
+            trainable=row["trainable"],
+            is_flat=is_flat,
+            extras=json.loads(row["extras"] or "{}"),
+            rows=[list(self._tokens(row)) for row in rows],
+        )
+
+    def _tokens(self, row: dict[str, Any]) -> Iterator[Token]:
+        ids, mask, is_sampled = row["token_ids"], row["loss_mask"], row["logprobs"] is not None
+        becomes: dict[int, list[int]] = {}
+        for flag, turn in groupby(range(len(ids)), mask.__getitem__):
+            places = list(turn)
+            for change in changes(self._tokenizer, [ids[at] for at in places]) if flag and is_sampled else ():
+                becomes |= dict.fromkeys(places[change.start : change.start + len(change.sampled)], change.again)
+        tags, chunks = set(self._frozen.tags.values()), row.get("teacher_chunks")
+        decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        for at, token in enumerate(ids):
+            piece = self._piece(token)
+            text, reads = piece.decode(errors="backslashreplace"), decoder.decode(piece, at == len(ids) - 1)
+            own, chunk = bool(mask[at] and is_sampled), chunks[at] if chunks and mask[at] else None
+            yield Token(
+                id=token,
+                text=text,
+                mask=mask[at],
+                logprob=row["logprobs"][at] if own else None,
+                version=row["policy_versions"][at] if own else None,
+                is_tag=token in tags,
+                becomes=becomes.get(at),
+                chunk=chunk,
+                teacher_logprob=row["teacher_logprobs"][at] if chunk == 1 else None,
+                reads=None if reads == text else reads,
+            )
+
+    def _piece(self, token: int) -> bytes:
+        return self._pieces[token] if token in self._pieces else self._tokenizer.decode_continuation([token]).encode()
+
+    @cached_property
+    def _frozen(self) -> FrozenTokenizer:
+        return FrozenTokenizer.read(self.run)
+
+    @cached_property
+    def _tokenizer(self) -> "Tokenizer":
+        from common.tokenizer.tokenizer import Tokenizer  # here, so that a mistake does not wait for transformers
+
+        return Tokenizer(self._frozen)
+
+    @cached_property
+    def _pieces(self) -> dict[int, bytes]:
+        from common.tokenizer.spelling import Spelling
+
+        try:
+            return Spelling(self._frozen.fields()["backend"]).pieces
+        except InputError:  # its tokens have no bytes of their own
+            return {}

@@ -1,0 +1,114 @@
+"""One HTML file for one or more runs. It fetches nothing, and text from a model reaches it only as data."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from common.errors import InputError
+from common.files import write_atomically
+from verbatim.commands.viewing import charts
+from verbatim.commands.viewing.archive import Archive, Filter, Viewed
+from verbatim.identity import flattened
+from verbatim.monitoring.console import number
+from verbatim.monitoring.metrics import KL, Metrics
+from verbatim.run_folder import EVALUATIONS, METRICS, read_log, stored_settings
+
+SIGNATURE = b'<meta name="generator" content="Verbatim">'
+STEPS_SHOWN = 12
+ALWAYS_SHOWN = "model.name", "train.lr"
+FIGURES = {"reward": "held-out reward", KL: "held-out KL per byte", "loss": "held-out loss"}
+
+
+def write(runs: Sequence[Path], out: Path, tokens: int) -> None:
+    if not runs:
+        raise InputError("name at least one run")
+    archives = [Archive(run) for run in runs]
+    try:
+        if out.exists() and SIGNATURE not in out.read_bytes()[:1000]:
+            raise InputError(f"{out} is not a report, and was left as it is; choose another --out")
+        write_atomically(out, render(archives, tokens).encode(errors="backslashreplace"))
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
+
+
+def render(archives: Sequence[Archive], tokens: int) -> str:
+    paths = [archive.run for archive in archives]
+    short = [path.resolve().name for path in paths]
+    names = short if len(set(short)) == len(short) else list(map(str, paths))
+    logs = [(read_log(path / METRICS), read_log(path / EVALUATIONS)) for path in paths]
+    splits = [charts.time_split(name, steps) for name, (steps, _) in zip(names, logs, strict=True)]
+    style, script, template = (
+        files(__package__).joinpath(f"page.{kind}").read_text() for kind in ("css", "js", "html")
+    )
+    return (
+        Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+        .from_string(template)
+        .render(
+            names=names,
+            summary=_summary(paths, logs),
+            charts=[*charts.curves(logs), *filter(None, splits)],
+            box=charts,
+            episodes=[_sampled(archive, tokens // len(archives)) for archive in archives],
+            style=style,
+            script=script,
+            policy=f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'",
+        )
+    )
+
+
+def _summary(paths: Sequence[Path], logs: Sequence[tuple[list[Metrics], list[Metrics]]]) -> list[list[str]]:
+    """Their results, and the settings in which they differ."""
+    rows = [["steps", *(str(len(steps)) for steps, _ in logs)]]
+    for key, label in FIGURES.items():
+        found = [
+            [f"{number(value)} at step {e['step']}" for e in own if (value := e.get(f"eval_{key}")) is not None]
+            for _, own in logs
+        ]
+        if any(found):
+            rows.append([label, *(" \u2192 ".join(own[:1] + own[1:][-1:]) or "-" for own in found)])
+    rows.append(["minutes in steps", *(f"{sum(s.get('step_time', 0) for s in steps) / 60:.1f}" for steps, _ in logs)])
+    settings = [dict(flattened(stored_settings(path))) for path in paths]
+    for key in dict.fromkeys(key for own in settings for key in own):
+        cells = [own.get(key) for own in settings]
+        if key in ALWAYS_SHOWN or (key != "run.dir" and any(cell != cells[0] for cell in cells)):
+            rows.append([key, *(cell if isinstance(cell, str) else json.dumps(cell, default=str) for cell in cells)])
+    return rows
+
+
+def _sampled(archive: Archive, tokens: int) -> list[dict[str, Any]]:
+    """Evenly spread steps, each with the first episodes that fit its share of the tokens, and at least one."""
+    every = archive.steps
+    count = min(STEPS_SHOWN, len(every)) if tokens else 0
+    steps = [every[-1 - round(index * (len(every) - 1) / max(1, count - 1))] for index in range(count)]
+    found = []
+    for step in steps:
+        room = tokens // count
+        for episode in islice(archive.episodes([step], Filter()), 256):
+            found.append(_compact(episode))
+            if (room := room - sum(map(len, episode.rows))) <= 0:
+                break
+    return found
+
+
+def _compact(episode: Viewed) -> dict[str, Any]:
+    """A token is the list of its fields, up to the last that it has. page.js names them."""
+
+    def fields(values: list[Any]) -> list[Any]:
+        while values[-1] is None or values[-1] is False:
+            values.pop()
+        return [round(value, 3) if isinstance(value, float) else value for value in values]
+
+    rows = [[fields(list(vars(token).values())) for token in row] for row in episode.rows]
+    extras = json.dumps(episode.extras, ensure_ascii=False)[:2000] if episode.extras else ""
+    return vars(episode) | {"rows": rows, "extras": extras, "has_drift": episode.has_drift}
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

@@ -1,0 +1,73 @@
+"""Chooses episodes, and prints them token by token."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+from common.errors import InputError
+from verbatim.commands.viewing.archive import Archive, Filter, Token, Viewed
+from verbatim.monitoring.console import Console, number
+from verbatim.text import printable
+
+CONTEXT_SHOWN = 4  # tokens at each end of a stretch that does not train
+
+
+def choose(run: Path, step: int | str | None, wanted: Filter, limit: int) -> list[Viewed]:
+    archive = Archive(run)
+    if not archive.steps:
+        raise InputError(f"{run} has not finished a step yet")
+    if wanted.group is not None:
+        if not re.fullmatch(r"\d+-\d+(-\d+)?", wanted.group):
+            raise InputError(f"group {wanted.group!r:.80}: write it as STEP-SLOT, such as {archive.steps[-1]}-0")
+        step = step or wanted.group.partition("-")[0]
+    steps = archive.steps[::-1]
+    if step is not None:
+        if not (match := re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", str(step))):
+            raise InputError(f"step {step!r:.80}: write a number, or a first and a last such as 5:10")
+        steps = [own for own in archive.steps if int(match[1]) <= own <= int(match[2] or match[1])]
+        if not steps:
+            raise InputError(f"{run} has no step {step}; it has {archive.steps[0]} to {archive.steps[-1]}")
+    return list(islice(archive.episodes(steps, wanted), limit or None))
+
+
+def show(episodes: Sequence[Viewed], whole: bool) -> None:
+    console = Console()
+    for episode in episodes:
+        parts = "".join(f", {name} {number(value)}" for name, value in episode.rewards.items())
+        notes = [episode.finish_reason, *["flat group"] * episode.is_flat, *["not trained"] * (not episode.trainable)]
+        reward = f"reward {number(episode.reward)}{parts}; " * bool(episode.rewards)
+        name = f"step {episode.step}, group {episode.group}, episode {episode.episode}, prompt_id {episode.prompt_id}"
+        console.say(f"{name}: {reward}{', '.join(notes)}", "bold")
+        if episode.extras:
+            console.say(f"extras {json.dumps(episode.extras, ensure_ascii=False):.500}", "dim")
+        for row in episode.rows:
+            console.say(f"{'at':>6} {'ID':>7} mask {'logprob':>8} version  token")
+            _show_row(console, row, whole)
+        console.say()
+    if not episodes:
+        console.say("no episode matches")
+
+
+def _show_row(console: Console, row: Sequence[Token], whole: bool) -> None:
+    hidden: list[Token] = []
+    for at, token in enumerate(row):
+        if not (whole or any(near.mask for near in row[max(0, at - CONTEXT_SHOWN) : at + CONTEXT_SHOWN + 1])):
+            hidden.append(token)
+            continue
+        if hidden:
+            text = "".join(part.text if part.reads is None else part.reads for part in hidden)
+            console.say(f"{'':>6} ({len(hidden)} tokens with mask 0) {'...' * (len(text) > 300)}{text[-300:]}", "dim")
+            hidden = []
+        marks = ["tag"] * token.is_tag + ["not scored"] * (token.chunk == 0)
+        if token.reads:
+            marks.append(printable(f'completes "{token.reads}"'))
+        if token.teacher_logprob is not None:
+            marks.append(f"teacher {token.teacher_logprob:.3f}")
+        if token.becomes is not None:
+            marks.append(f"drift to {token.becomes}")
+        cells = f"{at:>6} {token.id:>7} {token.mask:>4} {number(token.logprob):>8} {number(token.version, 'd'):>7}"
+        style = "yellow" if token.becomes is not None else "cyan" if token.is_tag else None if token.mask else "dim"
+        quoted = printable(f'"{token.text}"')
+        console.say(f"{cells}  {quoted:<16} {', '.join(marks)}".rstrip(), style)

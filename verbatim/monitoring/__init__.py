@@ -1,0 +1,1 @@
+"""What a run reports: metrics, the console, Prometheus, trackers, and the guard against a dead signal."""

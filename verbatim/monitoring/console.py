@@ -1,0 +1,66 @@
+"""Prints lines and tables, in which text from users and models stays text."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from actors.rollout.tasks import GroupReport
+from common.chat.template import Message
+from common.data.examples import Prompt
+from verbatim.text import printable
+
+EXCERPT = 200
+ERRORS_SHOWN = 3
+EARLIER_SHOWN = 6
+
+
+class Console:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._tool_errors: set[str] = set()
+
+    def say(self, text: str = "", style: str | None = None) -> None:
+        encoding = self._console.encoding  # a model may write what the locale cannot
+        self._console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style)
+
+    def warn(self, text: str) -> None:
+        for line in f"warning: {text}".split("\n"):
+            self.say(line, "yellow")
+
+    def doing(self, activity: str) -> None:
+        self.say(f"{activity} ...", "dim")
+
+    def table(self, rows: Sequence[Sequence[str]]) -> None:
+        """The first row is the heading."""
+        cells = [[printable(cell) for cell in row] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        for index, row in enumerate(cells):
+            self.say("  ".join(map(str.ljust, row, widths)).rstrip(), None if index else "bold")
+
+    def prompt(self, prompt: Prompt) -> None:
+        question = prompt if isinstance(prompt, str) else prompt[-1].get("content", "")
+        self.say(f"  prompt  {'...' * (len(question) > EXCERPT)}{question[-EXCERPT:]}", "dim")
+
+    def answer(self, text: str, reward: float | None, earlier: Sequence[Message] = ()) -> None:
+        for message in earlier[-EARLIER_SHOWN:]:
+            self.say(f"  {message['role'][:6].replace('assist', 'model'):<6}  {message['content'][:EXCERPT]}", "dim")
+        self.say(f"  {number(reward, '.2f'):<6}  {text[:EXCERPT]}{'...' * (len(text) > EXCERPT)}")
+
+    def reward_errors(self, reports: Sequence[GroupReport]) -> None:
+        counts = Counter(error for report in reports for error in report.errors)
+        for (name, cause), count in counts.most_common(ERRORS_SHOWN):
+            self.warn(f"reward {name} left {count} completion(s) unscored: {printable(cause)}")
+        if others := sum(count for _, count in counts.most_common()[ERRORS_SHOWN:]):
+            self.warn(f"and {others} more reward error(s)")
+        failures = Counter(error for report in reports if report.tool_use for error in report.tool_use.errors)
+        for cause, count in failures.most_common(ERRORS_SHOWN):
+            if (
+                kind := cause.partition(":")[0]
+            ) not in self._tool_errors:  # the model learns from these, so once will do
+                self._tool_errors.add(kind)
+                self.warn(f"{count} tool call(s) failed, and the model was told: {printable(cause)}")
+
+
+def number(value: float | None, form: str = ".3f") -> str:
+    return "-" if value is None else format(value, form)

@@ -1,0 +1,107 @@
+"""What a run prints: a line per step, and in a terminal a live bar below them."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+from verbatim.monitoring.console import Console, number
+from verbatim.monitoring.metrics import KL, Metrics
+
+LABELS = {KL: "reverse KL per byte"}
+
+
+class Display(Console):
+    def __init__(self, steps: int, done: int) -> None:
+        super().__init__()
+        self._steps = steps
+        columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
+        self._bar = Progress(
+            *columns,
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=3600,
+        )
+        self._task = self._bar.add_task("", total=steps, completed=done)
+        if self._console.is_terminal:
+            self._bar.start()
+
+    def close(self) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def doing(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity)
+        if not self._console.is_terminal:
+            super().doing(activity)
+
+    def grpo_step(self, metrics: Metrics) -> None:
+        gap = metrics["sampling/sampling_logp_difference/mean"]
+        if gap is None:
+            gap = metrics.get("sampling/probe_logp_difference/mean")
+        signals = []
+        if KL in metrics:
+            is_known = metrics[KL] is not None
+            signals += [
+                f"KL {metrics[KL]:.3f}" if is_known else f"advantage {number(metrics.get('distill/advantage'))}"
+            ]
+            signals += [f"masked {metrics['distill/frac_masked']:4.0%}"]
+        if "frac_unscored" in metrics:
+            signals += [f"reward {number(metrics['reward'])}{_unscored(metrics['frac_unscored'])}"]
+            signals += [f"flat {metrics['frac_reward_zero_std']:4.0%}"]
+        self._step(
+            metrics,
+            "  ".join(signals) + f"  length {metrics['completions/mean_length']:5.1f}"
+            f"  cut {metrics['completions/clipped_ratio']:4.0%}"
+            f"  gap {number(gap, '.0e')}"
+            + (f"  turns {metrics['episodes/turns']:.1f}" if "episodes/turns" in metrics else "")
+            + (f"  lag {metrics['staleness/mean']:.1f}" if metrics["staleness/max"] else "")
+            + (f"  refilled {metrics['refilled_groups']}" if metrics["refilled_groups"] else ""),
+        )
+        if metrics["skipped"]:
+            self.warn(f"step {metrics['step']} was skipped: {metrics['skipped']}")
+
+    def sft_step(self, metrics: Metrics, tags: Iterable[str]) -> None:
+        found = [(p, tag) for tag in tags if (p := metrics[f"tags/{tag}/probability"]) is not None]
+        weakest = "  weakest tag {:.3f} {}".format(*min(found)) if found else ""
+        self._step(metrics, f"loss {metrics['loss']:.3f}{weakest}")
+
+    def held_out(self, names: Sequence[str], step: int, record: Metrics, best: float | None = None) -> None:
+        for name in names:
+            figure, rows = number(record[f"eval_{name}"]), f"on {record['rows']} rows"
+            if name == "reward":
+                figure += "" if best is None else f" of {best:g}"
+                rows += _unscored(record["eval_frac_unscored"])
+            elif error := record.get(f"eval_{name}_error"):
+                figure += f" (standard error {error:.3f})"
+            self.say(f"held-out {LABELS.get(name, name)} after step {step}: {figure} {rows}", "bold")
+        for example in record.get("examples", []):
+            self.prompt(example["prompt"])
+            self.answer(example["completion"], example["reward"], example["earlier"])
+        self._bar.update(self._task, description="training")
+
+    def change(self, names: Sequence[str], evaluations: Sequence[Metrics]) -> None:
+        for name in names if len(evaluations) > 1 else ():
+            first, last = (
+                f"{number(e[f'eval_{name}'])} after step {e['step']}" for e in (evaluations[0], evaluations[-1])
+            )
+            self.say(f"held-out {LABELS.get(name, name)}: {first}, {last}", "bold")
+
+    def _step(self, metrics: Metrics, figures: str) -> None:
+        step = metrics["step"]
+        self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {figures}  {metrics['step_time']:.1f} s")
+        self._bar.update(self._task, completed=step, description="training")
+
+
+def _unscored(share: float) -> str:
+    return f" ({share:.0%} unscored)" if share else ""

@@ -1,0 +1,1 @@
+"""The run's actors as the driver sees them. `startup` starts them, and `supervisor` handles their deaths."""
