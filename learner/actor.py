@@ -60,7 +60,7 @@ class LearnerActor:
         self, tokenizer_actor: Any, address: tuple[str, int] | None, max_length: int, step: int, supervised: bool
     ) -> list[str]:
         """Loads the weights of `step`. Returns warnings."""
-        from learner.model.sharding import Rendezvous, Ranks
+        from learner.model.sharding import Ranks, Rendezvous
         from learner.trainer import Trainer
 
         config, device = self._config, self._hardware.device

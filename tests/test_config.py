@@ -105,7 +105,7 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, text, message):
 def test_recipes_are_valid(recipe, project):
     data = [f"data.{name}={project.parent / name}.jsonl" for name in ("train", "eval")]
     config = load_config(recipe, [*data, "model.name=any"], None)
-    assert (config.command == "sft") == recipe.stem.endswith("sft")
+    assert (config.implied_kind == "sft") == recipe.stem.endswith("sft")
 
 
 @pytest.mark.parametrize(

@@ -261,7 +261,8 @@ def test_a_data_set_by_name(project, tmp_path):
         do_HEAD = do_POST = do_GET
 
     program = (
-        "import json, sys; from common.config.loading import load_config; from common.data.examples import read_examples\n"
+        "import json, sys; from common.config.loading import load_config\n"
+        "from common.data.examples import read_examples\n"
         "data = load_config(sys.argv[1], ['data.train=some/rows', 'data.eval={dataset: some/rows}']).data\n"
         "print(json.dumps([{'prompt': r.prompt[0]['content'], **r.columns} for s in (data.train, data.eval) "
         "for r in read_examples(s, data)]))"

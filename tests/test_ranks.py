@@ -18,7 +18,7 @@ from learner import offload
 from learner.io import weights as export
 from learner.model import kernels as fused
 from learner.model.packing import WeightedEpisode, pack, pad
-from learner.model.sharding import ALONE, Rendezvous, Ranks, whole
+from learner.model.sharding import ALONE, Ranks, Rendezvous, whole
 from learner.objectives.losses import Totals
 from learner.optimizer import Optimizer
 from learner.trainer import Trainer

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from common.config import RunKind, DataConfig, DataSource, ModelConfig
+from common.config import DataConfig, DataSource, ModelConfig, RunKind
 from common.config.loading import could_be_on_hub, load_config
 from common.data.places import resolved
 from common.errors import InputError

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from common.config import RunKind, Config, DataSource, ModelConfig
+from common.config import Config, DataSource, ModelConfig, RunKind
 from common.errors import InputError
 from common.files import sha256, write_atomically
 from common.model.source import ADAPTER_FILE, Source

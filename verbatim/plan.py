@@ -15,7 +15,7 @@ from actors.rewards import builtin as builtin_rewards
 from actors.rewards.worker import PROVIDED
 from actors.tools.worker import Toolkit
 from actors.user_code import UserCode
-from common.config import RunKind, Config, DataSource, ModelConfig, RewardConfig, Role
+from common.config import Config, DataSource, ModelConfig, RewardConfig, Role, RunKind
 from common.data.examples import Example, read_examples
 from common.errors import InputError
 from common.model.source import Source

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from common.config import RunKind, Config, Role
+from common.config import Config, Role, RunKind
 from common.errors import InputError, RunError
 from common.files import partial_path, write_atomically
 from common.run_layout import (

@@ -56,7 +56,9 @@ class Grader:
             shares = _shares(turns, scores)
             for index, turn in enumerate(played.turns):
                 chunks = turns[index].chunks if index in shares else []
-                grades = to_grades(len(turn.ids), chunks, shares.get(index, np.empty(0)), self._config.distill.top_k_needed)
+                grades = to_grades(
+                    len(turn.ids), chunks, shares.get(index, np.empty(0)), self._config.distill.top_k_needed
+                )
                 played.turns[index] = replace(turn, teacher=grades)
                 total += Distance(len(turn.ids), int((grades.chunks == 0).sum()))
                 if chunks:

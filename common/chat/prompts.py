@@ -1,6 +1,6 @@
 """Turns a row's prompt into token IDs."""
 
-from common.data.examples import Prompt, Example
+from common.data.examples import Example, Prompt
 from common.errors import InputError
 from common.tokenizer.tokenizer import Tokenizer
 

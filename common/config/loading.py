@@ -12,7 +12,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from common.config import RunKind, Config, DataSource
+from common.config import Config, DataSource, RunKind
 from common.config import yaml_file as config_yaml
 from common.config.yaml_file import Key, dotted
 from common.data.places import resolved
@@ -124,12 +124,12 @@ def load_config(
 
 
 def _faults_for(command: RunKind | None, config: Config) -> Iterator[tuple[Key, str]]:
-    command = command or config.command
+    command = command or config.implied_kind
     if command == "distill" and not config.teacher:
         yield ("teacher",), "`verbatim distill` needs one, such as teacher: {name: MODEL}"
     if command in ("train", "sft") and config.teacher:
         yield ("teacher",), f"`verbatim {command}` uses none; run `verbatim distill`, or add teacher=null"
-    if command in ("train", "eval") and config.command == "sft":
+    if command in ("train", "eval") and config.implied_kind == "sft":
         other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
         yield ("rewards",), f"`verbatim {command}` needs one, or an environment{other}"
     if command == "sft" and config.rewards:

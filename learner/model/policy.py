@@ -19,7 +19,7 @@ from common.model.loading import Model, without_wrapper
 from common.trajectory import Episode, Row
 from learner.model import kernels as fused
 from learner.model.head import Scorer, score_chunk
-from learner.model.packing import WeightedEpisode, PackedBatch, pack, pad
+from learner.model.packing import PackedBatch, WeightedEpisode, pack, pad
 from learner.model.sharding import ALONE, Ranks
 
 FUSED_TRIAL = 16, 120  # rows and their length: kernels are tuned for the size that they first see

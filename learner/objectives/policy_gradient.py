@@ -10,7 +10,7 @@ import torch
 from common.config import Config, TrainConfig
 from common.errors import RunError
 from common.trajectory import Group
-from learner.model.packing import WeightedEpisode, PackedBatch
+from learner.model.packing import PackedBatch, WeightedEpisode
 from learner.model.policy import Policy
 from learner.model.trainable import swapped
 from learner.objectives.advantages import advantages

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from common.config import RunKind, Config
+from common.config import Config, RunKind
 from common.errors import DamagedError, LostError, TransferError
 from common.model.source import Source
 from verbatim import plan as startup

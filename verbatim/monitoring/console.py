@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from rich.console import Console
+import rich.console
 
 from actors.rollout.tasks import GroupReport
 from common.chat.template import Message
@@ -17,7 +17,7 @@ EARLIER_SHOWN = 6
 
 class Console:
     def __init__(self) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._tool_errors: set[str] = set()
 
     def say(self, text: str = "", style: str | None = None) -> None:

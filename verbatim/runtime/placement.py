@@ -10,7 +10,7 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from common.config import RunKind, Config, Request
+from common.config import Config, Request, RunKind
 from common.errors import RunError
 from common.hardware import Hardware
 from verbatim.runtime import stopping

@@ -12,10 +12,10 @@ from typing import Any
 
 import ray
 
-from actors.teacher.actor import TeacherPool, TeacherActor
+from actors.teacher.actor import TeacherActor, TeacherPool
 from actors.tokenizer_actor import TokenizerActor
 from actors.tools.pool import RemoteWorker
-from actors.tools.worker import ToolSpec, Toolkit
+from actors.tools.worker import Toolkit, ToolSpec
 from actors.user_code import UserCode
 from common.config import Config, ModelConfig, Role, RolloutConfig
 from common.data.examples import Example

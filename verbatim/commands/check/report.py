@@ -33,7 +33,7 @@ TOKENS_SHOWN = 60  # at each end of a stretch with one mask
 
 
 def check(config: Config, config_folder: Path, prompts: int) -> None:
-    config, command, console = startup.as_a_stage(config), config.command, Console()
+    config, command, console = startup.as_a_stage(config), config.implied_kind, Console()
     if command == "sft":
         console.say("config     has no rewards, environment or teacher, so it is checked for SFT")
     inputs = startup.read_inputs(config, config_folder, command, startup.known_tags([config.model]))

@@ -4,7 +4,7 @@ from itertools import chain
 
 import ray
 
-from common.config import RunKind, Config
+from common.config import Config, RunKind
 from common.hardware import GB
 from verbatim.monitoring.console import Console
 from verbatim.runtime.memory_plan import USABLE, Plan, Shares, UnknownSizeError
