@@ -4,6 +4,7 @@ import ast
 import difflib
 import importlib
 import math
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -25,9 +26,14 @@ class UserCode:
     root: Path  # where its imports are looked for
     files: dict[Path, bytes]  # relative to the root
     options: dict[str, Any] = field(default_factory=dict)  # more keywords for each call
+    is_built_in: bool = False
 
-    def text(self) -> str:
-        return "\n".join([str(self.options), *(content.decode(errors="replace") for content in self.files.values())])
+
+class Host:
+    """A process that runs users' code."""
+
+    def __init__(self, gpus: str = "") -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus  # Ray would show an actor that reserves none all of the node's
 
 
 def gather(reference: str, folder: Path) -> UserCode:
@@ -74,7 +80,7 @@ def load(code: UserCode, scratch: Path) -> Callable[..., Any]:
     """Imports from the user's own folder if this node has it unchanged, so that data files beside it are found."""
     root = code.root
     if not all((root / path).is_file() and (root / path).read_bytes() == text for path, text in code.files.items()):
-        root = scratch / root.relative_to(root.anchor)
+        root = scratch / str(os.getpid()) / root.relative_to(root.anchor)  # no process imports what another writes
         for path, text in code.files.items():
             (root / path).parent.mkdir(parents=True, exist_ok=True)
             (root / path).write_bytes(text)

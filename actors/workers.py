@@ -6,18 +6,18 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from actors.user_code import Host
 from common.errors import InputError
 
 TRIES = 3  # one death may be chance
 
 
-async def start_worker(worker_class: Any, what: str, *setup: Any, **options: Any) -> tuple[Any, Any]:
+async def start_worker(kind: type[Host], what: str, *setup: object, **options: object) -> tuple[Any, Any]:
     """The worker, and what its `load` returned."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    remote: Any = ray.remote(kind).options(num_cpus=0, scheduling_strategy=here, enable_task_events=False, **options)
     for _ in range(TRIES):
-        worker = worker_class.options(
-            num_cpus=0, scheduling_strategy=here, enable_task_events=False, **options
-        ).remote()
+        worker = remote.remote(",".join(map(str, ray.get_gpu_ids())))
         try:
             return worker, await worker.load.remote(*setup)
         except RayTaskError as error:

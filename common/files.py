@@ -10,16 +10,15 @@ from pathlib import Path
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yields a place to make a file or a flat folder, which becomes `path` once it is on the disk."""
+    """Yields a place to make a file, or a folder of files that have been synced, which then becomes `path`."""
     partial = partial_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(partial)
     try:
         yield partial
-        for written in [*(partial.iterdir() if partial.is_dir() else []), partial]:
-            _sync(written)
+        sync(partial)
         partial.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         _remove(partial)
 
@@ -33,11 +32,6 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.write_bytes(data)
 
 
-def write_durably(path: Path, data: bytes) -> None:
-    path.write_bytes(data)
-    _sync(path)
-
-
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -49,7 +43,7 @@ def _remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

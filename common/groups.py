@@ -1,10 +1,13 @@
 """A group's ID and the run's seed decide its prompt and its sampling seeds, so resume needs no other state."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
+
+REWARD_ROUNDING = 1e-8
 
 
 class GroupId(NamedTuple):
@@ -18,6 +21,12 @@ class GroupId(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         return cls(*map(int, text.split("-")))
+
+
+def is_flat(rewards: Iterable[float | None]) -> bool | None:
+    """Whether a group's rewards are all equal, so that it teaches nothing. None if fewer than two are known."""
+    known = [reward for reward in rewards if reward is not None]
+    return max(known) - min(known) <= REWARD_ROUNDING if len(known) > 1 else None
 
 
 def derive_seed(*parts: object) -> int:

@@ -1,9 +1,14 @@
 """Small messages between the run loop, the learner and the engines."""
 
-from collections.abc import Mapping
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
+
+from common.hardware import GB
 
 # Below this, a tag is more often missed than written where it belongs.
 LOW_TAG_PROBABILITY = 0.5
@@ -21,39 +26,61 @@ class Bucket:
     is_last: bool = True
 
 
+class Gap(NamedTuple):
+    """The absolute difference between the sampler's and the learner's logprobs. None if no token was measured."""
+
+    mean: float | None = None
+    max: float | None = None
+
+    def metrics(self, prefix: str) -> dict[str, float | None]:
+        return {f"{prefix}/mean": self.mean, f"{prefix}/max": self.max}
+
+
 @dataclass(frozen=True)
 class StepResult:
-    metrics: dict[str, float | None]
+    loss: float
+    trained_tokens: int
+    figures: Mapping[str, float | None]  # those that the objective and the optimiser report, by their names in the log
+    tokens: int = 0  # in all of its sequences; in SFT alone, where no rollout actor counts them
+    gap: Gap | None = None  # None in SFT
     skipped: str | None = None  # why the weights were left as they were
     suspicion: str | None = None  # the gap for which the gradient is held back, until the engines have been probed
+    seconds: Mapping[str, float] = field(default_factory=dict)  # by phase
+    peak_bytes: int = 0
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        gap = self.gap.metrics("sampling/sampling_logp_difference") if self.gap else {}
+        times = {f"time/{phase}": seconds for phase, seconds in self.seconds.items()}
+        own = {"loss": self.loss, "trained_tokens": self.trained_tokens, "memory/learner_peak_gb": self.peak_bytes / GB}
+        return {**own, **self.figures, **gap, **times}
 
 
-@dataclass
-class Likelihood:
-    """How probable a model finds written answers, as sums that can be added up."""
+class Sums:
+    """A base for statistics whose fields add up."""
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*map(operator.add, vars(self).values(), vars(other).values()))
+
+
+@dataclass(frozen=True)
+class Likelihood(Sums):
+    """How probable a model finds written answers."""
 
     tokens: int = 0
     loss: float = 0
-    tag_counts: dict[str, int] = field(default_factory=dict)
-    tag_probabilities: dict[str, float] = field(default_factory=dict)
+    tag_counts: Counter[str] = field(default_factory=Counter)
+    tag_probabilities: Mapping[str, float] = field(default_factory=Counter)
 
     @classmethod
-    def of(cls, targets: np.ndarray, logprobs: np.ndarray, tags: Mapping[str, int]) -> "Likelihood":
+    def of(cls, targets: np.ndarray, logprobs: np.ndarray, tags: Mapping[str, int]) -> Self:
         found = {tag: np.exp(logprobs[targets == token]) for tag, token in tags.items()}
         counts, sums = {tag: len(p) for tag, p in found.items()}, {tag: float(p.sum()) for tag, p in found.items()}
-        return cls(len(targets), -float(logprobs.sum()), counts, sums)
-
-    def add(self, other: "Likelihood") -> None:
-        self.tokens += other.tokens
-        self.loss += other.loss
-        for tag, count in other.tag_counts.items():
-            self.tag_counts[tag] = self.tag_counts.get(tag, 0) + count
-            self.tag_probabilities[tag] = self.tag_probabilities.get(tag, 0) + other.tag_probabilities[tag]
+        return cls(len(targets), -float(logprobs.sum()), Counter(counts), Counter(sums))
 
     def probability(self, tag: str) -> float | None:
         """The mean where the tag belongs, or None if it is in no answer."""
-        return self.tag_probabilities[tag] / self.tag_counts[tag] if self.tag_counts.get(tag) else None
+        return self.tag_probabilities[tag] / self.tag_counts[tag] if self.tag_counts[tag] else None
 
-    def metrics(self) -> dict[str, float | None]:
-        tags = {f"tags/{tag}/probability": self.probability(tag) for tag in self.tag_counts}
-        return {"loss": self.loss / self.tokens, **tags}
+    def metrics(self, tags: Iterable[str]) -> dict[str, float | None]:
+        return {"loss": self.loss / self.tokens} | {f"tags/{tag}/probability": self.probability(tag) for tag in tags}

@@ -10,79 +10,76 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet as pq
+import pyarrow as pa
 import ray
 from ray.exceptions import GetTimeoutError, RayActorError
 
-from common.config import Config
 from common.errors import InputError, LostError, RunError, SuspectGapError
-from common.files import atomically
-from common.hardware import GB, Hardware
-from common.messages import Bucket, Likelihood, StepResult
-from common.run_layout import archive_path, checkpoint_path
+from common.hardware import Hardware
+from common.messages import Bucket, Gap, Likelihood, StepResult
+from common.store import RunStore
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import from_table
 from learner.io.inbox import Inbox
+from learner.settings import LearnerSettings
 
 
 @ray.remote(concurrency_groups={"inbox": 1})  # type: ignore[call-overload]  # Ray's annotations lack this option
 class LearnerActor:
     """It imports what needs torch in its methods, so that the run loop can name this class without loading that."""
 
-    def __init__(self, config: Config, hardware: Hardware, rank: int) -> None:
-        self._config, self._hardware, self._rank = config, hardware, rank
+    def __init__(self, hardware: Hardware, rank: int, store: RunStore) -> None:
+        self._hardware, self._rank, self._store = hardware, rank, store
         self._buckets: Iterator[tuple[list, bool]] | None = None
-        self._meeting: Any = None
         self._nccl: Any = None
-        self._table: Any = None  # the groups of the step under way, for the archive
+        self._table: pa.Table | None = None  # the groups of the step under way, for the archive
 
     def gpu_bytes(self) -> int:
         return self._hardware.gpu_bytes()
 
+    def has_vllm(self) -> bool:
+        return bool(find_spec("vllm"))
+
     def leave_mark(self, token: str) -> Path:
-        folder = self._config.run.dir
         try:
-            (mark := folder / f".{token}-{self._rank}").touch()
+            (mark := self._store.path / f".{token}-{self._rank}").touch()
         except OSError as error:
             raise InputError(
                 f"run.dir: learner rank {self._rank}, on node {ray.util.get_node_ip_address()}, cannot write to "
-                f"{folder}: {error.strerror}. It must be on a volume that every learner's node shares"
+                f"{self._store.path}: {error.strerror}. It must be on a volume that every learner's node shares"
             ) from None
         return mark
 
-    def open_meeting(self) -> tuple[str, int]:
+    def open_rendezvous(self) -> tuple[str, int]:
         from learner.model.sharding import Rendezvous
 
-        self._meeting = Rendezvous.open(ray.util.get_node_ip_address())
-        return self._meeting.host, self._meeting.port
+        self._rendezvous = Rendezvous.open(ray.util.get_node_ip_address())
+        return self._rendezvous.host, self._rendezvous.port
 
     def start(
-        self, tokenizer_actor: Any, address: tuple[str, int] | None, max_length: int, step: int, supervised: bool
+        self,
+        settings: LearnerSettings,
+        step: int,
+        address: tuple[str, int] | None,
+        tokenizer: FrozenTokenizer,
+        teacher: FrozenTokenizer | None = None,
     ) -> list[str]:
         """Loads the weights of `step`. Returns warnings."""
         from learner.model.sharding import Ranks, Rendezvous
         from learner.trainer import Trainer
 
-        config, device = self._config, self._hardware.device
+        train, device, self._tokenizer = settings.train, self._hardware.device, tokenizer
         self._hardware.prepare()
-        self._tokenizer: FrozenTokenizer = ray.get(tokenizer_actor.frozen.remote())
-        ranks = Ranks(self._rank, config.train.ranks)
+        ranks = Ranks(self._rank, train.ranks)
         if address:
-            ranks.join(self._meeting or Rendezvous(*address), device, config.run.timeout_s)
-        resume = checkpoint_path(config.run.dir, step) if step else None
-        self._trainer = Trainer(config, self._tokenizer, device, max_length, resume, supervised, ranks)
-        teacher = ray.get(tokenizer_actor.frozen.remote("teacher")) if config.teacher else None
-        self._inbox = Inbox(
-            self._tokenizer, config.train.groups_per_step, step + 1, config.train.max_staleness, teacher
-        )
-        self._hardware.release_memory()
+            ranks.join(Rendezvous(*address) if self._rank else self._rendezvous, device, settings.run.timeout_s)
+        self._trainer = Trainer(settings, tokenizer, device, self._store.checkpoint(step) if step else None, ranks)
+        self._inbox = Inbox(tokenizer, train.groups_per_step, step + 1, train.max_staleness, teacher)
+        self.release_memory()
         return self._trainer.warnings
 
-    def begin(self) -> None:
-        self._trainer.save_start()
-
     @ray.method(concurrency_group="inbox")
-    def push(self, table: Any) -> None:
+    def push(self, table: pa.Table) -> None:
         """Ray has fetched the table by now, so returning is the acknowledgement."""
         self._inbox.put(table)
 
@@ -93,20 +90,18 @@ class LearnerActor:
         return self._finish(self._trainer.step(groups), started)
 
     def settle_step(self, held: StepResult) -> StepResult:
-        started = time.perf_counter() - (held.metrics["time/learner"] or 0)
+        started = time.perf_counter() - held.seconds["learner"]
         return self._finish(self._trainer.settle(held), started)
 
     def _finish(self, result: StepResult, started: float) -> StepResult:
-        self._hardware.release_memory()
+        self.release_memory()
         peak = max(self._trainer.ranks.gather(self._hardware.peak_bytes()))
         if not (self._rank or result.suspicion):
-            with atomically(archive_path(self._config.run.dir, self._trainer.version)) as partial:
-                pq.write_table(self._table, partial, compression="zstd")
+            self._store.write_archive(self._trainer.version, self._table)
             self._table = None
-        own = {"time/learner": time.perf_counter() - started, "memory/learner_peak_gb": peak / GB}
-        return replace(result, metrics=result.metrics | own)
+        return replace(result, seconds={**result.seconds, "learner": time.perf_counter() - started}, peak_bytes=peak)
 
-    def probe(self, sampler: str, *rounds: Sequence[Any]) -> dict[str, float | None] | None:
+    def probe(self, sampler: str, *rounds: Sequence[pa.Table]) -> Gap | None:
         """None if the gap is above the limit, but on too few tokens to say."""
         groups = [from_table(table, self._tokenizer) for tables in rounds for table in tables]
         try:
@@ -114,11 +109,11 @@ class LearnerActor:
         except SuspectGapError:
             return None
 
+    def measure(self, tables: Sequence[pa.Table] = ()) -> Likelihood:
+        return self._trainer.measure([from_table(table, self._tokenizer) for table in tables])
+
     def release_memory(self) -> None:
         self._hardware.release_memory()
-
-    def measure(self, tables: Sequence[Any] = ()) -> Likelihood:
-        return self._trainer.measure([from_table(table, self._tokenizer) for table in tables])
 
     @ray.method(num_returns=2)
     def next_bucket(self) -> tuple[bool, Bucket]:
@@ -136,14 +131,11 @@ class LearnerActor:
         for _ in self._trainer.export():
             pass
 
-    def has_vllm(self) -> bool:
-        return bool(find_spec("vllm"))
-
-    def send_by_nccl(self, rollouts: Sequence[Any], patience_s: float) -> int:
+    def send_by_nccl(self, rollouts: Sequence[Any], workers_each: int, patience_s: float) -> int:
         """Returns the version that was sent."""
 
-        def call(method: str, arguments: list[tuple[Any, ...]]) -> None:
-            calls = [actor.transfer.remote(method, *own) for actor, own in zip(rollouts, arguments, strict=True)]
+        def call(method: str, arguments: list[tuple[object, ...]]) -> None:
+            calls = [a.engine.remote("transfer", method, *own) for a, own in zip(rollouts, arguments, strict=True)]
             try:
                 ray.get(calls, timeout=patience_s)
             except GetTimeoutError:
@@ -151,15 +143,18 @@ class LearnerActor:
             except (RayActorError, LostError):
                 raise LostError("a rollout actor or its engine was lost") from None
 
-        trainer, host, workers = self._trainer, ray.util.get_node_ip_address(), self._config.rollout.tensor_parallel
         if not self._nccl:
             from learner.io.nccl import Sender
 
-            self._nccl = Sender(trainer.policy.model, trainer.dtype, self._rank, host, call, len(rollouts), workers)
+            model, dtype, host = self._trainer.policy.model, self._trainer.dtype, ray.util.get_node_ip_address()
+            self._nccl = Sender(model, dtype, self._rank, host, call, len(rollouts), workers_each)
         self._nccl.send()
-        return trainer.version
+        return self._trainer.version
+
+    def save_start(self) -> None:
+        self._trainer.save_start()
 
     def save(self) -> None:
         """It copies tensors to the host as they are, a file at a time, so the engines may keep their caches."""
-        self._trainer.save(checkpoint_path(self._config.run.dir, self._trainer.version))
-        self._hardware.release_memory()
+        self._trainer.save(self._store.checkpoint(self._trainer.version))
+        self.release_memory()

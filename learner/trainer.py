@@ -6,83 +6,80 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from common.config import Config
 from common.errors import SuspectGapError
-from common.messages import Likelihood, StepResult
+from common.messages import Gap, Likelihood, StepResult
 from common.model.lora import use_lean_lora
-from common.model.source import OPTIMIZER_SUFFIX, Source
+from common.model.source import OPTIMIZER_SUFFIX
 from common.model.weight_files import digest
-from common.run_layout import start_path
+from common.store import RunStore
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Group
 from learner import guard
-from learner.io import checkpoints
-from learner.io import weights as export
+from learner.io import checkpoints, weights
 from learner.model.packing import WeightedEpisode
 from learner.model.policy import Policy
 from learner.model.sharding import ALONE, Ranks
 from learner.model.trainable import Loader, trainable_copy
-from learner.objectives import policy_gradient as reinforce
+from learner.objectives import policy_gradient
+from learner.objectives.advantages import with_advantages
 from learner.objectives.losses import Totals
 from learner.objectives.supervised import likelihood
 from learner.optimizer import Optimizer
+from learner.settings import LearnerSettings
 
 
 class Trainer:
     def __init__(
         self,
-        config: Config,
+        settings: LearnerSettings,
         tokenizer: FrozenTokenizer,
         device: str,
-        max_length: int,
         resume: Path | None = None,
-        supervised: bool = False,
         ranks: Ranks = ALONE,
     ) -> None:
         tokenizer.verify()
-        self.config, self.tokenizer, self.ranks, self._supervised = config, tokenizer, ranks, supervised
-        precision = config.model.compute_dtype(device)
+        self.settings, self.tokenizer, self.ranks = settings, tokenizer, ranks
+        source, train, self._start = settings.source, settings.train, RunStore(settings.run.dir).start
+        precision = source.model.compute_dtype(device)
         self.dtype: torch.dtype = getattr(torch, precision)
-        self.gap_limit = guard.limit_for(precision, config.guard.max_logprob_gap)
-        source = Source.of(config.model)
-        self._base = digest(source.base)
-        source.verify(self._base)
-        loader = Loader(source, tokenizer, self.dtype, device, ranks.count > 1, max_length, config.run.seed)
-
-        # The KL term's reference: what trains, as it was when the stage began.
-        self._reference: dict[str, torch.Tensor] = {}
-        has_reference = config.train.kl_coef and not supervised
-        if has_reference and resume:
-            checkpoints.verify(start_path(config.run.dir), tokenizer, self._base, ranks)
-            self._reference = trainable_copy(loader.load(start_path(config.run.dir)), ranks, device)
+        self.gap_limit = guard.limit_for(precision, settings.max_gap)
+        if not ranks.index:
+            source.verify()
+        self._base = ranks.gather("" if ranks.index else digest(source.base))[0]
         self.version = checkpoints.verify(resume, tokenizer, self._base, ranks) if resume else 0
-        model = loader.load(resume)
-        if has_reference and not resume:
-            self._reference = trainable_copy(model, ranks, device)
+
+        loader = Loader(settings, tokenizer, self.dtype, device, ranks.count > 1)
+        has_reference = train.kl_coef and not settings.is_supervised
+        if has_reference and resume:
+            checkpoints.verify(self._start, tokenizer, self._base, ranks)
+        model = loader.load(self._start if has_reference and resume else resume)
+        # The KL term's reference: what trains, as it was when the stage began.
+        self._reference = trainable_copy(model, ranks, device) if has_reference else {}
+        if has_reference and resume:
+            model = model if source.model.lora else None  # so that two whole models never share the device
+            model = loader.load(resume, model)
         use_lean_lora(model)
 
-        temperature = 1 if supervised else config.rollout.temperature
-        ranked = config.distill.top_k_needed if config.teacher else None
-        self.policy = Policy(model, tokenizer.id_count, temperature, self.dtype, ranks, device, ranked)
+        top_k = settings.distill.top_k_needed if settings.distill else None
+        self.policy = Policy(model, tokenizer.id_count, settings.temperature, self.dtype, ranks, device, top_k)
         self.warnings = []
         if reason := self.policy.why_unshared:
             self.warnings.append(f"this model cannot share a prompt between rows, so each repeats it: {reason}")
-        if device == "cuda" and config.train.fused_kernels and (reason := self.policy.fuse_kernels()):
+        if device == "cuda" and train.fused_kernels and (reason := self.policy.fuse_kernels()):
             self.warnings.append(f"the learner's fused kernels cannot be used, so it takes slower ones: {reason}")
-        if config.train.gradient_checkpointing:
+        if train.gradient_checkpointing:
             self.policy.checkpoint_layers()
-        self.optimizer = Optimizer(model, config.train, tokenizer.row_ids, ranks)
+        self.optimizer = Optimizer(model, train, tokenizer.row_ids, ranks)
         if resume:
             self.optimizer.load_state(sorted(resume.glob(f"*{OPTIMIZER_SUFFIX}")))
 
     def step(self, groups: Sequence[Group]) -> StepResult:
         """A result with a suspicion is not applied yet: `settle` ends that step."""
         started = time.perf_counter()
-        result = self._imitate(groups) if self._supervised else self._reinforce(groups)
-        result = replace(result, metrics=result.metrics | {"time/forward_backward": time.perf_counter() - started})
+        result = self._imitate(groups) if self.settings.is_supervised else self._reinforce(groups)
+        result = replace(result, seconds={"forward_backward": time.perf_counter() - started})
         return result if result.suspicion else self.settle(result)
 
     def settle(self, result: StepResult) -> StepResult:
@@ -94,71 +91,61 @@ class Trainer:
         applied = {} if result.skipped else self.optimizer.step(self.version)
         if self.policy.device.type == "cuda":
             torch.cuda.synchronize()
-        return StepResult(result.metrics | applied | {"time/optimizer": time.perf_counter() - started}, result.skipped)
+        seconds = {**result.seconds, "optimizer": time.perf_counter() - started}
+        return replace(result, figures={**result.figures, **applied}, seconds=seconds, suspicion=None)
 
     def _imitate(self, groups: Sequence[Group]) -> StepResult:
-        found = likelihood(self.policy, groups, self.tokenizer.tags, self.config.train.micro_batch_tokens)
-        tokens = sum(len(row.token_ids) for group in groups for episode in group.episodes for row in episode.rows)
-        return StepResult(found.metrics() | {"trained_tokens": found.tokens, "num_tokens": tokens})
+        found = likelihood(self.policy, groups, self.tokenizer.tags, self.settings.train.micro_batch_tokens)
+        tokens = sum(episode.tokens for group in groups for episode in group.episodes)
+        return StepResult(found.loss / found.tokens, found.tokens, found.metrics(self.tokenizer.tags), tokens)
 
     def _reinforce(self, groups: Sequence[Group]) -> StepResult:
-        lags = reinforce.lags(groups, self.version, self.config.train.max_staleness)
-        totals, skipped = self.ranks.gather(reinforce.totals_of(groups, self.config))[0]
+        lags = guard.lags(groups, self.version, self.settings.train.max_staleness)
+        totals, skipped = self.ranks.gather(policy_gradient.totals_of(groups, self.settings))[0]
+        result = self.backward([] if skipped else groups, totals)
         staleness = {"staleness/mean": float(lags.mean()), "staleness/max": int(lags.max())} if len(lags) else {}
-        metrics, gaps = self._accumulate([] if skipped else groups, totals)
+        return replace(result, figures={**result.figures, **staleness}, skipped=skipped)
+
+    def backward(self, groups: Sequence[Group], totals: Totals) -> StepResult:
+        """Accumulates the policy gradient, and has the guard judge the logprobs that it came from."""
+        train = self.settings.train
+        batches = self.policy.micro_batches(with_advantages(groups, train), train.micro_batch_tokens)
+        own = policy_gradient.accumulate(self.policy, batches, totals, self.settings, self.version, self._reference)
+        parts = self.ranks.gather(own)
+        gaps, tokens = [gaps for part in parts for gaps in part.gaps], sum(part.tokens for part in parts)
+        figures = {name: sum(part.sums[name] for part in parts) / tokens for name in parts[0].sums}
+        figures["sampling/logp_difference_limit"] = self.gap_limit.mean
+        result = StepResult(sum(part.loss for part in parts), tokens, figures, gap=guard.measure(gaps))
         try:
             guard.judge(gaps, self.gap_limit, f"step {self.version + 1}")
         except SuspectGapError as error:
-            return StepResult(metrics | staleness, suspicion=str(error))
-        return StepResult(metrics | staleness, skipped)
-
-    def backward(self, groups: Sequence[Group], totals: Totals) -> dict[str, float | None]:
-        """Accumulates the gradient, and applies nothing."""
-        metrics, gaps = self._accumulate(groups, totals)
-        guard.judge(gaps, self.gap_limit, f"step {self.version + 1}")
-        return metrics
-
-    def _accumulate(self, groups: Sequence[Group], totals: Totals) -> tuple[dict[str, float | None], list[np.ndarray]]:
-        """The metrics, and the logprob gaps of all ranks."""
-        train = self.config.train
-        batches = self.policy.micro_batches(reinforce.examples_of(groups, train), train.micro_batch_tokens)
-        parts = self.ranks.gather(
-            reinforce.accumulate(self.policy, batches, totals, self.config, self.version, self._reference)
-        )
-        gaps = [gaps for part in parts for gaps in part.gaps]
-        tokens = sum(part.tokens for part in parts)
-        return {
-            "loss": sum(part.loss for part in parts),
-            "trained_tokens": tokens,
-            **{name: sum(part.sums[name] for part in parts) / tokens for name in parts[0].sums},
-            **{f"sampling/sampling_logp_difference/{name}": value for name, value in guard.measure(gaps).items()},
-            "sampling/logp_difference_limit": self.gap_limit.mean,
-        }, gaps
+            return replace(result, suspicion=str(error))
+        return result
 
     @torch.no_grad()
-    def probe(self, groups: Sequence[Group], sampler: str) -> dict[str, float | None]:
+    def probe(self, groups: Sequence[Group], sampler: str) -> Gap:
         """Judges the logprob gap on tokens that were sampled for nothing else."""
-        reinforce.lags(groups, self.version, 0)
-        examples = [[WeightedEpisode(episode, 0) for episode in group.episodes] for group in groups]
-        batches = self.policy.micro_batches(examples, self.config.train.micro_batch_tokens)
-        own = [reinforce.gaps(logprobs, batch, self.version) for batch, (logprobs, *_) in self.policy.run(batches)]
+        guard.lags(groups, self.version, 0)
+        episodes = [[WeightedEpisode(episode, 0) for episode in group.episodes] for group in groups]
+        batches = self.policy.micro_batches(episodes, self.settings.train.micro_batch_tokens)
+        own = [guard.gaps(logprobs, batch.columns, self.version) for batch, (logprobs, *_) in self.policy.run(batches)]
         gaps = list(chain(*self.ranks.gather(own)))
         return guard.judge(gaps, self.gap_limit, f"the probe of {sampler} after step {self.version}")
 
     @torch.no_grad()
     def measure(self, groups: Sequence[Group]) -> Likelihood:
-        return likelihood(self.policy, groups, self.tokenizer.tags, self.config.train.micro_batch_tokens)
+        return likelihood(self.policy, groups, self.tokenizer.tags, self.settings.train.micro_batch_tokens)
 
-    def export(self) -> export.Files:
-        return export.for_engines(self.policy.model, self.dtype)
+    def export(self) -> weights.Files:
+        return weights.for_engines(self.policy.model, self.dtype)
 
     def save(self, folder: Path) -> None:
-        state = export.in_files(self.optimizer.state(), "optimizer", OPTIMIZER_SUFFIX)
-        files = chain(export.for_checkpoint(self.policy.model), state)
+        state = weights.in_files(self.optimizer.state(), "optimizer", OPTIMIZER_SUFFIX)
+        files = chain(weights.for_checkpoint(self.policy.model), state)
         checkpoints.save(folder, self.version, files, self.tokenizer, self._base, self.ranks)
 
     def save_start(self) -> None:
         """An adapter's start is small and always kept. That of all weights is kept only as a KL reference."""
-        if self.config.model.lora or self._reference:
-            files = export.for_checkpoint(self.policy.model)
-            checkpoints.save(start_path(self.config.run.dir), 0, files, self.tokenizer, self._base, self.ranks)
+        if self.settings.source.model.lora or self._reference:
+            files = weights.for_checkpoint(self.policy.model)
+            checkpoints.save(self._start, 0, files, self.tokenizer, self._base, self.ranks)

@@ -15,6 +15,8 @@ from common.config.loading import could_be_on_hub, load_config
 from common.data.places import resolved
 from common.errors import InputError
 from common.files import expanded
+from common.model.source import Source
+from common.store import RunStore
 from common.tokenizer.frozen import FILE_NAME, FrozenTokenizer
 
 if TYPE_CHECKING:
@@ -67,9 +69,12 @@ def evaluate(config: Settings, overrides: Sequence[str] = ()) -> "EvalResult":
 def check(config: Settings, overrides: Sequence[str] = (), prompts: int = 3) -> None:
     """Prints what a run would do, and tries it on so many prompts. With 0, no weights are loaded."""
     settings = load_config(config, overrides, None)
+    from verbatim.inputs import read_inputs
+
+    inputs = read_inputs(settings, _folder(config), settings.implied_kind)
     from verbatim.commands.check import report as checking
 
-    checking.check(settings, _folder(config), prompts)
+    checking.check(inputs, prompts)
 
 
 def doctor(
@@ -121,10 +126,9 @@ def audit(
     settings = _model(model, base, trust_remote_code).model_copy(update={"chat_template": template and Path(template)})
     other = _model(against).name if against else None
     from common.data.examples import read_examples
-    from verbatim.run_folder import stored_settings
 
     if not (chat or system):  # a run knows how its own rows were read
-        own = stored_settings(Path(settings.name)).get("data", {})
+        own = RunStore(Path(settings.name)).settings().get("data", {})
         chat, system = bool(own.get("chat")), own.get("system")
     if drift and not (data and max_tokens > 0 and temperature > 0):
         raise InputError("drift is measured on your prompts: give --data FILE, and a temperature and limit above 0")
@@ -212,15 +216,17 @@ def load_tokenizer(source: str | Path, trust_remote_code: bool = False) -> "PreT
 
     if (Path(source) / FILE_NAME).exists():
         return Tokenizer(FrozenTokenizer.read(Path(source))).transformers
-    return Tokenizer(freeze(_model(source, None, trust_remote_code))).transformers
+    return Tokenizer(freeze(Source.of(_model(source, None, trust_remote_code)))).transformers
 
 
-def _run(config: Settings, overrides: Sequence[str], command: RunKind) -> RunResult:
-    settings = load_config(config, overrides, command)
+def _run(config: Settings, overrides: Sequence[str], kind: RunKind) -> RunResult:
+    settings = load_config(config, overrides, kind)
     from verbatim.commands.train import launch
+    from verbatim.inputs import read_inputs
 
-    folder = launch(settings, _folder(config), command)
-    return RunResult(folder.path, folder.last_checkpoint, folder.metrics(), folder.evaluations())
+    launch(inputs := read_inputs(settings, _folder(config), kind))
+    store = inputs.store
+    return RunResult(store.path, store.checkpoint(store.saved_step), store.metrics(), store.evaluations())
 
 
 def _folder(config: Settings) -> Path:

@@ -1,21 +1,20 @@
 """What must stay the same within a run, so that a resume never continues another one."""
 
 import hashlib
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from common.config import Config, DataSource, ModelConfig, RunKind
+from common.config import Config, DataSource, Role, RunKind
 from common.errors import InputError
-from common.files import sha256, write_atomically
+from common.files import sha256
 from common.model.source import ADAPTER_FILE, Source
-from common.run_layout import MARKER, start_path
-
-FORMAT = 1
+from common.store import RunStore
+from verbatim.inputs import Inputs
 
 # These say where, how fast and how long a run trains, but not what it learns, so a resume may change them.
 # Each is a whole name, and frees all that is under it.
@@ -35,32 +34,42 @@ FREE_SETTINGS = (
 Identity = dict[str, Any]  # values by dotted name
 
 
-def write_marker(config: Config, command: RunKind) -> None:
-    marker = {"format": FORMAT, "identity": _identity(config, command)}
-    write_atomically(config.run.dir / MARKER, json.dumps(marker, indent=2).encode())
+@contextmanager
+def claimed(inputs: Inputs) -> Iterator[int]:
+    """Takes the folder for this run, and yields the step to resume after. It changes nothing that the run has kept."""
+    resumed_step(inputs)  # before the lock is made, and again once it is held
+    with (store := inputs.store).locked():
+        step = resumed_step(inputs)
+        store.prune()  # before anything is written, as unfinished checkpoints may be what filled the disk
+        if not (step or store.archive_steps()):  # new, or an attempt that has nothing to lose
+            store.write_identity(identity_of(inputs.config, inputs.kind, inputs.models))
+        yield step
 
 
-def require_same_run(config: Config, command: RunKind) -> None:
-    path = config.run.dir
-    try:
-        marker = json.loads((path / MARKER).read_bytes())
-        if marker["format"] != FORMAT:
-            raise InputError(f"{path}: format {marker['format']} is newer than this release reads")
-        before = _comparable(dict(marker["identity"]))
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path / MARKER} is damaged: {error}") from None
-    now = _comparable(_identity(config, command))
+def resumed_step(inputs: Inputs) -> int:
+    """It raises if the folder is not this run's to use."""
+    (store := inputs.store).require_usable()
+    if not store.saved_step and Path(name := inputs.config.model.name).is_relative_to(store.path):
+        raise InputError(f"model.name: {name} is inside run.dir; each stage needs a folder of its own")
+    if store.saved_step or store.archive_steps():
+        require_same_run(inputs.config, identity_of(inputs.config, inputs.kind, inputs.models))
+    return store.saved_step
+
+
+def require_same_run(config: Config, identity: Identity) -> None:
+    store = RunStore(config.run.dir)
+    before, now = _comparable(store.identity()), _comparable(identity)
     before |= dict(_later_defaults(config, before, now))
     changed = [key for key in before | now if key not in before or key not in now or before[key] != now[key]]
-    if Path(config.model.name) == start_path(path):  # the run's own copy of what it started from
+    if Path(config.model.name) == store.start:  # the run's own copy of what it started from
         changed = [key for key in changed if not _is_under(key, "model.name", "model.revision", "model.lora")]
     if changed:
         lines = "".join(f"\n  {key}: was {_shown(before, key)}, is now {_shown(now, key)}" for key in changed)
-        own = f"verbatim {before.get('command')} {path / 'config.yaml'}"
+        own = f"verbatim {before.get('command')} {store.settings_file}"
         if str(before.get("model.name")).startswith("adapter "):  # the earlier stage may have moved on, or be gone
-            own += f" model.name={start_path(path)}"
+            own += f" model.name={store.start}"
         raise InputError(
-            f"run.dir: {path} holds a run with other settings.{lines}\n"
+            f"run.dir: {store.path} holds a run with other settings.{lines}\n"
             f"Choose another run.dir, or resume with the run's own: {own}"
         )
 
@@ -106,24 +115,24 @@ def _shown(identity: Identity, key: str) -> str:
     return "set" if _has(identity, key) else "not set"
 
 
-def _identity(config: Config, command: RunKind) -> Identity:
+def identity_of(config: Config, kind: RunKind, models: Mapping[Role, Source]) -> Identity:
     """It has no paths, since each submitted job unpacks to a new one."""
-    unused = {"rewards", "rollout"} if command == "sft" else set()
+    unused = {"rewards", "rollout"} if kind == "sft" else set()
     values = config.model_dump(mode="json", exclude=unused if config.teacher else unused | {"teacher", "distill"})
     values["data"]["train"] = _content(config.data.train)
     if config.model.lora:
         values["model"]["lora"]["alpha"] = config.model.lora.effective_alpha
-    values["model"] |= _without_paths(config.model)
+    values["model"] |= _without_paths(models["student"])
     if config.teacher:
-        values["teacher"] |= _without_paths(config.teacher.model)
-        if (folder := Path(config.teacher.name)).is_absolute() and not Source.of(config.teacher.model).adapter:
+        values["teacher"] |= _without_paths(models["teacher"])
+        if (folder := Path(config.teacher.name)).is_absolute() and not models["teacher"].adapter:
             values["teacher"]["name"] = f"weights {_sampled_hash(folder)[:16]}"
     values["tools"] = [Path(tool).name for tool in config.tools]
     values["environment"] = [f"{name}={Path(factory).name}" for name, factory in config.environments.items()]
     for reward in values.get("rewards", []):
         reward["function"] = Path(reward["function"]).name
         del reward["max"]
-    return {"command": command} | {key: value for key, value in flattened(values) if not _is_free(key)}
+    return {"command": kind} | {key: value for key, value in flattened(values) if not _is_free(key)}
 
 
 def _content(source: DataSource) -> str:
@@ -143,10 +152,11 @@ def _sampled_hash(folder: Path) -> str:
     return found.hexdigest()
 
 
-def _without_paths(model: ModelConfig) -> dict[str, str | None]:
+def _without_paths(source: Source) -> dict[str, str | None]:
+    model = source.model
     templates = {"chat_template": model.chat_template, "response_template": model.response_template}
     values = {name: f"content {sha256(path)[:16]}" if path else None for name, path in templates.items()}
-    if adapter := Source.of(model).adapter:
+    if adapter := source.adapter:
         values["name"] = f"adapter {sha256(adapter / ADAPTER_FILE)[:16]}"
     elif Path(model.name).is_absolute():  # the learner compares its weights themselves
         values["name"] = Path(model.name).name

@@ -1,208 +1,161 @@
-"""What every command with a config does first, in the order that finds mistakes soonest: files, Ray, the tokenizer."""
+"""Resolves all that a run needs to know before it loads any weights: the tokenizer, the rows that fit, the limits."""
 
-import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+import tempfile
+import uuid
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from pydantic import ValidationError
+import ray
 
-from actors import user_code
-from actors.rewards import builtin as builtin_rewards
-from actors.rewards.worker import PROVIDED
-from actors.tools.worker import Toolkit
-from actors.user_code import UserCode
-from common.config import Config, DataSource, ModelConfig, RewardConfig, Role, RunKind
-from common.data.examples import Example, read_examples
+from actors.tools.worker import ToolSpec, ToolWorker
+from common.config import DataSource, Role
+from common.data.examples import Example
 from common.errors import InputError
-from common.model.source import Source
+from common.hardware import GB
 from common.tokenizer.frozen import FrozenTokenizer
-from verbatim.monitoring.console import Console
-from verbatim.restarts import Restarts
-from verbatim.runtime import cluster, stopping
-from verbatim.sizes import Lengths
-
-if TYPE_CHECKING:
-    from verbatim.runtime.startup import Team
+from verbatim.inputs import Inputs
+from verbatim.runtime.calls import each, spawn
+from verbatim.runtime.placement import Sides
+from verbatim.runtime.supervisor import Supervisor
 
 SEAM_TOKENS = 64  # allowed for what a template puts round a reply
+ROWS_RENDERED_AT_ONCE = 4096
+
+
+class Limit(NamedTuple):
+    """On a row's length. `rule` names the settings that it comes from."""
+
+    tokens: int | None
+    noun: str
+    rule: str
 
 
 @dataclass(frozen=True)
-class Inputs:
-    rewards: dict[str, UserCode]
-    toolkit: Toolkit
-    train: list[Example]
-    held_out: list[Example]
+class RunPlan(Inputs):
+    """Its `train` and `held_out` are the rows that fit."""
+
+    tokenizers: dict[Role, FrozenTokenizer]
+    lengths: list[int]  # of the training rows, and then of the held-out ones
+    longest: Sides[int]  # sequences, with their answers; the teacher's is in its own tokens
+    gpu_bytes: Sides[float] | None  # of the smallest GPU on each side, if any is known
+
+    @property
+    def tokenizer(self) -> FrozenTokenizer:
+        return self.tokenizers["student"]
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """The rows that fit, and the tokenizer that measured them."""
+def resolve(inputs: Inputs, supervisor: Supervisor) -> RunPlan:
+    """It first loads what is quick to load and likely to be wrong."""
+    config, is_sft, console = inputs.config, inputs.kind == "sft", supervisor.console
+    console.doing("loading the tokenizer and the rewards" if inputs.groups.rewards else "loading the tokenizer")
+    loading = each(supervisor.rollouts, "load_code", inputs.groups)
+    supervisor.tokenizer.frozen.remote("student")  # so that it loads meanwhile
+    tools = _describe_tools(inputs, supervisor) if inputs.groups.toolkit else {}
+    for role in inputs.models:
+        supervisor.tokenizers[role] = supervisor.ask_tokenizer("loading the tokenizer", "frozen", role)
+    supervisor.wait("loading the rewards", loading)
+    needs = any(spec.tools for spec in tools.values()), any(spec.has_user_turns for spec in tools.values())
+    for role in inputs.models if tools and not is_sft else ():
+        if warning := supervisor.ask_tokenizer("trying the template", "require_turns", *needs, role):
+            console.warn(warning)
 
-    tokenizer: FrozenTokenizer
-    train: list[Example]
-    held_out: list[Example]
-    lengths: list[int]  # of both, in that order
-    longest: Lengths
-
-
-def as_a_stage(config: Config) -> Config:
-    """With the checkpoints that the names of runs stand for now, and the shape of an adapter that is continued."""
-    config = with_absolute_folder(config).model_copy(update={"model": Source.of(config.model).continued()})
-    return config.changed(teacher={"name": Source.of(config.teacher.model).model.name}) if config.teacher else config
-
-
-def with_absolute_folder(config: Config) -> Config:
-    if cluster.in_submitted_job() and not config.run.dir.is_absolute():
-        raise InputError(
-            f"run.dir: {config.run.dir} is relative, so in a submitted job it would be in Ray's temporary copy of "
-            "the working directory, and be deleted with it. Add run.dir=/an/absolute/path"
-        )
-    return config.changed(run={"dir": config.run.dir.resolve()})
-
-
-def known_tags(models: Sequence[ModelConfig]) -> list[str]:
-    """Those that the models inherit, and those that their settings add."""
-    inherited: list[str] = []
-    for source in map(Source.of, models):
-        if frozen := source.frozen():
-            inherited += frozen.tags
-        elif source.adapter:
-            from common.tokenizer.freezing import from_files  # here, as it loads transformers
-
-            inherited += from_files(source).tags
-    return list(dict.fromkeys([*inherited, *(tag for model in models for tag in model.tags)]))
-
-
-def read_inputs(config: Config, config_folder: Path, command: RunKind, tags: list[str]) -> Inputs:
-    is_sft = command == "sft"
-    rewards = {} if is_sft else {r.name: _gather(r, config_folder, tags) for r in config.rewards}
-    train = [] if command == "eval" else read_examples(config.data.train, config.data, is_sft)
-    held_out = read_examples(config.data.eval, config.data, is_sft) if config.data.eval else []
-    toolkit = Toolkit(
-        [user_code.gather(tool, config_folder) for tool in config.tools],
-        {name: user_code.gather(factory, config_folder) for name, factory in config.environments.items()},
-    )
-    if toolkit:
-        train, held_out = ([_in_environment(row, config) for row in rows] for rows in (train, held_out))
-    return Inputs(rewards, toolkit, train, held_out[: config.eval.max_rows])
-
-
-@contextmanager
-def placed(config: Config, command: RunKind, can_grow: bool, console: Console) -> Iterator["Team"]:
-    # These import Ray, which takes a second that a mistake in the files should not wait for.
-    from verbatim.runtime.placement import reserved
-    from verbatim.runtime.startup import Team
-
-    console.doing("reserving resources")
-    restarts = Restarts(config.run.max_restarts, console)
-    with (
-        stopping.on_signals(),
-        reserved(config, command, can_grow) as slots,
-        closing(Team(config, slots, restarts)) as team,
-    ):
-        yield team
-
-
-def prepare(
-    team: "Team", config: Config, inputs: Inputs, stored: Mapping[Role, FrozenTokenizer], console: Console
-) -> Prepared:
-    console.doing("loading the tokenizer" + " and the rewards" * bool(inputs.rewards))
-    firsts = [rows[0] for rows in (inputs.train, inputs.held_out) if rows]
-    columns = [name for name in firsts[0].columns if name in firsts[-1].columns]
-    contexts, offers = team.prepare(stored, inputs.rewards, inputs.toolkit, columns)
-    context = contexts["student"]
-    for warning in team.require_turns(offers.values()) if offers and not firsts[0].completion else ():
-        console.warn(warning)
-
-    if firsts[0].completion:
-        new_tokens, kind, rule = 0, "row", "data.max_tokens, or the model's context"
-        limit = min(filter(None, [context, config.data.max_tokens]), default=None)
+    context, new_tokens = supervisor.ask_tokenizer("loading the tokenizer", "context", "student"), 0
+    if is_sft:
+        limit = Limit(_least(context, config.data.max_tokens), "row", "data.max_tokens, or the model's context")
     else:
-        new_tokens = max(config.rollout.max_tokens * bool(inputs.train), config.eval_max_tokens * bool(inputs.held_out))
-        if offers:
-            context = min(filter(None, [context, config.episode.max_tokens]), default=None)
+        new_tokens = max(
+            config.rollout.max_tokens if inputs.train else 0, config.eval_max_tokens if inputs.held_out else 0
+        )
+        context = _least(context, config.episode.max_tokens) if tools else context
         if context and context <= new_tokens:
             raise InputError(f"max_tokens leaves no room for a prompt in the context of {context} tokens")
-        kind, rule = "prompt", "data.max_prompt_tokens, or the model's context less max_tokens"
-        limit = min(filter(None, [context and context - new_tokens, config.data.max_prompt_tokens]), default=None)
+        most = _least(context and context - new_tokens, config.data.max_prompt_tokens)
+        limit = Limit(most, "prompt", "data.max_prompt_tokens, or the model's context less max_tokens")
+    train, train_lengths = _within(limit, inputs.train, tools, config.data.train, supervisor)
+    held_out, held_out_lengths = _within(limit, inputs.held_out, tools, config.data.eval, supervisor)
 
-    def within(rows: list[Example], source: DataSource | None) -> list[tuple[Example, int]]:
-        if offers:
-            rows = [replace(row, tools=row.tools or offers[row.environment].tools) for row in rows]
-        lengths = team.lengths(rows) if rows else []
-        kept = [(row, length) for row, length in zip(rows, lengths, strict=True) if not limit or length <= limit]
-        over = f"over the limit of {limit} tokens ({rule})"
-        if rows and not kept:
-            raise InputError(f"{source}: every {kind} is {over}; the shortest has {min(lengths)}")
-        if skipped := len(rows) - len(kept):
-            longest = rows[lengths.index(max(lengths))]
-            console.warn(f"skipped {skipped} of {len(rows)} {kind}s as {over}; {longest.place} has {max(lengths)}")
-        return kept
-
-    train, held_out = within(inputs.train, config.data.train), within(inputs.held_out, config.data.eval)
-    lengths = [length for _, length in train + held_out]
-    max_length = max(lengths) + new_tokens
-    if offers and new_tokens:
-        episode = config.episode
-        enough = max(lengths) + episode.max_turns * (new_tokens + episode.max_reply_tokens + SEAM_TOKENS)
-        max_length = min(filter(None, [context, episode.max_tokens or enough]))
-    is_one_turn = train and new_tokens and not offers
-    longest = Lengths(max(lengths[: len(train)]) + config.rollout.max_tokens if is_one_turn else max_length, max_length)
-    prepared = Prepared(team.frozen["student"], [r for r, _ in train], [r for r, _ in held_out], lengths, longest)
-    if config.teacher:
-        length = _teacher_length(team, config.teacher.max_tokens, contexts["teacher"], prepared, console)
-        return replace(prepared, longest=longest._replace(teacher=length))
-    return prepared
+    lengths = train_lengths + held_out_lengths
+    learner = engine = max(lengths) + new_tokens
+    if tools and not is_sft:
+        enough = max(lengths) + config.episode.max_turns * (new_tokens + config.episode.max_reply_tokens + SEAM_TOKENS)
+        learner = engine = min(filter(None, [context, config.episode.max_tokens or enough]))
+    elif train and not is_sft:  # the learner sees no held-out rows
+        learner = max(train_lengths) + config.rollout.max_tokens
+    # Another tokenizer may need more tokens for the same answer.
+    teacher = (
+        _teacher_length(inputs, train + held_out, 2 * (engine - min(lengths)), supervisor) if config.teacher else 0
+    )
+    return RunPlan(
+        **vars(replace(inputs, train=train, held_out=held_out)),
+        tokenizers=supervisor.tokenizers,
+        lengths=lengths,
+        longest=Sides(learner, engine, teacher),
+        gpu_bytes=_gpu_bytes(config.resources.gpu_memory_gb, supervisor),
+    )
 
 
-def _teacher_length(team: "Team", limit: int | None, context: int | None, prepared: Prepared, console: Console) -> int:
-    rows = prepared.train + prepared.held_out
+def _describe_tools(inputs: Inputs, supervisor: Supervisor) -> dict[str, ToolSpec]:
+    """By environment."""
+    groups, worker = inputs.groups, {"the tool worker": spawn(ray.remote(ToolWorker), {"num_cpus": 0})}
+    scratch = Path(tempfile.gettempdir(), f"verbatim-tools-{uuid.uuid4().hex}")  # for a node without the user's files
     try:
-        lengths = team.lengths(rows, "teacher")
+        supervisor.call("importing the tools", worker, "load", groups.toolkit, scratch, groups.episode.timeout_s)
+        return supervisor.call("describing the tools", worker, "describe", groups.columns)[0]
+    finally:
+        ray.kill(*worker.values())
+
+
+def _within(
+    limit: Limit, rows: list[Example], tools: dict[str, ToolSpec], source: DataSource | None, supervisor: Supervisor
+) -> tuple[list[Example], list[int]]:
+    """The rows that fit, each with its tools, and their lengths."""
+    rows = [replace(row, tools=row.tools or tools[row.environment].tools) for row in rows] if tools else rows
+    lengths = _lengths(rows, "student", supervisor)
+    kept = [index for index, length in enumerate(lengths) if length <= (limit.tokens or length)]
+    over = f"over the limit of {limit.tokens} tokens ({limit.rule})"
+    if rows and not kept:
+        raise InputError(f"{source}: every {limit.noun} is {over}; the shortest has {min(lengths)}")
+    if skipped := len(rows) - len(kept):
+        longest = f"{rows[lengths.index(max(lengths))].place} has {max(lengths)}"
+        supervisor.console.warn(f"skipped {skipped} of {len(rows)} {limit.noun}s as {over}; {longest}")
+    return [rows[index] for index in kept], [lengths[index] for index in kept]
+
+
+def _teacher_length(inputs: Inputs, rows: list[Example], answer_tokens: int, supervisor: Supervisor) -> int:
+    assert inputs.config.teacher
+    try:
+        lengths = _lengths(rows, "teacher", supervisor)
     except InputError as error:
         raise InputError(f"for the teacher, {error}".replace("model.chat_template", "teacher.chat_template")) from None
-    # Another tokenizer may need more tokens for the same answer.
-    enough = max(lengths) + 2 * (prepared.longest.engine - min(prepared.lengths)) + SEAM_TOKENS
-    length = min(filter(None, [context and context - 1, limit or enough]))
+    length = inputs.config.teacher.max_tokens or max(lengths) + answer_tokens + SEAM_TOKENS
+    if context := supervisor.ask_tokenizer("loading the tokenizer", "context", "teacher"):
+        length = min(length, context - 1)
     if over := [row for row, own in zip(rows, lengths, strict=True) if own >= length]:
         message = f"{len(over)} of {len(rows)} prompts, such as {over[0].place}, fill the teacher's {length} tokens"
         if len(over) == len(rows):
             raise InputError(f"{message} (teacher.max_tokens, or its context)")
-        console.warn(f"{message}, so their answers will be masked")
+        supervisor.console.warn(f"{message}, so their answers will be masked")
     return length
 
 
-def _in_environment(row: Example, config: Config) -> Example:
-    if isinstance(row.prompt, str):
-        raise InputError(f"{row.place}: with tools or an environment a prompt must be a chat; set data.chat: true")
-    if not isinstance(config.environment, dict):
-        return row
-    if not isinstance(name := row.columns.get("environment"), str) or name not in config.environment:
-        raise InputError(f'{row.place}: "environment" is {name!r:.80}, and must be {" or ".join(config.environment)}')
-    return replace(row, environment=name)
+def _lengths(rows: list[Example], role: Role, supervisor: Supervisor) -> list[int]:
+    parts = (rows[start : start + ROWS_RENDERED_AT_ONCE] for start in range(0, len(rows), ROWS_RENDERED_AT_ONCE))
+    return [
+        length for part in parts for length in supervisor.ask_tokenizer("rendering the rows", "lengths", part, role)
+    ]
 
 
-def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:
-    if not reward.is_built_in:
-        return replace(user_code.gather(reward.function, folder), options=reward.options)
-    function = getattr(builtin_rewards, reward.function)
-    options = {"tags": tags} | reward.options if reward.function == "tag_format" else reward.options
-    known = inspect.signature(function).parameters.keys() - {*PROVIDED, "answer", "_"}
-    try:
-        if unknown := options.keys() - known:
-            raise ValueError(f"it has no option {min(unknown)!r}; use {', '.join(sorted(known))}")
-        inside = options.get("inside")
-        if isinstance(inside, str) and inside not in tags and (close := get_close_matches(inside, tags, 1, 0.8)):
-            raise ValueError(f"options.inside: {inside} is not one of the model's tags; did you mean {close[0]}?")
-        function(completions=[], answer=[], **options)  # on no completions, it only checks its options
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"reward {reward.name}: options.{fault['loc'][0]}: {fault['msg']}") from None
-    except ValueError as error:
-        raise InputError(f"reward {reward.name}: {error}") from None
-    return UserCode(builtin_rewards.__name__, reward.function, folder, {}, options)
+def _gpu_bytes(given_gb: float | None, supervisor: Supervisor) -> Sides[float] | None:
+    """A side that has no GPU is given another's."""
+    if given_gb:
+        return Sides(*[given_gb * GB] * 3)
+    sides = zip((supervisor.ranks, supervisor.rollouts, supervisor.teachers), supervisor.slots.gpu_shares, strict=True)
+    sizes = [
+        min(supervisor.call("asking for the GPUs' memory", own, "gpu_bytes")) if gpus else 0 for own, gpus in sides
+    ]
+    return Sides(*(size or max(sizes) for size in sizes)) if any(sizes) else None
+
+
+def _least(*limits: int | None) -> int | None:
+    return min(filter(None, limits), default=None)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from common.config import ModelConfig, RolloutConfig
 from common.errors import InputError
 from common.hardware import Hardware
-from common.trajectory import Row
-from common.turns import Turn, to_rows
+from common.tokenizer.frozen import FrozenTokenizer
+from common.trajectory import Turn
 
 PREFILL_TOKENS = 8192  # bounds the activations of one forward pass
 # The parts of a GPU of its own that vLLM is given. A teacher's logits are outside of what vLLM plans for.
@@ -28,13 +28,20 @@ class EngineSettings:
     stop_ids: tuple[int, ...]
     max_length: int  # of a prompt with its completion
     rows: int = 0  # the model is grown if it has fewer
-    ranked: int | None = None  # for an engine that scores: how many of each position's highest logprobs it gives
+    top_k: int | None = None  # for an engine that scores: how many of each position's highest logprobs it gives
     lends_cache: bool = False  # whether `release_cache` will be called
+
+    @classmethod
+    def of(
+        cls, model: ModelConfig, rollout: RolloutConfig, frozen: FrozenTokenizer, max_length: int, **more: Any
+    ) -> Self:
+        """The actor that gets them fills its own hardware in."""
+        return cls(model, rollout, Hardware(), frozen.id_count, frozen.stop_ids, max_length, frozen.rows_needed, **more)
 
     @property
     def section(self) -> str:
         """Of the config, for messages."""
-        return "rollout" if self.ranked is None else "teacher"
+        return "rollout" if self.top_k is None else "teacher"
 
 
 @dataclass(frozen=True)
@@ -67,8 +74,9 @@ class Sample:
         elif len(self.token_ids) == request.max_tokens:
             self.finish_reason = "length"
 
-    def as_row(self, prompt: Sequence[int]) -> Row:
-        return to_rows([Turn(prompt, self.token_ids, self.logprobs, self.versions)])[0]
+    def as_turn(self, context: Sequence[int]) -> Turn:
+        logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
+        return Turn(context, self.token_ids, {"logprobs": logprobs, "policy_versions": versions})
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ class Engine(Protocol):
         """Logprobs are those of the distribution that was sampled: after temperature, over the allowed IDs."""
 
     async def score(self, rows: Sequence[Context]) -> list[np.ndarray]:
-        """For each row, [sampled tokens, 1 + ranked] at temperature 1: the token's logprob, then the highest ones."""
+        """For each row, [sampled tokens, 1 + top_k] at temperature 1: the token's logprob, then the highest ones."""
 
     async def load(self, folder: Path, version: int) -> None:
         """Takes an adapter and its rows, or a whole model. An adapter's folder stays until the next load.

@@ -116,7 +116,7 @@ class TorchEngine:
         if cache_gb := settings.rollout.cache_gb:
             row_bytes = cached_values_per_token(model.config) * self._dtype.itemsize * settings.max_length
             self._most_rows = max(1, min(self._most_rows, int(cache_gb * GB // row_bytes)))
-        if settings.ranked is not None:
+        if settings.top_k is not None:
             [found] = self._score([Context((int(ids[0, 0]),), ids[0, 1:].tolist())])
             own = logits[0, :-1, : settings.id_count].log_softmax(-1).gather(1, ids[0, 1:, None])
             if not same_logprobs(found[:, :1], own.cpu(), self._dtype):
@@ -127,7 +127,7 @@ class TorchEngine:
 
     @torch.inference_mode()
     def _score(self, rows: Sequence[Context]) -> list[torch.Tensor]:
-        distribution = Distribution.of(self._model, self._settings.id_count, 1, self._settings.ranked)
+        distribution = Distribution.of(self._model, self._settings.id_count, 1, self._settings.top_k)
         with self._autocast():
             return scoring.score(self._model, distribution, rows, not self.why_native)
 

@@ -138,14 +138,14 @@ class VllmEngine:
 
     async def _score(self, row: Context) -> np.ndarray:
         """vLLM scores a prompt over the whole head, spare rows included, and without its prefix cache."""
-        ranked = min(self._settings.ranked or 0, self._settings.id_count)
-        parameters = SamplingParams(max_tokens=1, prompt_logprobs=ranked, flat_logprobs=True, detokenize=False)
+        top_k = min(self._settings.top_k or 0, self._settings.id_count)
+        parameters = SamplingParams(max_tokens=1, prompt_logprobs=top_k, flat_logprobs=True, detokenize=False)
         prompt = tokens_input([*row.prompt, *row.sampled])
         async for output in self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter):
             found = output.prompt_logprobs
         assert isinstance(found, FlatLogprobs)
         first = found.start_indices[len(row.prompt)]
-        return np.array(found.logprobs[first:], np.float32).reshape(len(row.sampled), 1 + ranked)
+        return np.array(found.logprobs[first:], np.float32).reshape(len(row.sampled), 1 + top_k)
 
     async def _sample(self, request: Request, seed: int) -> Sample:
         stop_ids = self._settings.stop_ids
@@ -210,14 +210,14 @@ def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
         enable_sleep_mode=settings.lends_cache,
         disable_log_stats=True,
     )
-    if settings.ranked is not None:
-        arguments.max_logprobs = max(1, settings.ranked)
+    if settings.top_k is not None:
+        arguments.max_logprobs = max(1, settings.top_k)
     if masked:
         arguments.masked_token_ids = masked
     if model.lora:
         arguments.max_lora_rank = min(rank for rank in get_args(MaxLoRARanks) if rank >= model.lora.rank)
     if hardware.gpu_share:
-        part = ENGINE_PART if settings.ranked is None else TEACHER_PART
+        part = ENGINE_PART if settings.top_k is None else TEACHER_PART
         arguments.gpu_memory_utilization = part * min(1, hardware.gpu_share)
     if rollout.cache_gb:
         arguments.kv_cache_memory_bytes = int(rollout.cache_gb * GB)

@@ -15,7 +15,6 @@ from actors.user_code import UserCode
 from actors.workers import start_worker
 from common.config import ScoringConfig
 
-RemoteWorker: Any = ray.remote(RewardWorker)
 ASYNC_GRACE_S = 5  # an async function is timed by its worker, unless it blocks the loop
 
 
@@ -28,9 +27,10 @@ class RewardPool:
         scratch: Path,
         replaced: list[str] | None = None,
     ) -> None:
-        self._setup = rewards, columns, scratch, ",".join(map(str, ray.get_gpu_ids()))
+        self._setup = rewards, columns, scratch
         self._config, self._replaced = config, [] if replaced is None else replaced
         self._async: set[str] = set()
+        self.reads_environments = False  # if so, each episode's is copied for them, which takes time
         self._waiting: deque[tuple[Call, asyncio.Future[Outcome | str]]] = deque()
         self._idle: list[Any] = []
         self._serving: set[asyncio.Task[None]] = set()
@@ -89,5 +89,7 @@ class RewardPool:
         return worker, outcomes
 
     async def _new_worker(self) -> Any:
-        worker, self._async = await start_worker(RemoteWorker, "reward functions", *self._setup)
+        worker, (self._async, self.reads_environments) = await start_worker(
+            RewardWorker, "reward functions", *self._setup
+        )
         return worker

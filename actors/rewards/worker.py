@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import json
-import os
 import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -54,24 +53,21 @@ class Outcome:
     logged: list[tuple[str, float]] = field(default_factory=list)
 
 
-class RewardWorker:
-    def load(self, rewards: Mapping[str, UserCode], columns: Sequence[str], scratch: Path, gpus: str) -> set[str]:
-        """Returns the names of the async functions."""
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpus  # Ray would show an actor that reserves none all of the node's
-        scratch /= str(os.getpid())  # so that no worker imports a file while another writes it
+class RewardWorker(user_code.Host):
+    def load(self, rewards: Mapping[str, UserCode], columns: Sequence[str], scratch: Path) -> tuple[set[str], bool]:
+        """Returns the names of the async functions, and whether any function takes `environments`."""
         self._runner = asyncio.Runner()  # one loop for good, as a function may keep a client that is bound to it
         self._functions = {name: user_code.load(code, scratch) for name, code in rewards.items()}
         self._options = {name: code.options for name, code in rewards.items()}
+        own = [name for name, f in self._functions.items() if not (rewards[name].is_built_in or verl.is_for_verl(f))]
         for name, function in self._functions.items():
             if verl.is_for_verl(function):
                 self._functions[name] = verl.adapted(name, function, columns, self._options[name])
                 self._options[name] = {}
         self._accepted = {name: _accepted(name, f, columns, self._options[name]) for name, f in self._functions.items()}
-        return {
-            name
-            for name, function in self._functions.items()
-            if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-        }
+        is_async = inspect.iscoroutinefunction
+        waiting = {name for name, f in self._functions.items() if is_async(f) or is_async(type(f).__call__)}
+        return waiting, any(names is None or "environments" in names for names in map(self._accepted.get, own))
 
     def score(self, calls: Sequence[Call], timeout: float) -> list[Outcome | str]:
         """An outcome for each call, or why it has none."""

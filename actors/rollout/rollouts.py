@@ -1,58 +1,31 @@
-"""Plays one episode of several turns: sample, route the calls or ask the environment, append what came back."""
+"""The ways to play an episode. Each is an async function from an example and a recorder to a result."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from actors.engines import Sample
 from actors.rewards.worker import Score
+from actors.rollout.recorder import Exchange, Recorder
 from actors.tools.environment import Step
 from actors.tools.pool import Session, ToolPool
 from actors.tools.worker import Failure
-from common.chat.conversation import Conversation
 from common.chat.parsing import Parsed, Parser
 from common.chat.template import Message, RenderError, tool_call, tool_reply
 from common.config import EpisodeConfig
 from common.data.examples import Example
 from common.tokenizer.tokenizer import Tokenizer
-from common.turns import Turn
 
 CUT = "\n[cut: the rest was too long]"
 
-Sampler = Callable[[Sequence[int], int, int], Awaitable[Sample]]  # the context, the turn's number, the room left
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """What came of one turn, from which a conversation in any template can go on."""
-
-    message: Message
-    replies: Sequence[Message]
-    history: Sequence[Message] | None
-
-    def continues(self, conversation: Conversation, ids: Sequence[int]) -> None:
-        if self.history:
-            conversation.restart([*self.history, *self.replies])
-        else:
-            conversation.extend(ids, self.message, self.replies)
-
 
 @dataclass
-class Played:
-    turns: list[Turn] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)  # what followed the prompt, as rewards see it
-    appended: str = ""  # to the prompt, by the environment
-    exchanges: list[Exchange] = field(default_factory=list)
-    finish_reason: str = "stop"
+class Result:
+    """What came of an episode, besides the turns that its recorder has."""
+
+    score: Score = field(default_factory=Score)  # the environment's
+    environment: bytes | None = None  # a copy, for rewards that may read it
     calls: int = 0
     tool_errors: list[str] = field(default_factory=list)
     cut_replies: int = 0
-    score: Score = field(default_factory=Score)  # the environment's
-    environment: bytes | None = None  # a copy, for rewards that ask for it
-
-    def add(self, context: Sequence[int], sample: Sample, text: str) -> None:
-        self.turns.append(Turn(context, sample.token_ids, sample.logprobs, sample.versions))
-        self.messages.append({"role": "assistant", "content": text})
-        self.finish_reason = sample.finish_reason or "stop"
 
     def earn(self, reward: float | Failure | None) -> None:
         if isinstance(reward, Failure):
@@ -60,102 +33,94 @@ class Played:
         elif reward is not None and not self.score.error:
             self.score = Score((self.score.value or 0) + reward)
 
-    @property
-    def sampled(self) -> list[int]:
-        return [token for turn in self.turns for token in turn.ids]
+
+Rollout = Callable[[Example, Recorder], Awaitable[Result]]
+
+
+async def one_turn(example: Example, recorder: Recorder) -> Result:
+    await recorder.generate()
+    return Result()
 
 
 @dataclass(frozen=True)
-class Dialogue:
+class ToolLoop:
+    """Several turns. The tools answer one that calls them, and the environment, if there is one, any other."""
+
     config: EpisodeConfig
-    tokenizer: Tokenizer
     parser: Parser
     tools: ToolPool
-    max_length: int
     copies_environment: bool = False
 
-    async def play(self, row: Example, sample: Sampler) -> Played:
-        played, session = Played(), Session(self.tools)
-        conversation = await self._open(row, session, played)
-        for number in range(self.config.max_turns):
-            context = conversation.context
-            answer = await sample(context, number, self.max_length - len(context))
-            played.add(context, answer, self.tokenizer.text(answer.token_ids))
-            if played.score.error:
-                break
-            parsed = self.parser.parse(answer.token_ids, context, row.tools)
-            step = await self._respond(parsed, session, played)
-            if not (step.reply or step.history):
-                break
-            if number + 1 == self.config.max_turns:
-                played.finish_reason = "max_turns" if played.finish_reason == "stop" else played.finish_reason
-                break
-            replies = [self._bounded(reply, played) for reply in step.reply or [] if isinstance(reply, dict)]
-            played.exchanges.append(Exchange(parsed.message, replies, step.history))
-            try:
-                played.exchanges[-1].continues(conversation, answer.token_ids)
-            except RenderError as error:
-                played.earn(Failure("", f"the chat template refuses the reply: {error}"))
-                break
-            if len(conversation.context) >= self.max_length:
-                played.finish_reason = "length"
-                break
-            played.messages += replies or (step.history or [])[-1:]
+    async def __call__(self, example: Example, recorder: Recorder) -> Result:
+        result, session = Result(), Session(self.tools)
+        if self.tools.toolkit.environments:
+            await _reset(example, recorder, session, result)
+        while await self._play_turn(example, recorder, session, result):
+            pass
         closed = await session.ask("close", self.copies_environment)
         if self.tools.toolkit.environments:
-            reward, played.environment = (closed, None) if isinstance(closed, Failure) else closed
-            played.earn(reward)
-        return played
+            reward, result.environment = (closed, None) if isinstance(closed, Failure) else closed
+            result.earn(reward)
+        return result
 
-    async def _open(self, row: Example, session: Session, played: Played) -> Conversation:
-        """If the environment fails here, the episode is one unscored turn, so that its group is still whole."""
-        assert not isinstance(row.prompt, str)
-        tokenizer, prompt = self.tokenizer, row.prompt
-        text = None
-        if self.tools.toolkit.environments:
-            # As in TRL, the column that chose the environment is not passed to it.
-            columns = {
-                name: value for name, value in row.columns.items() if name != "environment" or not row.environment
-            }
-            text = await session.ask("open", row.environment, columns | {"prompt": prompt})
-        if isinstance(text, Failure):
-            played.earn(text)
-        elif text:
-            conversation = Conversation(tokenizer, prompt, row.tools, self.config.history, text)
-            if len(conversation.context) < self.max_length:
-                played.appended = text
-                return conversation
-            played.earn(Failure("", "the text from reset leaves no room for an answer; raise episode.max_tokens"))
-        return Conversation(tokenizer, prompt, row.tools, self.config.history)
+    async def _play_turn(self, example: Example, recorder: Recorder, session: Session, result: Result) -> bool:
+        """Returns whether another follows."""
+        turn = await recorder.generate()
+        if result.score.error:
+            return False
+        parsed = self.parser.parse(turn.ids, turn.context, example.tools)
+        step = await self._respond(parsed, recorder.messages[-1], session, result)
+        if not (step.reply or step.history):
+            return False
+        if len(recorder.turns) == self.config.max_turns:
+            recorder.finish_reason = "max_turns" if recorder.finish_reason == "stop" else recorder.finish_reason
+            return False
+        replies = [self._bounded(r, recorder.tokenizer, result) for r in step.reply or [] if isinstance(r, dict)]
+        try:
+            return recorder.reply(Exchange(parsed.message, replies, step.history))
+        except RenderError as error:
+            result.earn(Failure("", f"the chat template refuses the reply: {error}"))
+            return False
 
-    async def _respond(self, parsed: Parsed, session: Session, played: Played) -> Step:
+    async def _respond(self, parsed: Parsed, said: Message, session: Session, result: Result) -> Step:
         if calls := [tool_call("unknown", {}, 0)] if parsed.error else parsed.message.get("tool_calls"):
             if not parsed.error:
-                played.messages[-1]["tool_calls"] = calls
+                said["tool_calls"] = calls
             replies = []
             for call in calls:  # in order, as they may share state
-                result: str | Failure
+                answer: str | Failure
                 if parsed.error:
-                    result = Failure(parsed.error, "a malformed call")
+                    answer = Failure(parsed.error, "a malformed call")
                 else:
-                    result = await session.ask("call", call["function"]["name"], call["function"]["arguments"])
-                played.calls += 1
-                if isinstance(result, Failure):
-                    played.tool_errors.append(result.detail)
-                    result = str({"error": result.message})
-                replies.append(tool_reply(call, result))
+                    answer = await session.ask("call", call["function"]["name"], call["function"]["arguments"])
+                result.calls += 1
+                if isinstance(answer, Failure):
+                    result.tool_errors.append(answer.detail)
+                    answer = str({"error": answer.message})
+                replies.append(tool_reply(call, answer))
             return Step() if session.is_lost else Step(replies)
         if not self.tools.toolkit.environments:
             return Step()
-        step = await session.ask("step", played.messages[-1]["content"])
-        played.earn(step if isinstance(step, Failure) else step.reward)
+        step = await session.ask("step", said["content"])
+        result.earn(step if isinstance(step, Failure) else step.reward)
         return Step() if isinstance(step, Failure) else step
 
-    def _bounded(self, reply: Message, played: Played) -> Message:
+    def _bounded(self, reply: Message, tokenizer: Tokenizer, result: Result) -> Message:
         limit, content = self.config.max_reply_tokens, reply.get("content", "")
         text = content[: 100 * limit].encode(errors="replace").decode()  # hardly any token is as long as that
-        spans = self.tokenizer.spans(text)
+        spans = tokenizer.spans(text)
         if len(spans) <= limit and len(text) == len(content):
             return reply | {"content": text}
-        played.cut_replies += 1
+        result.cut_replies += 1
         return reply | {"content": (text[: spans[limit][1][0]] if len(spans) > limit else text) + CUT}
+
+
+async def _reset(example: Example, recorder: Recorder, session: Session, result: Result) -> None:
+    """If the environment fails here, the episode is one unscored turn, so that its group is still whole."""
+    # As in TRL, the column that chose the environment is not passed to it.
+    row = {name: value for name, value in example.columns.items() if name != "environment" or not example.environment}
+    text = await session.ask("open", example.environment, row | {"prompt": example.prompt})
+    if isinstance(text, Failure):
+        result.earn(text)
+    elif text and not recorder.append_to_prompt(text):
+        result.earn(Failure("", "the text from reset leaves no room for an answer; raise episode.max_tokens"))

@@ -1,20 +1,45 @@
 """What the run loop asks of a rollout actor, and the small statistics that it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from actors.rewards.worker import TrainerState
+from actors.tools.worker import Toolkit
+from actors.user_code import UserCode
+from common.config import EpisodeConfig, ScoringConfig
 from common.data.examples import Example
-from common.groups import GroupId
+from common.groups import GroupId, is_flat
+from common.messages import Sums
 from common.tokenizer.drift import Drift
-from common.trajectory import Row
+from common.trajectory import TokenSequence
+
+
+@dataclass(frozen=True)
+class GroupSettings:
+    """How every group of a run is played and scored."""
+
+    rewards: Mapping[str, UserCode]
+    weights: Mapping[str, float]  # also that of the environment's own reward
+    toolkit: Toolkit
+    columns: Sequence[str]  # of the data
+    scoring: ScoringConfig
+    episode: EpisodeConfig
+    stop: Sequence[str]
+    mask_truncated: bool
+
+
+@dataclass(frozen=True)
+class TeacherPool:
+    actors: Sequence[Any]
+    max_length: int  # of what they score, in their tokens
+    top_k: int  # how many of each position's highest logprobs they give
 
 
 @dataclass(frozen=True)
 class GroupTask:
     id: GroupId
-    row: Example
+    example: Example
     seeds: tuple[int, ...]  # one episode for each
     max_tokens: int
     temperature: float
@@ -22,7 +47,7 @@ class GroupTask:
     top_p: float = 1
     top_k: int | None = None
     wants_answers: bool = False  # never in training, where tokens do not pass through the run loop
-    may_refill: bool = False  # if the group is flat, another prompt takes its place
+    may_refill: bool = False  # if the group teaches nothing, another prompt takes its place
 
 
 @dataclass(frozen=True)
@@ -30,58 +55,50 @@ class Answer:
     text: str
     token_ids: list[int]
     finish_reason: str
-    extras: dict[str, Any]
+    extras: dict[str, object]
     earlier: list[dict[str, Any]]  # the messages between the prompt and this, the last one
-    rows: tuple[Row, ...]
+    sequences: tuple[TokenSequence, ...]
 
 
 @dataclass(frozen=True)
-class ToolUse:
-    """Sums over a group's episodes."""
-
-    turns: int
-    rows: int
-    at_turn_limit: int
-    calls: int
-    errors: list[str]
-    cut_replies: int
+class ToolUse(Sums):
+    turns: int = 0
+    sequences: int = 0
+    at_turn_limit: int = 0
+    calls: int = 0
+    errors: tuple[str, ...] = ()
+    cut_replies: int = 0
 
 
 @dataclass(frozen=True)
-class Distance:
-    """From the teacher, as sums over a group's tokens."""
+class Distance(Sums):
+    """From the teacher."""
 
     tokens: int = 0
     masked: int = 0
     bytes: int = 0  # of the others
     nats: float = 0  # the sampler's logprobs of those, less the teacher's
 
-    def __add__(self, other: "Distance") -> "Distance":
-        return Distance(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
-
 
 @dataclass(frozen=True)
 class GroupReport:
     rewards: list[float | None]
     reward_values: dict[str, list[float | None]]
-    tokens: int  # in all of its rows
+    tokens: int  # in all of its sequences
     lengths: list[int]  # sampled tokens
     truncated: list[bool]
     errors: list[tuple[str, str]]  # a reward's name and what went wrong, for each completion that it failed on
     logged: list[tuple[str, float]]  # from the rewards' calls to `log_metric`
     tag_counts: dict[str, int]  # the completions that have each tag
     distinct: int  # how many different completions there are
+    distinct_bigrams: list[float | None]  # their share of each completion's pairs of words, where it has any
     drift: Drift
     tool_use: ToolUse | None
+    distance: Distance | None
     answers: list[Answer]
-    generation_s: float  # with the waits for tools
-    rewards_s: float
-    teacher_s: float = 0
-    distance: Distance | None = None
-    distinct_bigrams: Sequence[float] = ()  # their share of each completion's pairs of words, where it has any
+    seconds: dict[str, float]  # by phase; generation includes the waits for tools
     replaced: tuple[str, ...] = ()  # "reward" or "tool", for each worker that its actor has had to replace
 
     @property
-    def is_flat(self) -> bool:
-        """Whether no two of its episodes have different rewards."""
-        return len(set(self.rewards) - {None}) < 2
+    def teaches_nothing(self) -> bool:
+        return is_flat(self.rewards) in (True, None)

@@ -1,4 +1,4 @@
-"""Retells a group's episodes in the teacher's own template and tokens, and has the teacher score them."""
+"""Writes a group's episodes in the teacher's own template and tokens, and has the teacher score them."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -9,25 +9,22 @@ import numpy as np
 from ray.exceptions import RayActorError, RayTaskError
 
 from actors.engines import Context
-from actors.rollout.rollouts import Played
-from actors.rollout.tasks import Distance
-from actors.teacher.actor import TeacherPool
+from actors.rollout.recorder import Recorder
+from actors.rollout.tasks import Distance, TeacherPool
 from common.chat.conversation import Conversation
 from common.chat.overlap import shared
 from common.chat.prompts import prompt_ids
 from common.chat.template import RenderError
-from common.config import Config
-from common.data.examples import Example
 from common.errors import LostError, PeerLostError, RunError
 from common.tokenizer.alignment import Aligner, Alignment, Chunk, Opening
 from common.tokenizer.spelling import Spelling
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import Grades
+from common.trajectory import TEACHER_COLUMNS, Columns
 
 
 @dataclass(frozen=True)
-class Retold:
-    """One turn."""
+class AlignedTurn:
+    """A turn in the teacher's tokens."""
 
     context: tuple[int, ...]
     alignment: Alignment
@@ -38,65 +35,62 @@ class Retold:
         return self.alignment.teacher_ids[: self.chunks[-1][1][1]]
 
 
-class Grader:
-    def __init__(self, config: Config, student: Tokenizer, teacher: Tokenizer, faculty: TeacherPool) -> None:
-        self._config, self._teacher, self._faculty = config, teacher, faculty
+class TeacherScorer:
+    def __init__(self, student: Tokenizer, teacher: Tokenizer, pool: TeacherPool) -> None:
+        self._teacher, self._pool = teacher, pool
         (ours, our_space), (theirs, their_space) = map(_manner, (student, teacher))
         self._aligner, self._opening = Aligner(ours, theirs), Opening(our_space, their_space)
         # The teacher reads such a tag's spelling. It would find that so unlikely that the student unlearned the tag.
         self._own_tags = {token for tag, token in student.frozen.tags.items() if len(teacher.encode(tag)) > 1}
-        self._open = [0] * len(faculty.actors)
+        self._open = [0] * len(pool.actors)
 
-    async def grade(self, row: Example, plays: Sequence[Played]) -> Distance:
-        """Puts the grades on each turn."""
-        retold = [list(self.retell(row, played)) for played in plays]
-        scores = iter(await self._score([passage for turns in retold for passage in _passages(turns)]))
+    async def score(self, recorders: Sequence[Recorder]) -> Distance:
+        """Adds the teacher's columns to each turn."""
+        aligned = [list(self.align(recorder)) for recorder in recorders]
+        scores = iter(await self._ask([passage for turns in aligned for passage in _passages(turns)]))
         total = Distance()
-        for played, turns in zip(plays, retold, strict=True):
+        for recorder, turns in zip(recorders, aligned, strict=True):
             shares = _shares(turns, scores)
-            for index, turn in enumerate(played.turns):
+            for index, turn in enumerate(recorder.turns):
                 chunks = turns[index].chunks if index in shares else []
-                grades = to_grades(
-                    len(turn.ids), chunks, shares.get(index, np.empty(0)), self._config.distill.top_k_needed
-                )
-                played.turns[index] = replace(turn, teacher=grades)
-                total += Distance(len(turn.ids), int((grades.chunks == 0).sum()))
-                if chunks:
-                    pieces, scored = turns[index].alignment.student_pieces, np.flatnonzero(grades.chunks)
-                    difference = np.array(turn.logprobs)[scored].sum() - grades.logprobs.sum()
-                    total += Distance(bytes=sum(len(pieces[at]) for at in scored), nats=float(difference))
+                columns = to_columns(len(turn.ids), chunks, shares.get(index, np.empty(0)), self._pool.top_k)
+                recorder.turns[index] = replace(turn, columns={**turn.columns, **columns})
+                scored = np.flatnonzero(columns["teacher_chunks"])
+                size = sum(len(turns[index].alignment.student_pieces[at]) for at in scored)
+                nats = turn.columns["logprobs"][scored].sum(dtype=float) - columns["teacher_logprobs"].sum()
+                total += Distance(len(turn.ids), len(turn.ids) - len(scored), size, float(nats))
         return total
 
-    def retell(self, row: Example, played: Played) -> Iterator[Retold]:
+    def align(self, recorder: Recorder) -> Iterator[AlignedTurn]:
         """It ends early if the teacher's template refuses a turn."""
-        if isinstance(row.prompt, str):
-            yield self._retold(prompt_ids(self._teacher, row), played.turns[0].ids, Opening())
+        example, teacher = recorder.example, self._teacher
+        if isinstance(example.prompt, str):
+            yield self._aligned(prompt_ids(teacher, example), recorder.turns[0].ids, Opening())
             return
         with suppress(RenderError):
-            history = self._config.episode.history
-            conversation = Conversation(self._teacher, row.prompt, row.tools, history, played.appended)
-            for index, turn in enumerate(played.turns):
-                yield (retold := self._retold(conversation.context, turn.ids, self._opening))
-                ids = retold.alignment.teacher_ids or self._aligner.teacher.end_ids[:1]
-                if index + 1 < len(played.turns):
-                    played.exchanges[index].continues(conversation, ids)
+            conversation = Conversation(teacher, example.prompt, example.tools, recorder.history, recorder.appended)
+            for index, turn in enumerate(recorder.turns):
+                yield (aligned := self._aligned(conversation.context, turn.ids, self._opening))
+                ids = aligned.alignment.teacher_ids or self._aligner.teacher.end_ids[:1]
+                if index + 1 < len(recorder.turns):
+                    recorder.exchanges[index].continues(conversation, ids)
 
-    def _retold(self, context: Sequence[int], ids: Sequence[int], opening: Opening) -> Retold:
-        alignment, room = self._aligner.align(ids, opening), self._faculty.max_length - len(context)
+    def _aligned(self, context: Sequence[int], ids: Sequence[int], opening: Opening) -> AlignedTurn:
+        alignment, room = self._aligner.align(ids, opening), self._pool.max_length - len(context)
         chunks = [
             ((start, end), theirs)
             for (start, end), theirs in alignment.chunks
             if theirs[1] <= room and self._own_tags.isdisjoint(ids[start:end])
         ]
-        return Retold(tuple(context), alignment, chunks)
+        return AlignedTurn(tuple(context), alignment, chunks)
 
-    async def _score(self, rows: list[Context]) -> list[np.ndarray]:
+    async def _ask(self, rows: list[Context]) -> list[np.ndarray]:
         if not rows:
             return []
         index = min(range(len(self._open)), key=lambda index: (self._open[index], random.random()))
         self._open[index] += 1
         try:
-            return await self._faculty.actors[index].score.remote(rows, self._teacher.frozen.fingerprint)
+            return await self._pool.actors[index].score.remote(rows, self._teacher.frozen.fingerprint)
         except (RayActorError, LostError):
             raise PeerLostError("the teacher was lost") from None
         except RayTaskError as error:
@@ -107,24 +101,22 @@ class Grader:
             self._open[index] -= 1
 
 
-def to_grades(length: int, chunks: Sequence[Chunk], scores: np.ndarray, ranked: int) -> Grades:
-    """`scores` are an engine's, for the teacher's tokens of one turn."""
-    places, logprobs = np.zeros(length, np.int32), np.zeros(length, np.float32)
-    if not chunks:
-        return Grades(places, logprobs, np.empty(0, np.float32))
-    (starts, ends), (firsts, afters) = np.array(chunks).transpose(1, 2, 0)
-    for start, end in zip(starts, ends, strict=True):
-        places[start:end] = range(1, end - start + 1)
-    before = np.append(0, scores[:, 0].cumsum(dtype=np.float64))
-    logprobs[starts] = before[afters] - before[firsts]
-    if not ranked:
-        return Grades(places, logprobs, np.empty(0, np.float32))
-    top = np.pad(np.exp(scores[afters - 1, 1:]), [(0, 0), (0, ranked + 1 - scores.shape[1])])
-    shares = np.column_stack([top, 1 - top.sum(1)]) * np.exp(before[afters - 1] - before[firsts])[:, None]
-    return Grades(places, logprobs, shares.astype(np.float32).flatten())
+def to_columns(length: int, chunks: Sequence[Chunk], scores: np.ndarray, top_k: int) -> Columns:
+    """One turn's, from an engine's `scores` of the teacher's tokens. docs/formats.md says what each holds."""
+    places, logprobs, shares = np.zeros(length, np.int32), np.zeros(length, np.float32), np.empty(0)
+    if chunks:
+        (starts, ends), (firsts, afters) = np.array(chunks).transpose(1, 2, 0)
+        for start, end in zip(starts, ends, strict=True):
+            places[start:end] = range(1, end - start + 1)
+        before = np.append(0, scores[:, 0].cumsum(dtype=np.float64))
+        logprobs[starts] = before[afters] - before[firsts]
+    if chunks and top_k:
+        top = np.pad(np.exp(scores[afters - 1, 1:]), [(0, 0), (0, top_k + 1 - scores.shape[1])])
+        shares = np.column_stack([top, 1 - top.sum(1)]) * np.exp(before[afters - 1] - before[firsts])[:, None]
+    return dict(zip(TEACHER_COLUMNS, (places, logprobs, shares.astype(np.float32).flatten()), strict=True))
 
 
-def _runs(turns: Sequence[Retold]) -> list[list[int]]:
+def _runs(turns: Sequence[AlignedTurn]) -> list[list[int]]:
     """The turns that count, by index. They share a forward pass while each one's context extends the last."""
     runs: list[list[int]] = []
     so_far: tuple[int, ...] = ()
@@ -137,13 +129,13 @@ def _runs(turns: Sequence[Retold]) -> list[list[int]]:
     return runs
 
 
-def _passages(turns: Sequence[Retold]) -> Iterator[Context]:
+def _passages(turns: Sequence[AlignedTurn]) -> Iterator[Context]:
     for run in _runs(turns):
         first, last = turns[run[0]], turns[run[-1]]
         yield Context(first.context, [*last.context, *last.answer][len(first.context) :])
 
 
-def _shares(turns: Sequence[Retold], scores: Iterator[np.ndarray]) -> dict[int, np.ndarray]:
+def _shares(turns: Sequence[AlignedTurn], scores: Iterator[np.ndarray]) -> dict[int, np.ndarray]:
     """The scores of each turn that counts, from those of its passage."""
     found = {}
     for run, passage in zip(_runs(turns), scores, strict=False):

@@ -11,7 +11,6 @@ from ray.exceptions import RayActorError, RayTaskError
 from actors.tools.worker import Failure, Toolkit, ToolWorker
 from actors.workers import start_worker
 
-RemoteWorker: Any = ray.remote(ToolWorker)
 MAX_CALLS = 100_000  # at once; Ray's default of 1,000 would make one episode wait for others
 GRACE_S = 5  # the worker times each function itself, unless one blocks its loop
 
@@ -24,8 +23,8 @@ class ToolPool:
         self.worker: Any = None
 
     async def start(self) -> None:
-        setup = self.toolkit, self._scratch, ",".join(map(str, ray.get_gpu_ids())), self._timeout
-        self.worker, _ = await start_worker(RemoteWorker, "tools", *setup, max_concurrency=MAX_CALLS)
+        setup = self.toolkit, self._scratch, self._timeout
+        self.worker, _ = await start_worker(ToolWorker, "tools", *setup, max_concurrency=MAX_CALLS)
 
     async def ask(self, worker: Any, method: str, *arguments: Any) -> Any:
         try:  # `open` and `close` each run two of the user's functions

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -53,10 +52,9 @@ class _Session:
     thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
 
 
-class ToolWorker:
-    async def load(self, toolkit: Toolkit, scratch: Path, gpus: str, timeout: float) -> None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpus  # Ray would show an actor that reserves none all of the node's
-        load = partial(user_code.load, scratch=scratch / str(os.getpid()))
+class ToolWorker(user_code.Host):
+    async def load(self, toolkit: Toolkit, scratch: Path, timeout: float) -> None:
+        load = partial(user_code.load, scratch=scratch)
         self._tools = {code.function: await asyncio.to_thread(load, code) for code in toolkit.tools}
         self._factories = {kind: await asyncio.to_thread(load, code) for kind, code in toolkit.environments.items()}
         self._timeout = timeout
@@ -66,7 +64,7 @@ class ToolWorker:
     async def describe(self, columns: Sequence[str]) -> dict[str, ToolSpec]:
         from transformers.utils.chat_template_utils import get_json_schema
 
-        offers = {}
+        specs = {}
         for kind in self._factories or [""]:
             session = _Session(kind)
             if self._factories:
@@ -89,10 +87,10 @@ class ToolWorker:
                         remedy += ", and for `step` to answer turns, the class must subclass verbatim.Environment"
                     raise InputError(f"tool {name}: {str(error).rstrip('.!')}. {remedy}") from None
             is_ours = isinstance(session.instance, Environment)
-            offers[kind] = ToolSpec(schemas, is_ours and type(session.instance).step is not Environment.step)
+            specs[kind] = ToolSpec(schemas, is_ours and type(session.instance).step is not Environment.step)
             if is_ours:
                 await self._run(session, session.instance.close)
-        return offers
+        return specs
 
     async def open(self, episode: str, kind: str, row: dict[str, Any]) -> str | Failure | None:
         self._sessions[episode] = session = _Session(kind)

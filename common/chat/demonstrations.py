@@ -10,8 +10,7 @@ from common.config import History
 from common.data.examples import Example
 from common.errors import InputError
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import Episode
-from common.turns import Turn, to_rows
+from common.trajectory import Episode, TokenSequence, Turn, to_sequences
 
 
 def demonstration(tokenizer: Tokenizer, row: Example, history: History = "buffer") -> Episode:
@@ -21,10 +20,10 @@ def demonstration(tokenizer: Tokenizer, row: Example, history: History = "buffer
         ids = tokenizer.start_ids + tokenizer.encode(render(tokenizer, row, row.completion))
         ids = ids[len(tokenizer.start_ids) :] if ids[:1] == ids[1:2] == tokenizer.start_ids else ids
         ended = ids[1:] and ids[-1] in tokenizer.stop_ids
-        return Episode(to_rows([Turn(ids[:1], ids[1:] + ([] if ended else _ended(tokenizer, "", row.place)))]))
+        return Episode(to_sequences([Turn(ids[:1], ids[1:] + ([] if ended else _ended(tokenizer, "", row.place)))]))
     if isinstance(row.prompt, str) or isinstance(row.completion, str):
         answer = _ended(tokenizer, render(tokenizer, row, row.completion), row.place)
-        return Episode(to_rows([Turn(prompt_ids(tokenizer, row), answer)]))
+        return Episode(to_sequences([Turn(prompt_ids(tokenizer, row), answer)]))
     messages = row.prompt + row.completion
     places = [index for index in range(len(row.prompt), len(messages)) if messages[index]["role"] == "assistant"]
     answers = [_answer(tokenizer, row, messages[: index + 1]) for index in places]
@@ -36,7 +35,14 @@ def demonstration(tokenizer: Tokenizer, row: Example, history: History = "buffer
             turns.append(Turn(conversation.context, answer))
     except RenderError as error:
         raise InputError(f"{row.place}: cannot render this row: {error}") from None
-    return Episode(to_rows(turns))
+    return Episode(to_sequences(turns))
+
+
+def rendered(tokenizer: Tokenizer, row: Example, history: History) -> tuple[TokenSequence, ...]:
+    """The example's prompt, with its answers if it has any."""
+    if row.completion:
+        return demonstration(tokenizer, row, history).sequences
+    return to_sequences([Turn(prompt_ids(tokenizer, row), [])])
 
 
 def _turn(tokenizer: Tokenizer, row: Example, messages: list[Message]) -> str:

@@ -22,19 +22,19 @@ class Distribution:
 
     id_count: int
     temperature: float
-    ranked: int | None = None  # in distillation, how many of the likeliest tokens' logprobs are wanted
+    top_k: int | None = None  # in distillation, how many of the likeliest tokens' logprobs are wanted
     # What architectures do between their head and their logits. The start-up comparison catches any other.
     scale: float = 1
     softcap: float | None = None
 
     @classmethod
-    def of(cls, model: Model, id_count: int, temperature: float, ranked: int | None = None) -> "Distribution":
+    def of(cls, model: Model, id_count: int, temperature: float, top_k: int | None = None) -> "Distribution":
         config = model.config.get_text_config()
         scale, multiplier, divisor = (
             getattr(config, name, None) or 1 for name in ("logit_scale", "lm_head_multiplier", "logits_scaling")
         )
         softcap = getattr(config, "final_logit_softcapping", None)
-        return cls(min(id_count, config.vocab_size), temperature, ranked, scale * multiplier / divisor, softcap)
+        return cls(min(id_count, config.vocab_size), temperature, top_k, scale * multiplier / divisor, softcap)
 
     def normalise(self, logits: Tensor) -> Tensor:
         if logits.shape[-1] > self.id_count:
@@ -54,9 +54,9 @@ class Distribution:
         logprobs = self.normalise(logits)
         chosen = _picked(logprobs, targets)
         plain = []
-        if self.ranked is not None:
+        if self.top_k is not None:
             at_one = logprobs if self.temperature == 1 else logits[..., : self.id_count].log_softmax(-1)
-            highest = at_one.topk(min(self.ranked, self.id_count)).values
+            highest = at_one.topk(min(self.top_k, self.id_count)).values
             plain.append(torch.cat([_picked(at_one, targets)[:, None], highest], 1))
         with torch.no_grad():  # last, so that a recomputation for the backward pass stops short of it
             return chosen, -logprobs.exp().mul_(logprobs).sum(-1), *plain

@@ -18,10 +18,8 @@ class Manifest:
     fingerprint: str
     base_model: str  # a digest of the weights that the run started from
 
-    def write(self, folder: Path, known: Mapping[str, str]) -> None:
-        """`known` has the hashes of the files that need not be read again."""
-        files = {path.name: known.get(path.name) or sha256(path) for path in sorted(folder.iterdir())}
-        (folder / FILE_NAME).write_text(json.dumps({"format": FORMAT, **vars(self), "files": files}, indent=2))
+    def with_hashes(self, hashes: Mapping[str, str]) -> bytes:
+        return json.dumps({"format": FORMAT, **vars(self), "files": dict(sorted(hashes.items()))}, indent=2).encode()
 
     @classmethod
     def verified(cls, folder: Path, is_checked: Callable[[str], bool]) -> "Manifest":

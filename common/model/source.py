@@ -9,7 +9,7 @@ from common.config import LoraConfig, ModelConfig
 from common.errors import InputError
 from common.model import manifest
 from common.model.manifest import Manifest
-from common.run_layout import MARKER, checkpoint_path, checkpoint_steps
+from common.store import RunStore
 from common.tokenizer import frozen
 from common.tokenizer.frozen import FrozenTokenizer
 
@@ -20,10 +20,18 @@ OPTIMIZER_SUFFIX = ".state"
 
 @dataclass(frozen=True)
 class Source:
+    """It is resolved once, and then holds on any node."""
+
     model: ModelConfig  # as given, but a run's folder is replaced by its last checkpoint
     base: ModelConfig  # the whole weights
-    adapter: Path | None = None  # a folder on this node
     adapter_config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def adapter(self) -> Path | None:
+        """Its folder on this node."""
+        if self.model == self.base:
+            return None
+        return (fetch(self.model, ADAPTER_FILE, required=True) or Path(self.model.name, ADAPTER_FILE)).parent
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Source":
@@ -49,31 +57,32 @@ class Source:
         base = model.model_copy(update={"name": _last_checkpoint(name), "revision": revision, "base": None})
         if fetch(base, ADAPTER_CONFIG):
             raise InputError(f"the base of {model.name}, {name}, is itself an adapter; `verbatim merge` it first")
-        return cls(model, base, path.parent, config)
+        return cls(model, base, config)
 
     def frozen(self) -> FrozenTokenizer | None:
         """The tokenizer that came with the weights, if Verbatim made them."""
         path = fetch(self.model, frozen.FILE_NAME)
         return FrozenTokenizer.read(path.parent) if path else None
 
-    def verify(self, base_digest: str | None) -> None:
+    def verify(self) -> None:
         """If this is one of our checkpoints: that it is whole, and that its adapter was trained on this base."""
+        from common.model.weight_files import digest  # here, as it loads torch
+
         folder = Path(self.model.name)
         if not ((folder / manifest.FILE_NAME).exists() and (folder / frozen.FILE_NAME).exists()):
             return
         saved = Manifest.verified(folder, lambda name: not name.endswith(OPTIMIZER_SUFFIX))
-        if self.adapter and base_digest != saved.base_model:
+        if self.adapter and digest(self.base) != saved.base_model:
             raise InputError(f"{folder} was trained on other weights than {self.base.name} has now")
 
-    def served(self) -> ModelConfig:
-        """The settings that serve it as it is: with its own adapter or none, and with no tags added."""
-        own = self.model.model_copy(update={"tags": [], "lora": LoraConfig.model_validate({})})
-        return replace(self, model=own).continued() if self.adapter else own.model_copy(update={"lora": None})
+    def served(self) -> "Source":
+        """As it is: with its own adapter or none, and with no tags added."""
+        return self._with(tags=[], lora=LoraConfig.model_validate({}) if self.adapter else None).continued()
 
-    def continued(self) -> ModelConfig:
-        """The settings of a stage that starts here. It trains the adapter on, so it has no say in its shape."""
+    def continued(self) -> "Source":
+        """For a stage that starts here. That trains the adapter on, so it has no say in its shape."""
         if not self.adapter:
-            return self.model
+            return self
         lora, rank, alpha = self.model.lora, self.adapter_config.get("r"), self.adapter_config.get("lora_alpha")
         targets = self.adapter_config.get("target_modules")
         if self.adapter_config.get("peft_type") != "LORA" or not isinstance(rank, int):
@@ -87,11 +96,14 @@ class Source:
         elif lora.targets and not (isinstance(targets, list) and _kinds(targets) == _kinds(lora.targets)):
             conflict = "adapts other layers than model.lora.targets"
         else:
-            return self.model.model_copy(update={"lora": LoraConfig.model_construct(rank=rank)})
+            return self._with(lora=LoraConfig.model_construct(rank=rank))
         raise InputError(
             f"{self.model.name} {conflict}. Leave model.lora out to continue a LoRA adapter as it is, "
             f"or run `verbatim merge {self.model.name} OUT` and start from OUT"
         )
+
+    def _with(self, **changes: object) -> "Source":
+        return replace(self, model=self.model.model_copy(update=changes), base=self.base.model_copy(update=changes))
 
 
 def fetch(model: ModelConfig, name: str, required: bool = False) -> Path | None:
@@ -114,11 +126,11 @@ def fetch(model: ModelConfig, name: str, required: bool = False) -> Path | None:
 
 
 def _last_checkpoint(name: str) -> str:
-    if not (Path(name) / MARKER).exists():
+    if not (store := RunStore(Path(name))).is_run:
         return name
-    if not (steps := checkpoint_steps(Path(name))):
+    if not store.saved_step:
         raise InputError(f"{name} is a run that has no checkpoint yet; run its command again until it has")
-    return str(checkpoint_path(Path(name), steps[-1]))
+    return str(store.checkpoint(store.saved_step))
 
 
 def _kinds(layers: list[str]) -> set[str]:

@@ -1,8 +1,10 @@
 """What would change if sampled text were encoded again. This measures it; training never does it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
+
+from common.messages import Sums
 
 if TYPE_CHECKING:  # the run loop adds these up, and loads no transformers
     from common.tokenizer.tokenizer import Tokenizer
@@ -11,7 +13,7 @@ WINDOW = 32  # tokens searched for the place where two encodings meet again
 
 
 @dataclass(frozen=True)
-class Drift:
+class Drift(Sums):
     completions: int = 0
     changed_completions: int = 0
     tokens: int = 0
@@ -22,10 +24,6 @@ class Drift:
         found = [changes(tokenizer, ids) for ids in completions]
         changed = sum(len(change.sampled) for own in found for change in own)
         return cls(len(found), sum(map(bool, found)), sum(map(len, completions)), changed)
-
-    @classmethod
-    def total(cls, parts: Iterable["Drift"]) -> "Drift":
-        return cls(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 class Change(NamedTuple):

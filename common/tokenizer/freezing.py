@@ -28,13 +28,12 @@ PROBE_TEXTS = (
 DATE_CODES = [f"%{code}" for code in [*"aAbBcdDeFHIjmMpSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I"]]
 
 
-def freeze(model: ModelConfig, today: date | None = None) -> FrozenTokenizer:
+def freeze(source: Source, today: date | None = None) -> FrozenTokenizer:
     """Everything that decides which IDs a prompt gets and where sampling stops.
 
     An earlier stage's bytes are kept as they are, unless the settings add to them or one of its tags is special.
     """
-    source = Source.of(model)
-    parent = as_it_is(source, today)
+    model, parent = source.model, as_it_is(source, today)
     before = parent.fields()
     fields = before | {
         "chat_template": _chat_template(model) or before["chat_template"],

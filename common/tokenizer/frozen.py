@@ -44,6 +44,10 @@ class FrozenTokenizer:
         return self.fields()["id_count"]
 
     @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        return tuple(self.fields()["stop_ids"])
+
+    @cached_property
     def tags(self) -> dict[str, int]:
         """Each tag's ID."""
         return self.fields()["tags"]
@@ -69,7 +73,7 @@ class FrozenTokenizer:
             return {name: defaults + text for name, text in template.items()}
         return template and defaults + template
 
-    def write(self, folder: Path) -> None:
+    def files(self) -> dict[str, bytes]:
         """The frozen bytes, and the same tokenizer in the files that transformers and vLLM read."""
         fields = self.fields()
         template: Any = self.portable_template()
@@ -83,9 +87,8 @@ class FrozenTokenizer:
             "response_template": fields.get("response_template"),
             **fields["special_tokens"],
         }
-        (folder / FILE_NAME).write_bytes(self.data)
-        (folder / "tokenizer.json").write_text(fields["backend"], encoding="utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        texts = {"tokenizer.json": fields["backend"], "tokenizer_config.json": json.dumps(settings, indent=2)}
+        return {FILE_NAME: self.data} | {name: text.encode() for name, text in texts.items()}
 
     def verify(self) -> None:
         self.require(hashlib.sha256(self.data).hexdigest(), "this process's copy of the tokenizer")

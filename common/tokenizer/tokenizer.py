@@ -23,8 +23,7 @@ class Tokenizer:
     def __init__(self, frozen: FrozenTokenizer) -> None:
         frozen.verify()
         fields = frozen.fields()
-        self.frozen = frozen
-        self.stop_ids: tuple[int, ...] = tuple(fields["stop_ids"])
+        self.frozen, self.stop_ids = frozen, frozen.stop_ids
         self.response_template: dict[str, Any] | None = fields.get("response_template")
         self._backend = tokenizers.Tokenizer.from_str(fields["backend"])
         self.transformers = PreTrainedTokenizerFast(

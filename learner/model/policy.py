@@ -16,8 +16,8 @@ from common.errors import InputError
 from common.model.attention import PackedLayout, adopt_layouts, current_layout, same_logprobs, using
 from common.model.distribution import Distribution, chunk_tokens
 from common.model.loading import Model, without_wrapper
-from common.trajectory import Episode, Row
-from learner.model import kernels as fused
+from common.trajectory import Episode, TokenSequence
+from learner.model import kernels
 from learner.model.head import Scorer, score_chunk
 from learner.model.packing import PackedBatch, WeightedEpisode, pack, pad
 from learner.model.sharding import ALONE, Ranks
@@ -36,7 +36,7 @@ class Policy(torch.nn.Module):
         dtype: torch.dtype,
         ranks: Ranks = ALONE,
         device: str = "",
-        ranked: int | None = None,
+        top_k: int | None = None,
     ) -> None:
         super().__init__()
         self.model: Model = model
@@ -45,10 +45,10 @@ class Policy(torch.nn.Module):
             ranks.shard(self, device, dtype)
             register_fsdp_forward_method(self, "_compare_with_own_forward")
         self.device: torch.device = model.device
-        self.distribution = Distribution.of(model, id_count, temperature, ranked)
+        self.distribution = Distribution.of(model, id_count, temperature, top_k)
         head = model.get_output_embeddings().weight
         self.chunk_tokens = chunk_tokens(self.device.type, len(head), head.requires_grad)
-        self._layout: type[PackedLayout | fused.FlexLayout] = PackedLayout
+        self._layout: type[PackedLayout | kernels.FlexLayout] = PackedLayout
         self._score: Scorer = self.distribution.score
         self._layers = {m: m.forward for m in model.modules() if isinstance(m, GradientCheckpointingLayer)}
         self._compiles_layers = False
@@ -65,7 +65,7 @@ class Policy(torch.nn.Module):
         """Returns why they, or the layers' alone, cannot be used. It must precede `checkpoint_layers`."""
         config = self.model.config.get_text_config()
         # The ranks try the model together, so first they must all have got that far.
-        reasons = self.ranks.gather(fused.why_unusable(config, self.distribution, self.dtype, self.device))
+        reasons = self.ranks.gather(kernels.why_unusable(config, self.distribution, self.dtype, self.device))
         if reason := next(filter(None, reasons), None):
             return reason
         group = self._trial(*FUSED_TRIAL)[1]
@@ -86,11 +86,11 @@ class Policy(torch.nn.Module):
             except Exception as error:  # the model may ask for more: sinks, a window, narrower values
                 if isinstance(self, FSDPModule):  # or the optimiser would be given the gathered copies of the weights
                     self.reset_iter_state()
-                return fused.described(error)
+                return kernels.described(error)
             finally:
                 self.zero_grad()
 
-        self._layout, self._score = fused.FlexLayout, partial(fused.compiled_score, self.distribution)
+        self._layout, self._score = kernels.FlexLayout, partial(kernels.compiled_score, self.distribution)
         # A recurrent layer loops over the sequence, which the compiler would unroll for each length.
         reason = why_wrong(compiles_layers=not self.why_unshared)
         if reason and not why_wrong(compiles_layers=False):
@@ -132,7 +132,7 @@ class Policy(torch.nn.Module):
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)  # [n, hidden]
             count = -(-len(hidden) // self.chunk_tokens)
             chunks = [
-                score_chunk(self.model, self._score, *chunk, only_first=not self.distribution.ranked)
+                score_chunk(self.model, self._score, *chunk, only_first=not self.distribution.top_k)
                 for chunk in zip(hidden.chunk(count), targets.chunk(count), strict=True)
             ]
         return tuple(map(torch.cat, zip(*chunks, strict=True)))
@@ -143,7 +143,7 @@ class Policy(torch.nn.Module):
 
     def _run_layers(self, is_recomputed: bool) -> None:
         for layer, own in self._layers.items():
-            forward = fused.compiled_layer(layer) if self._compiles_layers else own
+            forward = kernels.compiled_layer(layer) if self._compiles_layers else own
             layer.forward = partial(_recomputed, forward) if is_recomputed else forward
 
     def _lay_out(self, groups: Sequence[Sequence[WeightedEpisode]], budget: int, ranks: int = 1) -> list[PackedBatch]:
@@ -189,7 +189,7 @@ class Policy(torch.nn.Module):
 
 
 def _group(ids: np.ndarray, prompt: int) -> list[WeightedEpisode]:
-    return [WeightedEpisode(Episode((Row(row, np.arange(len(row)) >= prompt),)), 0) for row in ids]
+    return [WeightedEpisode(Episode((TokenSequence(row, np.arange(len(row)) >= prompt),)), 0) for row in ids]
 
 
 def _recomputed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from common.model.weight_files import is_stored_in_bf16
 from common.tokenizer.frozen import FrozenTokenizer
 from learner.model.sharding import Ranks, local
 from learner.model.tag_rows import TagRows, start_rows
+from learner.settings import LearnerSettings
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,19 @@ class Loader:
     mappings of them, which a node's ranks share.
     """
 
-    source: Source
+    settings: LearnerSettings
     tokenizer: FrozenTokenizer
     dtype: torch.dtype
     device: str
     will_shard: bool
-    max_length: int
-    seed: int
 
-    def load(self, checkpoint: Path | None) -> Model:
-        base = self.source.base
+    def load(self, checkpoint: Path | None, adapted: Model = None) -> Model:
+        """`adapted` is a model from an earlier call, whose adapter is replaced."""
+        source, base = self.settings.source, self.settings.source.base
         saved = base.model_copy(update={"name": str(checkpoint), "base": base.name})
         if checkpoint and not base.lora:
             return self._read(saved)
-        model = make_trainable(self._read(base), self.source, self.tokenizer, self.seed)
+        model = adapted or make_trainable(self._read(base), source, self.tokenizer, self.settings.run.seed)
         if checkpoint:
             load_adapter(model, Adapter.read(replace(Source.of(saved), base=base), self.tokenizer.row_ids))
         return model
@@ -51,7 +51,7 @@ class Loader:
     def _read(self, model: ModelConfig) -> Model:
         is_widened_later = self.will_shard and is_stored_in_bf16(model)
         dtype = self.dtype if model.lora or is_widened_later else torch.float32
-        return load_model(model, dtype, "cpu" if self.will_shard else self.device, self.max_length)
+        return load_model(model, dtype, "cpu" if self.will_shard else self.device, self.settings.max_length)
 
 
 def make_trainable(model: Model, source: Source, tokenizer: FrozenTokenizer, seed: int) -> Model:

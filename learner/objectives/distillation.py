@@ -1,13 +1,14 @@
 """The distillation losses. Like the policy's, each gives a micro-batch's share of the step's loss."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from common.config import Config
+from common.config import DistillConfig, TrainConfig
 from common.errors import RunError
-from common.trajectory import Grades
+from common.trajectory import TEACHER_COLUMNS
 from learner.objectives.losses import Statistics, Tokens, Totals, token_clip
 
 
@@ -19,14 +20,14 @@ class Chunks:
     owners: Tensor  # [m], which one
     lasts: Tensor  # [c], each one's last token
     teacher_logprobs: Tensor  # [c]
-    teacher_ranked: Tensor  # [c * (k + 1)]
+    teacher_top_k: Tensor  # [c * (k + 1)]
 
     @classmethod
-    def of(cls, grades: Grades, device: torch.device) -> "Chunks":
-        places, logprobs, ranked = (torch.as_tensor(array, device=device) for array in vars(grades).values())
+    def of(cls, columns: Mapping[str, Tensor]) -> "Chunks":
+        places, logprobs, top = (columns[name] for name in TEACHER_COLUMNS)
         members = places.nonzero()[:, 0]
         lasts = ((places > 0) & (places.roll(-1) <= 1)).nonzero()[:, 0]
-        return cls(members, (places == 1).cumsum(0)[members] - 1, lasts, logprobs[places == 1], ranked)
+        return cls(members, (places == 1).cumsum(0)[members] - 1, lasts, logprobs[places == 1], top)
 
     def sums(self, values: Tensor) -> Tensor:
         """Of a value for each token."""
@@ -34,19 +35,24 @@ class Chunks:
 
 
 def distillation_loss(
-    tokens: Tokens, plain: Tensor, grades: Grades, totals: Totals, config: Config
+    tokens: Tokens,
+    plain: Tensor,
+    columns: Mapping[str, Tensor],
+    totals: Totals,
+    config: DistillConfig,
+    train: TrainConfig,
 ) -> tuple[Tensor, Statistics]:
     """`plain` is [n, 1 + k] at temperature 1: each token's logprob, then the highest ones where it was sampled."""
-    chunks = Chunks.of(grades, plain.device)
+    chunks = Chunks.of(columns)
     advantages = chunks.teacher_logprobs - chunks.sums(plain[:, 0].detach())
-    if config.distill.loss == "uld":
+    if config.loss == "uld":
         episodes = tokens.episodes[chunks.lasts]
-        loss = (sorted_distance(plain, chunks, config.distill.top_k) / episodes.bincount()[episodes]).sum()
+        loss = (sorted_distance(plain, chunks, config.top_k) / episodes.bincount()[episodes]).sum()
         loss = loss / totals.episodes
     else:
         own = torch.zeros_like(tokens.advantages).index_put((chunks.members,), advantages[chunks.owners])
-        loss = token_clip(replace(tokens, advantages=own), config.train)[0].sum() / totals.tokens
-    return config.distill.weight * loss, {"distill/advantage": advantages, "distill/abs_advantage": advantages.abs()}
+        loss = token_clip(replace(tokens, advantages=own), train)[0].sum() / totals.tokens
+    return config.weight * loss, {"distill/advantage": advantages, "distill/abs_advantage": advantages.abs()}
 
 
 def sorted_distance(plain: Tensor, chunks: Chunks, k: int) -> Tensor:
@@ -55,10 +61,10 @@ def sorted_distance(plain: Tensor, chunks: Chunks, k: int) -> Tensor:
     A chunk's distribution is the one at its last token, times the probability of its earlier tokens. All that lies
     beyond the first k counts as one entry, which makes this a lower bound that is exact for the whole vocabulary.
     """
-    if len(chunks.teacher_ranked) != len(chunks.lasts) * (k + 1):
+    if len(chunks.teacher_top_k) != len(chunks.lasts) * (k + 1):
         raise RunError(f"a batch was refused: it does not have the teacher's top {k} for each chunk")
     last = plain[chunks.lasts]
     top = torch.nn.functional.pad(last[:, 1:].exp(), (0, k + 1 - plain.shape[1]))  # k may exceed the vocabulary
     earlier = (chunks.sums(plain[:, 0]) - last[:, 0]).exp()
     ours = torch.cat([top, 1 - top.sum(1, keepdim=True)], 1) * earlier[:, None]
-    return (ours - chunks.teacher_ranked.view(-1, k + 1)).abs().sum(1)
+    return (ours - chunks.teacher_top_k.view(-1, k + 1)).abs().sum(1)

@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 
-from common.config import Config, TrainConfig
-from common.errors import RunError
 from common.trajectory import Group
-from learner.model.packing import PackedBatch, WeightedEpisode
+from learner import guard
+from learner.model.packing import PackedBatch
 from learner.model.policy import Policy
 from learner.model.trainable import swapped
-from learner.objectives.advantages import advantages
 from learner.objectives.distillation import distillation_loss
 from learner.objectives.losses import Tokens, Totals, policy_loss
+from learner.settings import LearnerSettings
 
 
 @dataclass
@@ -28,57 +28,23 @@ class Findings:
     gaps: list[np.ndarray] = field(default_factory=list)
 
 
-def lags(groups: Sequence[Group], version: int, limit: int) -> np.ndarray:
-    """By how many steps the weights that sampled each token were behind. It raises if any is over the limit."""
-    found = [np.empty(0, np.int32)]
-    for group in groups:
-        rows = [row for episode in group.episodes for row in episode.rows]
-        sampled = [row.policy_versions[row.loss_mask == 1] for row in rows if row.policy_versions is not None]
-        if len(sampled) < len(rows):
-            raise RunError(f"group {group.id} was written and not sampled, so GRPO cannot train on it")
-        found.append(lag := version - np.concatenate(sampled))
-        if len(wrong := lag[(lag < 0) | (lag > limit)]):
-            raise RunError(
-                f"group {group.id} was sampled with version {version - wrong[0]} of the weights, but the learner is at "
-                f"version {version} and allows a lag of {limit}: a weight update did not reach its rollout actor"
-            )
-    return np.concatenate(found)
-
-
-def totals_of(groups: Sequence[Group], config: Config) -> tuple[Totals, str | None]:
+def totals_of(groups: Sequence[Group], settings: LearnerSettings) -> tuple[Totals, str | None]:
     """The step's size, and why it has nothing to train on, if it has not."""
     episodes = [episode for group in groups for episode in group.episodes]
     tokens = sum(episode.sampled_tokens for episode in episodes if episode.trainable)
     skipped = None
     if not tokens:
         skipped = "every completion was truncated and masked; raise rollout.max_tokens"
-    elif all(episode.reward is None and not episode.chunks for episode in episodes):
-        skipped = "the teacher could score no token" if config.teacher else "no completion got a reward"
-    turns = config.episode.max_turns if config.has_turns else 1
-    return Totals(tokens, len(episodes), turns * config.rollout.max_tokens), skipped
-
-
-def examples_of(groups: Sequence[Group], train: TrainConfig) -> list[list[WeightedEpisode]]:
-    """The episodes that add to the gradient. Without a KL term or a teacher, one whose advantage is 0 adds nothing."""
-    scale = train.scale_rewards
-    if scale == "auto":
-        scale = "none" if train.loss == "dr_grpo" else "group"
-    values = advantages([[episode.reward for episode in group.episodes] for group in groups], scale)
-    return [
-        [
-            WeightedEpisode(episode, advantage)
-            for episode, advantage in zip(group.episodes, group_values, strict=True)
-            if episode.trainable and (advantage or train.kl_coef or episode.chunks)
-        ]
-        for group, group_values in zip(groups, values, strict=True)
-    ]
+    elif all(episode.reward is None and not episode.has_teacher_scores for episode in episodes):
+        skipped = "the teacher could score no token" if settings.distill else "no completion got a reward"
+    return Totals(tokens, len(episodes), settings.max_sampled), skipped
 
 
 def accumulate(
     policy: Policy,
     batches: Sequence[PackedBatch | None],
     totals: Totals,
-    config: Config,
+    settings: LearnerSettings,
     version: int,
     reference: dict[str, torch.Tensor],
 ) -> Findings:
@@ -89,23 +55,25 @@ def accumulate(
             references = [logprobs for _, (logprobs, *_) in policy.run(batches)]
     found = Findings()
     for batch, (logprobs, entropy, *plain) in policy.run(batches):
-        columns = batch.sampler_logprobs, batch.advantages[batch.episodes], batch.episodes, batch.versions == version
-        sampler, advantage, episodes, is_on_policy = (torch.as_tensor(c, device=logprobs.device) for c in columns)
-        tokens = Tokens(logprobs, sampler, advantage, episodes, references.pop(0) if references else None, is_on_policy)
-        share, statistics = policy_loss(tokens, totals, config.train)
-        if batch.teacher:
-            taught, more = distillation_loss(tokens, plain[0], batch.teacher, totals, config)
+        on_device = partial(torch.as_tensor, device=logprobs.device)
+        columns = {name: on_device(values) for name, values in batch.columns.items()}
+        tokens = Tokens(
+            logprobs,
+            sampler_logprobs=columns["logprobs"],
+            advantages=on_device(batch.advantages[batch.episodes]),
+            episodes=on_device(batch.episodes),
+            reference_logprobs=references.pop(0) if references else None,
+            is_on_policy=columns["policy_versions"] == version,
+        )
+        share, statistics = policy_loss(tokens, totals, settings.train)
+        if settings.distill:
+            taught, more = distillation_loss(tokens, plain[0], columns, totals, settings.distill, settings.train)
             share, statistics = share + taught, statistics | more
             del taught
         share.backward()
         found.loss += share.item()
         found.tokens += len(logprobs)
-        found.gaps.append(gaps(logprobs, batch, version))
+        found.gaps.append(guard.gaps(logprobs, batch.columns, version))
         found.sums.update({name: values.sum().item() for name, values in {"entropy": entropy, **statistics}.items()})
         del logprobs, plain, tokens, share  # what is left of their graph would lie among the next one's activations
     return found
-
-
-def gaps(logprobs: torch.Tensor, batch: PackedBatch, version: int) -> np.ndarray:
-    """On the tokens that these very weights sampled. On older ones a difference is learning, and no fault."""
-    return (logprobs.detach().cpu().numpy() - batch.sampler_logprobs)[batch.versions == version]

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from common.config import ModelConfig
 from common.errors import InputError, RunError
-from common.files import atomically
+from common.files import atomically, sync
 from common.model.loading import Model
 from common.model.source import Source, fetch
 from common.tokenizer.freezing import PROBE_TEXTS, freeze
@@ -43,7 +43,7 @@ def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
     source = Source.of(settings)
     if not (source.adapter or source.frozen()):
         raise InputError(f"{settings.name} is not a run, a checkpoint or an adapter, so there is nothing to merge")
-    frozen = freeze(source.model)
+    frozen = freeze(source)
     tokenizer = Tokenizer(frozen)
     # The tags come first, so that every later position depends on their input rows.
     ids = [*tokenizer.start_ids, *list(frozen.tags.values())[:64], *tokenizer.encode(" ".join(PROBE_TEXTS))[:48]]
@@ -92,13 +92,16 @@ def _fold(adapted: Model) -> Model:
 
 def _save(model: Model, source: Source, frozen: FrozenTokenizer, folder: Path) -> None:
     model.generation_config = GenerationConfig() if model.generation_config is None else model.generation_config
-    model.generation_config.eos_token_id = frozen.fields()["stop_ids"] or None
+    model.generation_config.eos_token_id = list(frozen.stop_ids) or None
     if type(model).__module__.startswith("transformers."):  # the code that it points to is not needed, and not copied
         vars(model.config).pop("auto_map", None)
     model.save_pretrained(folder, max_shard_size="5GB")
-    frozen.write(folder)
+    for name, content in frozen.files().items():
+        (folder / name).write_bytes(content)
     for path in filter(None, (fetch(source.base, name) for name in COMPANIONS)):
         shutil.copyfile(path, folder / path.name)
+    for path in folder.iterdir():
+        sync(path)
 
 
 def _check(folder: Path, settings: ModelConfig, frozen: FrozenTokenizer, ids: list[int], expected: Tensor) -> float:

@@ -9,13 +9,12 @@ from common.errors import InputError
 from common.model.adapters import Contents
 from common.model.loading import Model, grow, load_model
 from common.model.source import Source
-from common.model.weight_files import digest
 from common.tokenizer.frozen import FrozenTokenizer
 
 
 def load_plain(source: Source, tokenizer: FrozenTokenizer, dtype: torch.dtype, device: str) -> Model:
     model = load_model(source.base, dtype, device, 0)
-    source.verify(digest(source.base))
+    source.verify()
     if not source.adapter:
         return model
     # Whole matrices in the adapter have the size that its author resized the model to, which may be smaller.

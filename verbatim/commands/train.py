@@ -1,127 +1,90 @@
-"""Starts or resumes a training run, and takes it back to its last checkpoint when the learner is lost."""
+"""`verbatim train`, `sft` and `distill`: starts or resumes a run, and hands it to the loop."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING
 
-from common.config import Config, RunKind
-from common.errors import DamagedError, LostError, TransferError
-from common.model.source import Source
-from verbatim import plan as startup
+from verbatim import identity
+from verbatim.inputs import Inputs
 from verbatim.monitoring import trackers
 from verbatim.monitoring.display import Display
 from verbatim.monitoring.prometheus import Exporter
 from verbatim.monitoring.signal_guard import SignalGuard
-from verbatim.restarts import Restarts
-from verbatim.run_folder import RunFolder
-from verbatim.runtime import cluster, stopping
+from verbatim.runtime import cluster
 
-if TYPE_CHECKING:
-    from verbatim.runtime.startup import Team
-
-WHOLE_RUN = "the run"
+if TYPE_CHECKING:  # these need Ray, which a finished run does not wait for
+    from verbatim.plan import RunPlan
+    from verbatim.runtime.startup import Loaded
+    from verbatim.runtime.supervisor import Supervisor
 
 
-def launch(config: Config, config_folder: Path, command: RunKind) -> RunFolder:
-    config = startup.as_a_stage(config)
-    source = Source.of(config.model)
-    inputs = startup.read_inputs(config, config_folder, command, startup.known_tags([config.model]))
+def launch(inputs: Inputs) -> None:
+    config, store = inputs.config, inputs.store
     trackers.require_installed(config.metrics)
-
     with ExitStack() as stack:
-        folder = stack.enter_context(closing(RunFolder(config, command)))
-        display = stack.enter_context(closing(Display(config.train.steps, folder.step)))
-        if folder.step >= config.train.steps and not folder.lacks_evaluation:
-            if command != "sft":
-                SignalGuard(config, folder, inputs.rewards, display).at_end()
-            display.say(f"{folder.path} has finished {folder.step} steps. Raise train.steps to go on.")
-            return folder
-        restarts = Restarts(config.run.max_restarts, display)
-        exporter = stack.enter_context(Exporter(config, restarts.counts))
+        step = stack.enter_context(identity.claimed(inputs))
+        display = stack.enter_context(closing(Display(config.train.steps, step)))
+        if step >= config.train.steps and not store.lacks_evaluation(config.evaluates_after):
+            if inputs.kind != "sft":
+                SignalGuard(inputs, display).at_end()
+            display.say(f"{store.path} has finished {step} steps. Raise train.steps to go on.")
+            return
+        exporter = stack.enter_context(Exporter(config))
+        stored = {role: store.tokenizer(role) for role in inputs.models if step}
 
         display.doing("starting Ray")
         is_our_own = stack.enter_context(cluster.connected())
-        from verbatim.runtime.placement import reserved  # these need Ray, which a finished run does not wait for
-        from verbatim.runtime.startup import Team
+        from verbatim.runtime.startup import supervised
 
-        stack.enter_context(stopping.on_signals())  # after Ray has put its own handlers in
-        display.doing("reserving resources")
-        slots = stack.enter_context(reserved(config, command, not is_our_own))
-        while True:
-            began_after, team = folder.step, Team(config, slots, restarts)
-            try:
-                with closing(team):
-                    _Attempt(config, command, source, inputs, folder, display, exporter).run(team)
-                display.say(f"weights: {folder.last_checkpoint}")
-                return folder
-            except LostError as error:
-                if folder.rewind() > began_after:
-                    restarts.forgive([WHOLE_RUN])
-                plan = f"All actors start again, after step {folder.step}"
-                if isinstance(error, TransferError):  # which happens at most once
-                    restarts.announce(str(error), plan)
-                else:
-                    restarts.allow("run", WHOLE_RUN, error, plan)
-                if team.fleet.has_left_nccl:
-                    config = config.changed(rollout={"weight_transfer": "object_store"})
-                slots.wait_until_placed()
-            except DamagedError as error:
-                if not (place := folder.set_aside(error.folder)):
-                    raise DamagedError(f"{error}. Restore it from a copy", error.folder) from None
-                display.warn(f"{error}\nIt was moved to {place}, and the run goes back to step {folder.step}")
+        supervisor = stack.enter_context(supervised(inputs, not is_our_own, display, stored, exporter.restarts))
+        supervisor.restarting(partial(_attempt, inputs, supervisor, display, exporter))
+        display.say(f"weights: {store.checkpoint(store.saved_step)}")
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    config: Config
-    command: RunKind
-    source: Source
-    inputs: startup.Inputs
-    folder: RunFolder
-    display: Display
-    exporter: Exporter
+def _attempt(inputs: Inputs, supervisor: "Supervisor", display: Display, exporter: Exporter) -> None:
+    """Trains from the last checkpoint to the end."""
+    from verbatim import loop
+    from verbatim.monitoring.reporters import SamplingReporter, SftReporter
+    from verbatim.plan import resolve
+    from verbatim.progress import Progress, Reporter
+    from verbatim.runtime.demonstrations import Demonstrations
+    from verbatim.runtime.startup import load_models, require_shared_folder
 
-    def run(self, team: "Team") -> None:
-        from verbatim.grpo_stage import Grpo
-        from verbatim.loop import Stage, run
-        from verbatim.sft_stage import Sft
+    config, step, plan = inputs.config, inputs.store.saved_step, resolve(inputs, supervisor)
+    require_shared_folder(supervisor)
+    learner, rollouts, _ = loaded = load_models(plan, supervisor, step)
+    plan.store.begin(config.model_dump(mode="json"), plan.tokenizers)
+    if not step:
+        learner.save_start()
+    _introduce(plan, supervisor, loaded, exporter.url)
 
-        config, folder, display = self.config, self.folder, self.display
-        prepared = startup.prepare(team, config, self.inputs, folder.stored_tokenizers(), display)
-        team.require_shared_folder()
-        display.doing("loading the model")
-        folder.store_tokenizers(team.frozen)
-        warnings, engines = team.load_models(prepared.longest, folder.step)
-        folder.begin()
-        if not folder.step:
-            team.begin()
-        self._introduce(team, prepared, engines)
-        for warning in warnings:
-            display.warn(warning)
+    source: loop.GroupSource = rollouts
+    reporter: Reporter
+    if plan.kind == "sft":
+        source = demonstrations = Demonstrations(supervisor, rollouts.prompts)
+        reporter = SftReporter(plan, demonstrations, display)
+    else:
+        rollouts.begin(step)
+        reporter = SamplingReporter(plan, rollouts, display)
+    with trackers.opened(config, step, display) as sinks:
+        progress = Progress(config, learner, reporter, display, [exporter.publish, *sinks])
+        loop.run(source, learner, progress, config.train.max_staleness)
 
-        stage: Stage
-        if self.command == "sft":
-            stage = Sft(config, prepared, team, folder, display)
-        else:
-            guard = SignalGuard(config, folder, self.inputs.rewards, display)
-            stage = Grpo(config, prepared, team, folder, display, guard)
-        with trackers.opened(config, folder.step, display) as sinks:
-            run(stage, config, team, folder, display, [self.exporter.publish, *sinks])
 
-    def _introduce(self, team: "Team", prepared: startup.Prepared, engines: dict[str, str]) -> None:
-        config, folder, say, tokenizer = self.config, self.folder, self.display.say, prepared.tokenizer
-        device, ranks = team.slots.learners[0].hardware.device, config.train.ranks
-        say(f"run       {folder.path}" + (f", resumed after step {folder.step}" if folder.step else ""))
-        say(f"model     {config.model.name}" + f", an adapter on {self.source.base.name}" * bool(self.source.adapter))
-        say(f"tokenizer {tokenizer.fingerprint[:16]}" + ", with " * bool(tokenizer.tags) + " ".join(tokenizer.tags))
-        place = f"{ranks} ranks on " * (ranks > 1) + device
-        say(f"learner   {place}, {config.model.compute_dtype(device)}, {len(prepared.train)} rows")
-        if engines:
-            say(f"rollouts  {config.rollout.actors} x {engines['rollout']} on {team.slots.rollouts[0].hardware.device}")
-            say(f"updates   {'by NCCL' if team.fleet.uses_nccl else 'through the object store'}")
-        if teacher := config.teacher:
-            place = f"{teacher.actors} x {engines['teacher']} on {team.slots.teachers[0].hardware.device}"
-            say(f"teacher   {teacher.name}, tokenizer {team.frozen['teacher'].fingerprint[:16]}, {place}")
-        if self.exporter.url:
-            say(f"metrics   {self.exporter.url}")
+def _introduce(plan: "RunPlan", supervisor: "Supervisor", loaded: "Loaded", url: str | None) -> None:
+    config, slots, say, source = plan.config, supervisor.slots, supervisor.console.say, plan.models["student"]
+    step, tags, device = loaded.learner.version, " ".join(plan.tokenizer.tags), slots.learners[0].hardware.device
+    say(f"run       {plan.store.path}" + (f", resumed after step {step}" if step else ""))
+    say(f"model     {config.model.name}" + (f", an adapter on {source.base.name}" if source.adapter else ""))
+    say(f"tokenizer {plan.tokenizer.fingerprint[:16]}" + (f", with {tags}" if tags else ""))
+    place = f"{config.train.ranks} ranks on {device}" if config.train.ranks > 1 else device
+    say(f"learner   {place}, {config.model.compute_dtype(device)}, {len(plan.train)} rows")
+    if slots.rollouts:
+        engine = loaded.engines["rollout actor 0"]
+        say(f"rollouts  {len(slots.rollouts)} x {engine} on {slots.rollouts[0].hardware.device}")
+        say(f"updates   {'by NCCL' if loaded.rollouts.transfer.by_nccl else 'through the object store'}")
+    if config.teacher:
+        place = f"{len(slots.teachers)} x {loaded.engines['teacher 0']} on {slots.teachers[0].hardware.device}"
+        say(f"teacher   {config.teacher.name}, tokenizer {plan.tokenizers['teacher'].fingerprint[:16]}, {place}")
+    if url:
+        say(f"metrics   {url}")

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import rich.console
+from rich.table import Table
 
 from actors.rollout.tasks import GroupReport
 from common.chat.template import Message
@@ -21,8 +22,7 @@ class Console:
         self._tool_errors: set[str] = set()
 
     def say(self, text: str = "", style: str | None = None) -> None:
-        encoding = self._console.encoding  # a model may write what the locale cannot
-        self._console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding), style=style)
+        self._console.print(self._plain(text), style=style)
 
     def warn(self, text: str) -> None:
         for line in f"warning: {text}".split("\n"):
@@ -33,19 +33,19 @@ class Console:
 
     def table(self, rows: Sequence[Sequence[str]]) -> None:
         """The first row is the heading."""
-        cells = [[printable(cell) for cell in row] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        for index, row in enumerate(cells):
-            self.say("  ".join(map(str.ljust, row, widths)).rstrip(), None if index else "bold")
+        table = Table(*map(self._plain, rows[0]), box=None, pad_edge=False)
+        for row in rows[1:]:
+            table.add_row(*map(self._plain, row))
+        self._console.print(table, width=self._console.width if self._console.is_terminal else 1000, soft_wrap=False)
 
     def prompt(self, prompt: Prompt) -> None:
         question = prompt if isinstance(prompt, str) else prompt[-1].get("content", "")
-        self.say(f"  prompt  {'...' * (len(question) > EXCERPT)}{question[-EXCERPT:]}", "dim")
+        self.say(f"  prompt  {'...' if len(question) > EXCERPT else ''}{question[-EXCERPT:]}", "dim")
 
     def answer(self, text: str, reward: float | None, earlier: Sequence[Message] = ()) -> None:
         for message in earlier[-EARLIER_SHOWN:]:
             self.say(f"  {message['role'][:6].replace('assist', 'model'):<6}  {message['content'][:EXCERPT]}", "dim")
-        self.say(f"  {number(reward, '.2f'):<6}  {text[:EXCERPT]}{'...' * (len(text) > EXCERPT)}")
+        self.say(f"  {number(reward, '.2f'):<6}  {text[:EXCERPT]}{'...' if len(text) > EXCERPT else ''}")
 
     def reward_errors(self, reports: Sequence[GroupReport]) -> None:
         counts = Counter(error for report in reports for error in report.errors)
@@ -55,11 +55,13 @@ class Console:
             self.warn(f"and {others} more reward error(s)")
         failures = Counter(error for report in reports if report.tool_use for error in report.tool_use.errors)
         for cause, count in failures.most_common(ERRORS_SHOWN):
-            if (
-                kind := cause.partition(":")[0]
-            ) not in self._tool_errors:  # the model learns from these, so once will do
+            if (kind := cause.partition(":")[0]) not in self._tool_errors:  # the model learns from it, so once will do
                 self._tool_errors.add(kind)
                 self.warn(f"{count} tool call(s) failed, and the model was told: {printable(cause)}")
+
+    def _plain(self, text: str) -> str:
+        encoding = self._console.encoding  # a model may write what the locale cannot
+        return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def number(value: float | None, form: str = ".3f") -> str:

@@ -1,21 +1,16 @@
 """Reads back the steps that gave no signal, and names the likeliest cause."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from operator import not_
 from statistics import fmean
 
-import pyarrow.parquet as pq
-
 from actors.rewards.tag_format import answer_tags
-from actors.user_code import UserCode
 from common.config import Config
-from common.run_layout import archive_path
-from common.tokenizer.frozen import FrozenTokenizer
 from common.tokenizer.tokenizer import Tokenizer
-from verbatim.commands.audit.code import scan_source
+from verbatim.inputs import Inputs
 from verbatim.monitoring.console import number
 from verbatim.text import printable
 
@@ -34,13 +29,11 @@ class _Sample:
     shown: list[int]  # all that follows the prompt, with any replies
 
 
-def diagnose(
-    config: Config, steps: Sequence[int], rewards: Mapping[str, UserCode], errors: Counter[tuple[str, str]]
-) -> list[str]:
-    tokenizer = Tokenizer(FrozenTokenizer.read(config.run.dir))
-    samples: list[_Sample] = []
-    for path in (archive_path(config.run.dir, step) for step in reversed(steps)):
-        for row in pq.read_table(path).to_pylist() if path.exists() and len(samples) < ROWS_READ else []:
+def diagnose(inputs: Inputs, steps: Sequence[int], errors: Counter[tuple[str, str]]) -> list[str]:
+    config, store, samples = inputs.config, inputs.store, list[_Sample]()
+    tokenizer = Tokenizer(store.tokenizer())
+    for step in sorted(set(steps) & set(store.archive_steps()), reverse=True):
+        for row in store.read_archive(step).to_pylist() if len(samples) < ROWS_READ else []:
             ids = list(compress(row["token_ids"], row["loss_mask"]))
             prompt = tokenizer.decode(list(compress(row["token_ids"], map(not_, row["loss_mask"]))))
             shown = row["token_ids"][row["loss_mask"].index(1) :]
@@ -51,12 +44,12 @@ def diagnose(
         return []
 
     tags = tokenizer.frozen.tags
-    evidence = [*(s.text for s in samples), *(code.text() for code in rewards.values())]
+    evidence = [*(s.text for s in samples), *(str(reward.options) for reward in config.rewards)]
     expected = answer_tags(list(tags), (s.prompt for s in samples), evidence)
     for reward in config.rewards:
         if reward.function == "tag_format":  # it says which tags an answer needs, whatever the prompts hold
-            expected = rewards[reward.name].options["tags"]
-    lines = [f"Likeliest cause: {_cause(config, samples, expected, rewards, errors)}", f"Of {len(samples)} samples:"]
+            expected = inputs.groups.rewards[reward.name].options["tags"]
+    lines = [f"Likeliest cause: {_cause(config, samples, expected, list(tags), errors)}", f"Of {len(samples)} samples:"]
     lines.append(f"  {fmean(s.finish_reason == 'length' for s in samples):.0%} were cut off at rollout.max_tokens")
     lines.append(f"  {fmean(s.reward is None for s in samples):.0%} were unscored")
     if config.has_turns:
@@ -68,24 +61,20 @@ def diagnose(
         count = sum(token in s.ids for s in samples)
         spelt = sum(tag in s.text and token not in s.ids for s in samples)
         remark = f", and {spelt} spell it in pieces" if spelt else ""
-        remark += " (answers need not have it)" * (tag not in expected and not count)
+        if tag not in expected and not count:
+            remark += " (only prompts have it)"
         lines.append(f"  {count} have {tag} (ID {token}){remark}")
     for sample in list({sample.group: sample for sample in samples}.values())[:SAMPLES_SHOWN]:
-        more = " ..." * (len(sample.shown) > TOKENS_SHOWN)
+        more = " ..." if len(sample.shown) > TOKENS_SHOWN else ""
         lines.append(
             f"Sample with reward {number(sample.reward, 'g')}: {tokenizer.text(sample.shown[:TOKENS_SHOWN])}{more}"
         )
         lines.append(f"  IDs {' '.join(map(str, sample.shown[:TOKENS_SHOWN]))}{more}")
-    return [*map(printable, lines), f"All samples are in {config.run.dir / 'trajectories'}"]
+    return [*map(printable, lines), f"All samples are in {store.archive(0).parent}"]
 
 
-def _cause(
-    config: Config,
-    samples: Sequence[_Sample],
-    tags: Sequence[str],
-    rewards: Mapping[str, UserCode],
-    errors: Counter[tuple[str, str]],
-) -> str:
+def _cause(config: Config, samples: list[_Sample], tags: list[str], known: list[str], errors: Counter) -> str:
+    """Of the `known` tags, answers should have `tags`."""
     values = {sample.reward for sample in samples} - {None}
     if fmean(sample.reward is None for sample in samples) > 0.5:
         return "the reward fails on most samples; see its errors" if errors else "the reward fails, or returns None"
@@ -97,12 +86,8 @@ def _cause(
     absent = [tag for tag in tags if not any(tag in sample.text for sample in samples)]
     is_cut = fmean(sample.finish_reason == "length" for sample in samples) > 0.8
     asked = [tag for tag in absent if any(tag in sample.prompt for sample in samples)]
-    if (
-        absent == asked != []
-        and absent != tags
-        and not is_cut
-        and any(r.function == "tag_format" for r in config.rewards)
-    ):
+    has_tag_format = any(reward.function == "tag_format" for reward in config.rewards)
+    if has_tag_format and absent == asked != [] and absent != tags and not is_cut:
         return f"tag_format demands {', '.join(asked)}, which only prompts have. List the others in its options.tags"
     if absent and (len(absent) == len(tags) or not is_cut):
         return (
@@ -111,13 +96,14 @@ def _cause(
         )
     if is_cut:
         return "nearly all samples are cut off before they end; raise rollout.max_tokens"
-    for code in rewards.values():
-        for path, text in code.files.items():
-            for hit in scan_source(text, str(code.root / path)):
-                return f"{hit.place} has {hit.what}, which erases any special tag before the reward reads it"
     if len({(sample.group, sample.text) for sample in samples}) == len({sample.group for sample in samples}):
         return "a group's samples are all the same; raise rollout.temperature"
+    unwritten = ", ".join(tag for tag in known if tag not in tags)
+    hint = (
+        f". No sample has {unwritten}: if the reward looks for that, teach it with `verbatim sft`" if unwritten else ""
+    )
     return (
-        "the samples differ, but within a group they score the same. Check that the reward scores a right answer "
-        "higher. If it does, the task is too hard: give partial credit, or warm up with `verbatim sft`"
+        f"the samples differ, but within a group they score the same{hint}. Check that the reward scores a right "
+        "answer higher; `verbatim audit --code` finds code that erases tags. If it does, the task is too hard: give "
+        "partial credit, or warm up with `verbatim sft`"
     )

@@ -2,35 +2,23 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    SpinnerColumn,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
+from rich import progress
 
 from verbatim.monitoring.console import Console, number
-from verbatim.monitoring.metrics import KL, Metrics
+from verbatim.monitoring.metrics import GAP, KL, PROBE_GAP, Metrics
 
 LABELS = {KL: "reverse KL per byte"}
+OPTIONAL = {"episodes/turns": "turns {:.1f}", "staleness/mean": "lag {:.1f}", "refilled_groups": "refilled {}"}
 
 
 class Display(Console):
     def __init__(self, steps: int, done: int) -> None:
         super().__init__()
         self._steps = steps
-        columns = SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
-        self._bar = Progress(
-            *columns,
-            TimeElapsedColumn(),
-            TimeRemainingColumn(),
-            console=self._console,
-            transient=True,
-            refresh_per_second=4,
-            speed_estimate_period=3600,
+        columns = progress.SpinnerColumn(), progress.TextColumn("{task.description}"), progress.BarColumn()
+        counts = progress.MofNCompleteColumn(), progress.TimeElapsedColumn(), progress.TimeRemainingColumn()
+        self._bar = progress.Progress(
+            *columns, *counts, console=self._console, transient=True, refresh_per_second=4, speed_estimate_period=3600
         )
         self._task = self._bar.add_task("", total=steps, completed=done)
         if self._console.is_terminal:
@@ -46,28 +34,22 @@ class Display(Console):
             super().doing(activity)
 
     def grpo_step(self, metrics: Metrics) -> None:
-        gap = metrics["sampling/sampling_logp_difference/mean"]
-        if gap is None:
-            gap = metrics.get("sampling/probe_logp_difference/mean")
-        signals = []
+        gap = metrics.get(f"{PROBE_GAP}/mean") if metrics[f"{GAP}/mean"] is None else metrics[f"{GAP}/mean"]
+        parts = []
         if KL in metrics:
-            is_known = metrics[KL] is not None
-            signals += [
-                f"KL {metrics[KL]:.3f}" if is_known else f"advantage {number(metrics.get('distill/advantage'))}"
-            ]
-            signals += [f"masked {metrics['distill/frac_masked']:4.0%}"]
+            advantage = f"advantage {number(metrics.get('distill/advantage'))}"
+            parts.append(advantage if metrics[KL] is None else f"KL {metrics[KL]:.3f}")
+            parts.append(f"masked {metrics['distill/frac_masked']:4.0%}")
         if "frac_unscored" in metrics:
-            signals += [f"reward {number(metrics['reward'])}{_unscored(metrics['frac_unscored'])}"]
-            signals += [f"flat {metrics['frac_reward_zero_std']:4.0%}"]
-        self._step(
-            metrics,
-            "  ".join(signals) + f"  length {metrics['completions/mean_length']:5.1f}"
-            f"  cut {metrics['completions/clipped_ratio']:4.0%}"
-            f"  gap {number(gap, '.0e')}"
-            + (f"  turns {metrics['episodes/turns']:.1f}" if "episodes/turns" in metrics else "")
-            + (f"  lag {metrics['staleness/mean']:.1f}" if metrics["staleness/max"] else "")
-            + (f"  refilled {metrics['refilled_groups']}" if metrics["refilled_groups"] else ""),
-        )
+            parts.append(f"reward {number(metrics['reward'])}{_unscored(metrics['frac_unscored'])}")
+            parts.append(f"flat {metrics['frac_reward_zero_std']:4.0%}")
+        parts += [
+            f"length {metrics['completions/mean_length']:5.1f}",
+            f"cut {metrics['completions/clipped_ratio']:4.0%}",
+        ]
+        parts.append(f"gap {number(gap, '.0e')}")
+        parts += [label.format(metrics[name]) for name, label in OPTIONAL.items() if metrics.get(name)]
+        self._step(metrics, "  ".join(parts))
         if metrics["skipped"]:
             self.warn(f"step {metrics['step']} was skipped: {metrics['skipped']}")
 

@@ -12,9 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from common.config import Config
 from common.errors import FingerprintError, GapError, InputError, VerbatimError
 from common.hardware import GB
-from verbatim.monitoring.metrics import KL, Metrics
-
-GAP, PROBE_GAP = "sampling/sampling_logp_difference", "sampling/probe_logp_difference"
+from verbatim.monitoring.metrics import GAP, KL, PROBE_GAP, Metrics
 
 # The name in Prometheus, less its prefix; the name in metrics.jsonl; the help text.
 GAUGES = (
@@ -23,11 +21,7 @@ GAUGES = (
     ("reward_variance_within_groups", "reward_variance_within_groups", "Mean over groups of the rewards' variance"),
     ("frac_reward_zero_std", "frac_reward_zero_std", "Share of groups whose rewards are all equal"),
     ("unscored_ratio", "frac_unscored", "Share of completions with no reward"),
-    (
-        "dead_signal",
-        "dead_signal",
-        "1 if no group's rewards have differed for guard.dead_signal_steps, short of the best",
-    ),
+    ("dead_signal", "dead_signal", "1 if no group's rewards differed for guard.dead_signal_steps, short of the best"),
     ("eval_reward_mean", "eval_reward", "Mean reward of the last held-out evaluation"),
     ("completion_tokens_mean", "completions/mean_length", "Mean length of the step's completions"),
     ("truncated_ratio", "completions/clipped_ratio", "Share of completions that reached the token limit"),
@@ -63,12 +57,13 @@ CAUSES: dict[type[BaseException], str] = {GapError: "logprob_gap", FingerprintEr
 
 
 class Exporter:
-    def __init__(self, config: Config, restarts: Mapping[str, int]) -> None:
-        self._config, self._restarts = config, restarts
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self._latest: Metrics = {}
         self._progress_at = time.time()
         # From 0, as a rate cannot see the step up from absent.
         self._errors = Counter(dict.fromkeys(config.reward_weights, 0))
+        self.restarts = Counter(dict.fromkeys(("run", "rollout", "tokenizer", "reward", "tool"), 0))
         self._failures = dict.fromkeys([*CAUSES.values(), "other"], 0)
         self._tokens = 0
         self._server = None
@@ -139,5 +134,5 @@ class Exporter:
         yield family(
             CounterMetricFamily, "reward_errors", "Completions that a reward failed on", self._errors, "reward"
         )
-        yield family(CounterMetricFamily, "restarts", "Processes that were replaced", self._restarts, "component")
+        yield family(CounterMetricFamily, "restarts", "Processes that were replaced", self.restarts, "component")
         yield family(CounterMetricFamily, "failures", "1 for what ended the run", self._failures, "cause")

@@ -1,6 +1,5 @@
 """Copies each step's figures to TensorBoard and to Weights & Biases. metrics.jsonl stays the record."""
 
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -8,7 +7,7 @@ from importlib.util import find_spec
 
 from common.config import Config, MetricsConfig
 from common.errors import InputError
-from common.files import write_atomically
+from common.store import RunStore
 from verbatim.monitoring.console import Console
 from verbatim.monitoring.metrics import Metrics
 
@@ -41,8 +40,9 @@ def opened(config: Config, step: int, console: Console) -> Iterator[list[Sink]]:
 def _tensorboard(config: Config, step: int) -> Iterator[Sink]:
     from torch.utils.tensorboard import SummaryWriter
 
+    folder = RunStore(config.run.dir).tensorboard
     # TensorBoard hides what an earlier attempt wrote from `purge_step` on.
-    with SummaryWriter(config.run.dir / "tensorboard", purge_step=step and step + 1, flush_secs=10) as writer:
+    with SummaryWriter(folder, purge_step=step and step + 1, flush_secs=10) as writer:
 
         def write(metrics: Metrics) -> None:
             for name, value in metrics.items():
@@ -56,14 +56,12 @@ def _tensorboard(config: Config, step: int) -> Iterator[Sink]:
 def _wandb(config: Config, step: int) -> Iterator[Sink]:
     wandb, settings, folder = import_module("wandb"), config.metrics.wandb, config.run.dir
     assert settings
-    if not (path := folder / "wandb-id").exists():  # so that a resume goes on in the same run there
-        write_atomically(path, uuid.uuid4().hex.encode())
     try:
         run = wandb.init(
             project=settings.project,
             entity=settings.entity,
             name=settings.name or folder.name,
-            id=path.read_text(),
+            id=RunStore(folder).wandb_id(),
             resume="allow",
             dir=folder,
             config=config.model_dump(mode="json"),

@@ -1,30 +1,31 @@
 """On a shared GPU, the engines' caches and the learner's activations take turns in the same memory."""
 
+from dataclasses import dataclass
+
 from common.config import Config
-from verbatim.runtime.calls import Actors, Wait, each
 from verbatim.runtime.placement import Slots
+from verbatim.runtime.supervisor import Supervisor
 
 
 def lends_cache(config: Config, slots: Slots) -> bool:
-    sides = slots.learners, slots.rollouts
-    return config.takes_turns and all(any(slot.hardware.shares_gpu for slot in side) for side in sides)
+    return config.takes_turns and 0 < slots.gpu_shares.learner < 1 and 0 < slots.gpu_shares.engine < 1
 
 
+@dataclass
 class CacheLoan:
     """Whoever needs the memory asks for it first. It stays with that side until the other asks."""
 
-    def __init__(self, is_used: bool, ranks: Actors, rollouts: Actors, wait: Wait) -> None:
-        """`rollouts` are the living ones, and change as they are lost and replaced."""
-        self.is_used, self._ranks, self._rollouts, self._wait = is_used, ranks, rollouts, wait
-        self._is_lent = False
+    supervisor: Supervisor
+    is_used: bool
+    is_lent: bool = False
 
     def to_learner(self) -> None:
-        if self.is_used and not self._is_lent:
-            self._is_lent = True
-            self._wait("releasing the cache", each(self._rollouts, "release_cache"))
+        if self.is_used and not self.is_lent:
+            self.is_lent = True
+            self.supervisor.call("releasing the cache", self.supervisor.rollouts, "engine", "release_cache")
 
     def to_engines(self) -> None:
-        if self._is_lent:
-            self._wait("releasing the learner's memory", each(self._ranks, "release_memory"))
-            self._wait("restoring the cache", each(self._rollouts, "restore_cache"))
-            self._is_lent = False
+        if self.is_lent:
+            self.supervisor.call("releasing the learner's memory", self.supervisor.ranks, "release_memory")
+            self.supervisor.call("restoring the cache", self.supervisor.rollouts, "engine", "restore_cache")
+            self.is_lent = False

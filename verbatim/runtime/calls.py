@@ -1,13 +1,13 @@
 """Calls actors and waits for their answers: each wait has a deadline, and each failure becomes a message."""
 
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import ray
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayError, RayTaskError
+from rich.text import Text
 
 from common.errors import LostError, RunError, VerbatimError
 from verbatim.runtime import stopping
@@ -17,7 +17,6 @@ DEATH_NOTICE_S = 5
 
 Actors = dict[str, Any]  # by the name that messages call them
 Calls = Mapping[str, Any]  # object references, by who was called
-Wait = Callable[[str, Calls], dict[str, Any]]  # takes what is being done, for messages, and gives the results
 
 
 def spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> Any:
@@ -62,7 +61,7 @@ def explained(who: str, peers: Calls | None = None) -> Iterator[None]:
         if isinstance(cause, OutOfMemoryError):
             raise LostError(f"{who} was killed, as its node ran out of memory") from error
         if isinstance(cause, RayActorError | ObjectLostError):
-            raise LostError(f"{who} was lost: {_why(cause)}") from error
+            raise LostError(f"{who} was lost. Ray says: {' '.join(str(cause).split())[:500]}") from error
         if "OutOfMemory" in type(cause).__name__:
             raise RunError(
                 f"{who} ran out of memory. For the learner, lower train.micro_batch_tokens, keep "
@@ -76,7 +75,7 @@ def explained(who: str, peers: Calls | None = None) -> Iterator[None]:
             done, _ = ray.wait(list(peers.values()), num_returns=len(peers), timeout=DEATH_NOTICE_S)
             for name in (name for name, reference in peers.items() if reference in done and _has_died(reference)):
                 raise LostError(f"{name} was lost") from error
-        details = re.sub(r"\x1b\[\d+m", "", str(error))  # Ray colours its tracebacks
+        details = Text.from_ansi(str(error)).plain  # Ray colours its tracebacks
         raise RunError(f"{who} failed. The same command resumes from the last checkpoint.\n{details}") from error
 
 
@@ -86,11 +85,3 @@ def _has_died(reference: Any) -> bool:
     except RayError as error:
         return isinstance(error, RayActorError | OutOfMemoryError)
     return False
-
-
-def _why(error: BaseException) -> str:
-    if isinstance(error, ObjectLostError):
-        return "what it needed had been on a process or node that died"
-    place = re.search(r"\bip: (\S+)", str(error))
-    cause = "its node died" if re.search("node (has )?died", str(error)) else "its process died, or cannot be reached"
-    return cause + (f" (node {place[1]})" if place else "")

@@ -12,10 +12,6 @@ from pathlib import Path
 from common.errors import RunError
 
 
-def in_submitted_job() -> bool:
-    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
-
-
 @contextmanager
 def connected() -> Iterator[bool]:
     """Yields whether the cluster is our own, and so can never grow."""

@@ -1,16 +1,16 @@
 """Hands groups to the least loaded rollout actor, and gathers their reports by step."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from actors.rollout.tasks import GroupReport, GroupTask
-from common.config import Config
+from common.config import RolloutConfig, TrainConfig
 from common.groups import GroupId
-from verbatim.runtime.calls import explained
+from verbatim.runtime.calls import Actors, explained
 
 TaskFor = Callable[[GroupId], GroupTask]
 
@@ -25,17 +25,15 @@ class _Sent:
 class Dispatcher:
     """It has no thread: whoever waits for anything also waits on `streams`, and passes the ready one to `read`."""
 
-    def __init__(self, config: Config, actors: Mapping[str, Any]) -> None:
+    def __init__(self, rollout: RolloutConfig, train: TrainConfig, has_turns: bool, actors: Actors) -> None:
         """`actors` are those that serve, and change as they are lost and replaced."""
-        self._actors, self._slots = actors, config.train.groups_per_step
+        self._actors, self._slots = actors, train.groups_per_step
         # With a choice of actors, each gets only enough to keep its engine full, and the rest go to whichever is free
         # first. Episodes that wait for tools take no place in an engine, so those all start at once.
-        enough = max(2, 2 * config.rollout.max_sequences // config.rollout.group_size)
-        self._most = enough if config.rollout.actors > 1 and not config.has_turns else float("inf")
+        enough = max(2, 2 * rollout.max_sequences // rollout.group_size)
+        self._most = enough if rollout.actors > 1 and not has_turns else float("inf")
         # Such a run repeats bit for bit, but only if its engine's batches do.
-        self._repeats_batches = config.rollout.actors == 1 and not (
-            config.train.max_staleness or config.train.max_refills
-        )
+        self._repeats_batches = rollout.actors == 1 and not (train.max_staleness or train.max_refills)
         self._queue: deque[GroupTask] = deque()
         self._sent: dict[Any, _Sent] = {}
         self._open: dict[int, set[int]] = {}  # by step, the slots that the learner has no group for yet
@@ -47,10 +45,14 @@ class Dispatcher:
 
     def admit(self, steps: Iterable[int], task_for: TaskFor) -> None:
         self._task_for = task_for
-        for step in (step for step in steps if step not in self._open):
+        for step in steps:
             self._open[step] = set(range(self._slots))
             self._queue += (self._task_for(GroupId(step, slot)) for slot in range(self._slots))
         self.send()
+
+    def abandon(self) -> None:
+        self._queue.clear()
+        self._sent.clear()
 
     def actor_of(self, stream: Any) -> str:
         return self._sent[stream].actor
@@ -74,7 +76,7 @@ class Dispatcher:
         if not sent.tasks:
             del self._sent[stream]
         self._reports[group.step][group] = report
-        if task.may_refill and report.is_flat:  # before later steps' groups, as the learner needs it sooner
+        if task.may_refill and report.teaches_nothing:  # before later steps' groups, as the learner needs it sooner
             self._queue.appendleft(self._task_for(group._replace(refill=group.refill + 1)))
         else:
             self._open[group.step].remove(group.slot)

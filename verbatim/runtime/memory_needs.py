@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from actors.engines import PREFILL_TOKENS
-from common.config import Config, ModelConfig, RolloutConfig, TeacherConfig
+from common.config import Config, RolloutConfig
 from common.errors import InputError
 from common.hardware import GB
 from common.model.hub import read_model_config
@@ -21,9 +21,8 @@ SLACK = 1.15  # on activations, for the allocator's rounding and fragments
 SHRINKING = {"quantization", "kv_cache_dtype", "cpu_offload_gb", "pipeline_parallel_size"}
 
 
-def size_of(model: ModelConfig, device: str, trains: bool) -> Size:
-    source = Source.of(model)
-    return Size.of(read_model_config(source.base), source.continued() if trains else source.served(), device)
+def size_of(source: Source, device: str) -> Size:
+    return Size.of(read_model_config(source.base), source.model, device)
 
 
 @dataclass(frozen=True)
@@ -87,10 +86,10 @@ class EngineNeeds:
         return cls.of(rollout, size, device, max_length, -(-episodes // rollout.actors), "rollout")
 
     @classmethod
-    def of_teacher(cls, teacher: TeacherConfig, device: str, max_length: int) -> Self:
+    def of_teacher(cls, settings: RolloutConfig, source: Source, device: str, max_length: int) -> Self:
         """Its cache is for one forward pass."""
-        size = size_of(teacher.model, device, trains=False)
-        needs = cls.of(teacher.rollout, size, device, max_length, 1, "teacher")
+        size = size_of(source.served(), device)
+        needs = cls.of(settings, size, device, max_length, 1, "teacher")
         cache = SLACK * needs.token * max(max_length, PREFILL_TOKENS)
         return replace(needs, tensors=needs.tensors + 12 * SCORED_AT_ONCE * size.config.vocab_size, full_cache=cache)
 

@@ -1,32 +1,24 @@
 """Whether a run's actors fit their GPUs, and the caches that fit where they share one. Every figure is in bytes."""
 
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple, Self
 
 from actors.engines import ENGINE_PART, TEACHER_PART
-from common.config import Config, RolloutConfig
+from common.config import Config, Role, RolloutConfig
 from common.errors import InputError
 from common.hardware import GB
+from common.model.source import Source
 from learner.model.memory import Size
 from verbatim.runtime.memory_needs import SLACK, EngineNeeds, LearnerNeeds, size_of
-from verbatim.sizes import GpuSizes, Lengths
+from verbatim.runtime.placement import Sides
 
 USABLE = 0.95  # of a GPU; the rest is for what the estimates miss
 
 
 class UnknownSizeError(Exception):
     """There can be no plan, which is no reason to stop a run."""
-
-
-class Shares(NamedTuple):
-    """The GPUs that one actor of each kind reserves: 0 on a CPU, and None if the run has no such actor."""
-
-    learner: float | None
-    engine: float | None
-    teacher: float | None
 
 
 class Tenants(NamedTuple):
@@ -36,7 +28,7 @@ class Tenants(NamedTuple):
     engines: int
     teachers: int
 
-    def gpu(self, sizes: GpuSizes) -> float:
+    def gpu(self, sizes: Sides[float]) -> float:
         return min(size for size, count in zip(sizes, self, strict=True) if count)
 
     def __str__(self) -> str:
@@ -46,29 +38,29 @@ class Tenants(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     config: Config
-    shares: Shares
-    lengths: Lengths
+    shares: Sides[float | None]  # the GPUs that one actor reserves: 0 on a CPU, and None if there is no such actor
+    lengths: Sides[int]
     size: Size
     learner: LearnerNeeds | None
     engine: EngineNeeds | None
     teacher: EngineNeeds | None
 
     @classmethod
-    def of(cls, config: Config, shares: Shares, lengths: Lengths) -> Self:
+    def of(
+        cls, config: Config, models: Mapping[Role, Source], shares: Sides[float | None], lengths: Sides[int]
+    ) -> Self:
         devices = ["cuda" if share else "cpu" for share in shares]
         learner = engine = teacher = None
         try:
-            size = size_of(
-                config.model, "cuda" if shares.learner or shares.engine else "cpu", shares.learner is not None
-            )
+            size = size_of(models["student"], "cuda" if shares.learner or shares.engine else "cpu")
             if shares.learner is not None:
                 learner = LearnerNeeds.of(config, size, devices[0], lengths.learner)
             if shares.engine is not None:
                 engine = EngineNeeds.of_sampler(config, size, devices[1], lengths.engine)
             if shares.teacher is not None and config.teacher:
-                teacher = EngineNeeds.of_teacher(config.teacher, devices[2], lengths.teacher)
+                teacher = EngineNeeds.of_teacher(config.teacher.rollout, models["teacher"], devices[2], lengths.teacher)
         except InputError:
             raise
         except Exception as error:  # an architecture may name its sizes otherwise, or run any code when it is built
@@ -89,7 +81,7 @@ class Plan:
         caches = tenants.engines * (cache or self.engine.least_cache) if self.engine else 0
         return max(self._while_sampling(tenants) + caches, self._beside_learner(tenants) + self._computing(tenants))
 
-    def cache(self, sizes: GpuSizes) -> float | None:
+    def cache(self, sizes: Sides[float]) -> float | None:
         """Each engine's. None leaves it to the engine."""
         engine, gpus = self.engine, [tenants for tenants in self.gpus() if tenants.engines]
         if not engine or not gpus or engine.given_cache:
@@ -99,12 +91,12 @@ class Plan:
         room = min((USABLE * t.gpu(sizes) - self._while_sampling(t)) / t.engines for t in gpus)
         return min(room, SLACK * engine.full_cache) if room >= engine.least_cache else None
 
-    def fit(self, sizes: GpuSizes) -> tuple[RolloutConfig, RolloutConfig | None]:
+    def fit(self, sizes: Sides[float]) -> tuple[RolloutConfig, RolloutConfig | None]:
         """The settings of the two kinds of engine. It raises if a GPU is too small."""
         for tenants in self.gpus():
             if self.need(tenants) > USABLE * tenants.gpu(sizes) and not self.why_tried_regardless(tenants):
                 raise InputError(self._refusal(tenants, tenants.gpu(sizes)))
-        rollout, teaching = _as_given(self.config)
+        rollout, teaching = self.config.rollout, self.config.teacher.rollout if self.config.teacher else None
         if self.engine and self.shares.engine and (cache := self.cache(sizes)):
             rollout = self.engine.with_cache(cache, sizes.engine)
         if (
@@ -143,7 +135,10 @@ class Plan:
 
     def _refusal(self, tenants: Tenants, gpu: float) -> str:
         need = self.need(tenants)
-        advice = self._advice(tenants, need - USABLE * gpu)
+        # What is enough by itself, or else all that helps.
+        advice = list(self._advice(tenants, need - USABLE * gpu)) or [*self._advice(tenants, 1), "use a larger GPU"]
+        if sum(tenants) > 1 and self._computing(tenants) <= USABLE * gpu:
+            advice.append("give each a GPU")
         if tenants.engines and sum(tenants) > 1:
             regardless = "set rollout.cache_gb"
         else:
@@ -179,26 +174,6 @@ class Plan:
                 yield f"lower {section}.cache_gb" if engine.given_cache else "shorten the longest sequence"
             if count and not is_shared:
                 yield f"raise {section}.tensor_parallel"
-        if is_shared:
-            yield "give each a GPU"
-
-
-def fitted(
-    config: Config, learner: float, engine: float, teacher: float, sizes: GpuSizes, lengths: Lengths
-) -> tuple[RolloutConfig, RolloutConfig | None]:
-    """`Plan.fit`, given the GPUs that each kind of actor has reserved. One that has none is not planned for."""
-    if not (learner or engine or teacher):
-        return _as_given(config)
-    try:
-        plan = Plan.of(config, Shares(learner or None, engine or None, teacher or None), lengths)
-    except UnknownSizeError as error:
-        logging.getLogger(__name__).warning("memory is not planned, as %s", error)
-        return _as_given(config)
-    return plan.fit(sizes)
-
-
-def _as_given(config: Config) -> tuple[RolloutConfig, RolloutConfig | None]:
-    return config.rollout, config.teacher.rollout if config.teacher else None
 
 
 def _sizes_itself(engine: EngineNeeds, share: float | None, part: float) -> bool:

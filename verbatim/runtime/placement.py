@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
@@ -20,8 +21,18 @@ Bundle = dict[str, float]
 SIDES = "learner rank(s)", "rollout actor(s)", "teacher(s)"
 
 
-@dataclass(frozen=True)
-class Slot:
+T = TypeVar("T")
+
+
+class Sides(NamedTuple, Generic[T]):
+    """A value for each kind of actor that has a model."""
+
+    learner: T
+    engine: T
+    teacher: T
+
+
+class Slot(NamedTuple):
     options: dict[str, object]  # for the actor's `.options()`
     hardware: Hardware
 
@@ -33,15 +44,20 @@ class Slots:
     teachers: list[Slot]
     wait_until_placed: Callable[[], None]  # Ray places a dead node's part again, once there is room
 
+    @property
+    def gpu_shares(self) -> Sides[float]:
+        """The GPUs that one actor reserves."""
+        return Sides(*(s[0].hardware.gpu_share if s else 0 for s in (self.learners, self.rollouts, self.teachers)))
 
-def bundles(config: Config, command: RunKind, cpus: float, gpus: float) -> tuple[list[Bundle], ...]:
+
+def bundles(config: Config, kind: RunKind, cpus: float, gpus: float) -> tuple[list[Bundle], ...]:
     """Each learner rank's, rollout actor's and teacher's. With too few GPUs for one each, they share if they can."""
-    ranks = 0 if command == "eval" else config.train.ranks
-    actors = 0 if command == "sft" else config.rollout.actors
+    ranks = 0 if kind == "eval" else config.train.ranks
+    actors = 0 if kind == "sft" else config.rollout.actors
     workers = config.rollout.tensor_parallel
     teachers, their_workers = (config.teacher.actors, config.teacher.tensor_parallel) if config.teacher else (0, 1)
     default_cpus = min(1, max(0.01, _round_down(cpus / (ranks + actors + teachers))))
-    apart = teachers * (gpus > teachers)  # a teacher is the larger model, so it is the first to get a whole GPU
+    apart = teachers if gpus > teachers else 0  # a teacher is the larger model, so it is the first to get a whole GPU
     default_gpus = _round_down(1 / math.ceil((ranks + actors + teachers - apart) / (gpus - apart))) if gpus else 0
     sends_by_nccl = ranks and actors and config.rollout.weight_transfer == "nccl"
     is_spread = ranks > 1 or (actors and workers > 1) or their_workers > 1
@@ -61,9 +77,9 @@ def bundles(config: Config, command: RunKind, cpus: float, gpus: float) -> tuple
 
 
 @contextmanager
-def reserved(config: Config, command: RunKind, can_grow: bool) -> Iterator[Slots]:
+def reserved(config: Config, kind: RunKind, can_grow: bool) -> Iterator[Slots]:
     total = ray.cluster_resources()
-    sides = bundles(config, command, total.get("CPU", 0), total.get("GPU", 0))
+    sides = bundles(config, kind, total.get("CPU", 0), total.get("GPU", 0))
     group = placement_group([bundle for side in sides for bundle in side])
     timeout = config.resources.timeout_s if can_grow else min(config.resources.timeout_s, 10)
 

@@ -43,12 +43,11 @@ def differences(ours: FrozenTokenizer, theirs: FrozenTokenizer) -> list[str]:
 
     odd = [text for text in here | there if here.get(text) != there.get(text)]
     found = [f"{text} is {describe(here.get(text))} here and {describe(there.get(text))} there" for text in odd[:SHOWN]]
-    found += [f"{len(odd) - SHOWN} more added tokens differ"] * (len(odd) > SHOWN)
+    found += [f"{len(odd) - SHOWN} more added tokens differ"] if len(odd) > SHOWN else []
     parts = ours.differences(theirs) if ours.fingerprint != theirs.fingerprint else []
     found += [f"the {part.replace('_', '-')} differs" for part in PARTS if part in parts]
     if "added_tokens" in parts and not odd:
         found.append("added tokens differ in how they match spaces")
     a, b = ours.fields(), theirs.fields()
-    for name in ("stop_ids", "special_tokens"):
-        found += [f"the {name} are {a[name]} here and {b[name]} there"] * (a[name] != b[name])
-    return found + ["the chat template differs"] * (ours.portable_template() != theirs.portable_template())
+    found += [f"the {n} are {a[n]} here and {b[n]} there" for n in ("stop_ids", "special_tokens") if a[n] != b[n]]
+    return found if ours.portable_template() == theirs.portable_template() else [*found, "the chat template differs"]

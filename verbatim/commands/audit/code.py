@@ -57,7 +57,9 @@ def _fault(node: ast.AST, samplers: set[str | None]) -> str | None:
         case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)) if name in samplers:
             given = {keyword.arg: keyword.value for keyword in node.keywords}
             if OPTION not in given and not _is(given.get("detokenize"), False):
-                return f"a SamplingParams that leaves {OPTION} on" + ", unless its ** turns it off" * (None in given)
+                return f"a SamplingParams that leaves {OPTION} on" + (
+                    ", unless its ** turns it off" if None in given else ""
+                )
     return None
 
 

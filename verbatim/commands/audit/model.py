@@ -15,7 +15,6 @@ from common.data.examples import Example
 from common.messages import LOW_TAG_PROBABILITY, Likelihood
 from common.model.loading import Model
 from common.model.source import Source
-from common.model.weight_files import digest
 from common.tokenizer.freezing import as_it_is, freeze, from_files, is_structural
 from common.tokenizer.frozen import FrozenTokenizer
 from common.tokenizer.tokenizer import Tokenizer
@@ -47,9 +46,9 @@ def audit(
 ) -> AuditResult:
     hits, unread = code.scan(folder) if folder else ([], [])
     source = Source.of(settings)
-    source.verify(digest(source.base))
+    source.verify()
     frozen = as_it_is(source)
-    tokenizer, added = Tokenizer(freeze(source.model)), added_tokens(frozen)  # the first has --template
+    tokenizer, added = Tokenizer(freeze(source)), added_tokens(frozen)  # the first has --template
     structural = partial(is_structural, frozen.fields(), {text for text, token in added.items() if token.special})
     # A model has pairs of its own, such as for tool calls, so data narrows the guess to those that it uses.
     written = "".join(str((row.prompt, row.completion)) for row in rows)
@@ -70,7 +69,7 @@ def audit(
             text in tags,
             {side: asdict(vocabulary.state(side, token.id, parts[text])) for side in vocabulary.sides},
             found.probability(text),
-            found.tag_counts.get(text, 0),
+            found.tag_counts[text],
         )
         for text, token in sorted(added.items(), key=lambda item: item[1].id)
     ]
@@ -107,7 +106,7 @@ def audit(
 @torch.no_grad()
 def _measure(model: Model, tokenizer: Tokenizer, rows: Sequence[Example], tags: dict[str, int]) -> Likelihood:
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    sequences = [part for row in rows for part in demonstration(tokenizer, row).rows]
+    sequences = [part for row in rows for part in demonstration(tokenizer, row).sequences]
     device = model.device
     total = Likelihood()
     for row in sequences:
@@ -118,7 +117,7 @@ def _measure(model: Model, tokenizer: Tokenizer, rows: Sequence[Example], tags: 
             logits = model(input_ids=ids[None], use_cache=False, logits_to_keep=sources).logits[0]
             logprobs = logits[:, : tokenizer.frozen.id_count].float().log_softmax(-1).cpu().numpy()
             targets = row.token_ids[places]
-            total.add(Likelihood.of(targets, logprobs[np.arange(len(places)), targets], tags))
+            total += Likelihood.of(targets, logprobs[np.arange(len(places)), targets], tags)
     return total
 
 
@@ -154,7 +153,7 @@ def _tag_findings(tags: Sequence[Token], new: set[str], has_data: bool) -> Itera
             same = [token for token in tags if token.rows[side]["start"] == start]
             message = f"{names(same)}: their {rows} still equal {start}, so they were never trained"
             fails = decides and not all(map(is_excused, same))
-            yield Finding("frozen_rows", fails, message, RETRAIN * fails)
+            yield Finding("frozen_rows", fails, message, RETRAIN if fails else "")
     if low := [token for token in tags if token.probability is not None and not is_excused(token)]:
         figures = printable(", ".join(f"{token.text} {token.probability:.2g}" for token in low))
         message = f"the probability where the tag belongs is below {LOW_TAG_PROBABILITY} for {figures}"
@@ -191,7 +190,7 @@ def _code_findings(
         effect = "erase this model's tags" if has_special_tags else "erase special tokens, which no tag here is"
         lines = [f"these places {effect}:", *(printable(f"{hit.place}: {hit.what}") for hit in hits)]
         remedy = "Pass skip_special_tokens=False at each, and take the end token off yourself"
-        yield Finding("code", has_special_tags, "\n".join(lines), remedy * has_special_tags)
+        yield Finding("code", has_special_tags, "\n".join(lines), remedy if has_special_tags else "")
     elif folder:
         yield Finding("code", False, printable(f"nothing that was read in {folder} erases special tokens"))
     if unread:

@@ -96,13 +96,13 @@ def show(result: AuditResult) -> None:
         console.say()
         first, *rest = finding.message.split("\n")
         console.say(f"{'FAULT' if finding.fails else 'note'}: {first}", "red" if finding.fails else None)
-        for line in [*rest, *[f"Remedy: {finding.remedy}"] * bool(finding.remedy)]:
+        for line in [*rest, f"Remedy: {finding.remedy}"] if finding.remedy else rest:
             console.say(f"  {line}")
     reason = ". Weights cannot prove that a tag was learned: give --data FILE, with tags in its answers"
     if not any(token.is_tag for token in result.tokens):
         reason = ". No fault was found, and there is no tag to measure; --tag names one"
     console.say()
-    console.say(f"verdict: {result.verdict}{reason * (result.verdict == 'unknown')}", "bold")
+    console.say(f"verdict: {result.verdict}{reason if result.verdict == 'unknown' else ''}", "bold")
 
 
 def _cells(token: Token) -> list[str]:

@@ -7,43 +7,44 @@ import ray
 from common.config import Config, RunKind
 from common.hardware import GB
 from verbatim.monitoring.console import Console
-from verbatim.runtime.memory_plan import USABLE, Plan, Shares, UnknownSizeError
-from verbatim.runtime.placement import SIDES, amounts, bundles
-from verbatim.sizes import GpuSizes, Lengths
+from verbatim.plan import RunPlan
+from verbatim.runtime.memory_plan import USABLE, MemoryPlan, UnknownSizeError
+from verbatim.runtime.placement import SIDES, Bundle, Sides, amounts, bundles
 
 
-def fits_here(config: Config, command: RunKind) -> bool:
+def sides_of(config: Config, kind: RunKind, assumed_gpus: int = 0) -> tuple[list[Bundle], ...]:
+    total = ray.cluster_resources()
+    return bundles(config, kind, total.get("CPU", 0), total.get("GPU", assumed_gpus))
+
+
+def fits_here(sides: tuple[list[Bundle], ...]) -> bool:
     """By the cluster's totals. Each actor must also fit on one node."""
     total = ray.cluster_resources()
-    wanted = list(chain(*bundles(config, command, total.get("CPU", 0), total.get("GPU", 0))))
-    return all(sum(b.get(name, 0) for b in wanted) <= total.get(name, 0) + 1e-6 for name in ("CPU", "GPU"))
+    return all(sum(b.get(name, 0) for b in chain(*sides)) <= total.get(name, 0) + 1e-6 for name in ("CPU", "GPU"))
 
 
-def describe_resources(
-    console: Console, config: Config, command: RunKind, lengths: Lengths, sizes: GpuSizes | None
-) -> None:
+def describe_resources(console: Console, run: RunPlan) -> None:
     """Given a GPU's size on a machine that has none, it plans for such GPUs. It raises if they are too small."""
-    total = ray.cluster_resources()
-    sides = bundles(config, command, total.get("CPU", 0), total.get("GPU", bool(sizes)))
+    sides = sides_of(run.config, run.kind, 1 if run.gpu_bytes else 0)
     placed = (f"{len(side)} {name}, {amounts(side[0])} each" for name, side in zip(SIDES, sides, strict=True) if side)
     console.say(f"placement  {'; '.join(placed)}")
-    verdict = "" if fits_here(config, command) else ", so it needs a larger cluster"
-    console.say(f"  here      there are {amounts(total)}{verdict}")
+    verdict = "" if fits_here(sides) else ", so it needs a larger cluster"
+    console.say(f"  here      there are {amounts(ray.cluster_resources())}{verdict}")
 
-    shares = Shares(*(side[0].get("GPU", 0) if side else None for side in sides))
+    shares = Sides(*(side[0].get("GPU", 0) if side else None for side in sides))
     try:
-        plan = Plan.of(config, shares, lengths)
+        plan = MemoryPlan.of(run.config, run.models, shares, run.longest)
     except UnknownSizeError as error:
         console.warn(f"memory is not planned, as {error}")
         return
     _describe_needs(console, plan)
-    if sizes:
-        _describe_fit(console, plan, sizes)
+    if run.gpu_bytes:
+        _describe_fit(console, plan, run.gpu_bytes)
     elif plan.gpus():
         console.say("  GPU       of unknown size; to plan for one, set resources.gpu_memory_gb")
 
 
-def _describe_needs(console: Console, plan: Plan) -> None:
+def _describe_needs(console: Console, plan: MemoryPlan) -> None:
     size = plan.size
     console.say(
         f"memory     estimated for {size.weights / 1e6:,.1f}M weights, of which {size.trained / 1e6:,.1f}M train"
@@ -66,7 +67,7 @@ def _describe_needs(console: Console, plan: Plan) -> None:
         console.say(f"  engine    {_gb(engine.fixed)} a device, and a cache of {sequence}")
 
 
-def _describe_fit(console: Console, plan: Plan, sizes: GpuSizes) -> None:
+def _describe_fit(console: Console, plan: MemoryPlan, sizes: Sides[float]) -> None:
     plan.fit(sizes)  # the verdict that a run would get
     cache = plan.cache(sizes)
     if plan.engine and cache:

@@ -13,9 +13,12 @@ from common.config import Config
 from common.errors import GapError, RunError
 from common.groups import GroupId
 from common.hardware import Hardware
+from common.messages import Gap
+from common.model.source import Source
 from common.tokenizer.freezing import freeze
-from common.trajectory import Episode, Group
+from common.trajectory import Episode, Group, to_sequences
 from learner.io.weights import as_bytes
+from learner.settings import LearnerSettings
 from learner.trainer import Trainer
 from verbatim.commands.doctor import random_model
 from verbatim.commands.doctor.findings import Finding
@@ -79,17 +82,15 @@ class Pair:
         self._folder, self._dtype = folder, setup.dtype
         random_model.write(folder / "model")
         config = _config(setup, folder, lora, fused_kernels)
-        hardware, frozen = Hardware(setup.device), freeze(config.model)
+        hardware, source = Hardware(setup.device), Source.of(config.model)
+        frozen, length = freeze(source), random_model.MAX_LENGTH
         self._prompt = (*frozen.tags.values(), 1, 2, 3)
-        serving.prepare_environment(config.rollout, hardware)
-        self.trainer = Trainer(config, frozen, setup.device, random_model.MAX_LENGTH)
-        # With no stop IDs, every sample has its whole length.
-        settings = EngineSettings(
-            config.model, config.rollout, hardware, frozen.id_count, (), random_model.MAX_LENGTH, frozen.rows_needed
-        )
+        serving.prepare_environment(hardware, 1)
+        self.trainer = Trainer(LearnerSettings.of(config, "train", source, length), frozen, setup.device)
+        settings = EngineSettings.of(config.model, config.rollout, frozen, length, lends_cache=True)
 
-        async def start() -> Engine:
-            return create_engine(replace(settings, lends_cache=True))
+        async def start() -> Engine:  # with no stop IDs, every sample has its whole length
+            return create_engine(replace(settings, hardware=hardware, stop_ids=()))
 
         self._runner = asyncio.Runner()
         self.engine = self._runner.run(start())
@@ -112,11 +113,11 @@ class Pair:
 
     def step(self) -> float | None:
         """Trains on the engine's samples, and returns their gap."""
-        return self.trainer.step([self._sample()]).metrics["sampling/sampling_logp_difference/mean"]
+        return (self.trainer.step([self._sample()]).gap or Gap()).mean
 
     def gap(self) -> float | None:
         """It raises if the guard would stop a run."""
-        return self.trainer.probe([self._sample()], f"the {self.engine.name} engine")["mean"]
+        return self.trainer.probe([self._sample()], f"the {self.engine.name} engine").mean
 
     def stops_at(self, stale: Path) -> bool:
         """The control: the engine gets the new version's number with these weights."""
@@ -134,9 +135,9 @@ class Pair:
 
     def _sample(self) -> Group:
         count, length = SAMPLES[self._dtype]
-        request = Request(self._prompt, tuple(range(count)), length, self.trainer.config.rollout.temperature)
+        request = Request(self._prompt, tuple(range(count)), length, self.trainer.settings.temperature)
         samples = self._runner.run(self.engine.generate(request))
-        episodes = (Episode((sample.as_row(self._prompt),), index % 2) for index, sample in enumerate(samples))
+        episodes = (Episode(to_sequences([s.as_turn(self._prompt)]), index % 2) for index, s in enumerate(samples))
         return Group(GroupId(self.trainer.version + 1, 0), 0, tuple(episodes))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from actors.rewards.builtin import FORMAT_ERROR
 from actors.rollout.tasks import GroupReport
 from common.config import Config
-from verbatim.monitoring.metrics import KL, Metrics, logged_by_rewards, summarise
+from verbatim.monitoring.metrics import KL, Metrics, summarise
 
 RESAMPLES = 2000
 
@@ -43,7 +43,7 @@ def reward_figures(config: Config, reports: Sequence[GroupReport], first: Sequen
         known = [value for value in values if value is not None]
         return fmean(known) if known else None
 
-    summary = logged_by_rewards(reports) | summarise([replace(r, tag_counts={}) for r in reports], config.max_reward)
+    summary = summarise([replace(r, tag_counts={}) for r in reports], config.max_reward)
     if error := summary.get(f"{KL}_error"):
         summary[f"{KL}_interval"] = [summary[KL] - 1.96 * error, summary[KL] + 1.96 * error]
     if not config.reward_weights:

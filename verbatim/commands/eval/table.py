@@ -38,16 +38,19 @@ def show(
     if config.teacher:
         table += [line("reverse KL per byte (95%)", KL, ".3f"), line("masked", "distill/frac_masked")]
         table += [line("distinct bigrams", "completions/distinct_bigrams")]
-    table += [line("reward (95%)", "reward", ".3f")] * bool(weights)
-    table += [line("gain over model 1", "gain_over_first", "+.3f")] * (bool(weights) and len(summaries) > 1)
-    table += [line(f"  {name}", f"rewards/{name}/mean", ".3f") for name in weights if len(weights) > 1]
-    table += [line(f"{name} (reward >= {pass_reward(config):g})", name) for name in names if name.startswith("pass@")]
-    table += [line("unscored", "frac_unscored")] * bool(weights) + [line("cut off", "completions/clipped_ratio")]
-    table += [line("tokens", "completions/mean_length", ".1f")]
+    if weights:
+        table += [line("reward (95%)", "reward", ".3f")]
+        table += [line("gain over model 1", "gain_over_first", "+.3f")] if len(summaries) > 1 else []
+        table += [line(f"  {name}", f"rewards/{name}/mean", ".3f") for name in weights if len(weights) > 1]
+        table += [
+            line(f"{name} (reward >= {pass_reward(config):g})", name) for name in names if name.startswith("pass@")
+        ]
+        table += [line("unscored", "frac_unscored")]
+    table += [line("cut off", "completions/clipped_ratio"), line("tokens", "completions/mean_length", ".1f")]
     if config.has_turns:
         table += [line("turns", "episodes/turns", ".1f"), line("failed tool calls", "tools/failure_frequency")]
     table += [line(f"has {name[5:-5]}", name) for name in names if name.startswith("tags/") and name.endswith("/rate")]
-    table += [line("well formed", "well_formed")] * any("well_formed" in summary for summary in summaries)
+    table += [line("well formed", "well_formed")] if any("well_formed" in summary for summary in summaries) else []
     errors = [Counter[str](summary.get("format_errors")) for summary in summaries]
     for reason, _ in sum(errors, Counter[str]()).most_common(REASONS_SHOWN):
         table.append([f"  {reason[:60]}", *(str(counts[reason]) for counts in errors)])

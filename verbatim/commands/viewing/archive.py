@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from common import trajectory
 from common.errors import InputError
-from common.run_layout import MARKER, archive_path, archive_steps
+from common.groups import is_flat
+from common.store import MARKER, RunStore
 from common.tokenizer.drift import changes
 from common.tokenizer.frozen import FrozenTokenizer
 
@@ -73,9 +73,10 @@ class Filter:
 
 class Archive:
     def __init__(self, run: Path) -> None:
-        if not (run / MARKER).is_file():
+        self.store = RunStore(run)
+        if not self.store.is_run:
             raise InputError(f"{run} is not a run's folder, as it has no {MARKER}. Give the config's run.dir")
-        self.run, self.steps = run, archive_steps(run)
+        self.steps = self.store.archive_steps()
 
     def episodes(self, steps: Iterable[int], wanted: Filter) -> Iterator[Viewed]:
         for step in steps:
@@ -83,15 +84,10 @@ class Archive:
                 yield from self.of_group(rows, wanted)
 
     def groups(self, step: int) -> Iterator[pa.Table]:
-        path = archive_path(self.run, step)
-        try:
-            table = pq.read_table(path)
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"{path} cannot be read: {error}") from None
-        metadata = table.schema.metadata or {}
-        if (version := metadata.get(b"verbatim.format", b"none").decode()) != str(trajectory.FORMAT):
+        path, table = self.store.archive(step), self.store.read_archive(step)
+        if (version := trajectory.stamp(table, "format")) != str(trajectory.FORMAT):
             raise InputError(f"{path}: its format is {version}, which this release does not read")
-        self._frozen.require(metadata.get(b"verbatim.fingerprint", b"none").decode(), str(path))
+        self._frozen.require(trajectory.stamp(table, "fingerprint"), str(path))
         start = 0
         for _, rows in groupby(table["group_id"].to_pylist()):
             yield table.slice(start, count := len(list(rows)))
@@ -99,16 +95,15 @@ class Archive:
 
     def of_group(self, table: pa.Table, wanted: Filter) -> Iterator[Viewed]:
         facts = table.select(["group_id", "episode_id", "reward"]).to_pylist()
-        scored = {fact["episode_id"]: fact["reward"] for fact in facts if fact["reward"] is not None}
-        is_flat = len(scored) > 1 and len(set(scored.values())) == 1
-        if wanted.flat not in (None, is_flat) or not f"{facts[0]['group_id']}-".startswith(
-            f"{wanted.group or facts[0]['group_id']}-"
+        flat = bool(is_flat({fact["episode_id"]: fact["reward"] for fact in facts}.values()))
+        if wanted.flat not in (None, flat) or (
+            wanted.group and not f"{facts[0]['group_id']}-".startswith(f"{wanted.group}-")
         ):
             return
         for _, indices in groupby(range(len(facts)), lambda index: facts[index]["episode_id"]):
             first, *others = indices
             if wanted.takes(facts[first]["reward"]):
-                found = self._viewed(table.slice(first, 1 + len(others)).to_pylist(), is_flat)
+                found = self._viewed(table.slice(first, 1 + len(others)).to_pylist(), flat)
                 if found.has_drift or not wanted.drifted:
                     yield found
 
@@ -159,7 +154,7 @@ class Archive:
 
     @cached_property
     def _frozen(self) -> FrozenTokenizer:
-        return FrozenTokenizer.read(self.run)
+        return self.store.tokenizer()
 
     @cached_property
     def _tokenizer(self) -> "Tokenizer":

@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 from statistics import fmean
 
-from verbatim.monitoring.metrics import KL, Metrics
+from verbatim.monitoring.metrics import GAP, KL, Metrics
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 350, 8, 150
 MOST_POINTS = 400
-GAP = "sampling/sampling_logp_difference/mean"
 CURVES = {
     "reward": "Reward",
     KL: "KL per byte",
     "reward_variance_within_groups": "Reward variance within groups",
     "frac_reward_zero_std": "Share of flat groups",
-    GAP: "Logprob gap, sampler to learner",
+    f"{GAP}/mean": "Logprob gap, sampler to learner",
     "completions/mean_length": "Tokens in a completion",
     "drift/completions": "Share with drift, in a sample",
     "loss": "Loss",
@@ -51,7 +50,7 @@ def curves(runs: Sequence[tuple[Sequence[Metrics], Sequence[Metrics]]]) -> list[
         if key in ("reward", KL, "loss"):
             series += [("dots", colour, _points(found, f"eval_{key}")) for colour, (_, found) in enumerate(runs)]
         if series := [entry for entry in series if entry[2]]:
-            charts.append(_chart(title + " (dots: held out)" * (series[-1][0] == "dots"), series))
+            charts.append(_chart(f"{title} (dots: held out)" if series[-1][0] == "dots" else title, series))
     return charts
 
 

@@ -13,12 +13,12 @@ from jinja2 import Environment, StrictUndefined
 
 from common.errors import InputError
 from common.files import write_atomically
+from common.store import RunStore
 from verbatim.commands.viewing import charts
 from verbatim.commands.viewing.archive import Archive, Filter, Viewed
 from verbatim.identity import flattened
 from verbatim.monitoring.console import number
 from verbatim.monitoring.metrics import KL, Metrics
-from verbatim.run_folder import EVALUATIONS, METRICS, read_log, stored_settings
 
 SIGNATURE = b'<meta name="generator" content="Verbatim">'
 STEPS_SHOWN = 12
@@ -39,10 +39,10 @@ def write(runs: Sequence[Path], out: Path, tokens: int) -> None:
 
 
 def render(archives: Sequence[Archive], tokens: int) -> str:
-    paths = [archive.run for archive in archives]
+    paths = [archive.store.path for archive in archives]
     short = [path.resolve().name for path in paths]
     names = short if len(set(short)) == len(short) else list(map(str, paths))
-    logs = [(read_log(path / METRICS), read_log(path / EVALUATIONS)) for path in paths]
+    logs = [(archive.store.metrics(), archive.store.evaluations()) for archive in archives]
     splits = [charts.time_split(name, steps) for name, (steps, _) in zip(names, logs, strict=True)]
     style, script, template = (
         files(__package__).joinpath(f"page.{kind}").read_text() for kind in ("css", "js", "html")
@@ -74,7 +74,7 @@ def _summary(paths: Sequence[Path], logs: Sequence[tuple[list[Metrics], list[Met
         if any(found):
             rows.append([label, *(" \u2192 ".join(own[:1] + own[1:][-1:]) or "-" for own in found)])
     rows.append(["minutes in steps", *(f"{sum(s.get('step_time', 0) for s in steps) / 60:.1f}" for steps, _ in logs)])
-    settings = [dict(flattened(stored_settings(path))) for path in paths]
+    settings = [dict(flattened(RunStore(path).settings())) for path in paths]
     for key in dict.fromkeys(key for own in settings for key in own):
         cells = [own.get(key) for own in settings]
         if key in ALWAYS_SHOWN or (key != "run.dir" and any(cell != cells[0] for cell in cells)):

@@ -36,8 +36,9 @@ def show(episodes: Sequence[Viewed], whole: bool) -> None:
     console = Console()
     for episode in episodes:
         parts = "".join(f", {name} {number(value)}" for name, value in episode.rewards.items())
-        notes = [episode.finish_reason, *["flat group"] * episode.is_flat, *["not trained"] * (not episode.trainable)]
-        reward = f"reward {number(episode.reward)}{parts}; " * bool(episode.rewards)
+        flags = {episode.finish_reason: True, "flat group": episode.is_flat, "not trained": not episode.trainable}
+        notes = [note for note, applies in flags.items() if applies]
+        reward = f"reward {number(episode.reward)}{parts}; " if episode.rewards else ""
         name = f"step {episode.step}, group {episode.group}, episode {episode.episode}, prompt_id {episode.prompt_id}"
         console.say(f"{name}: {reward}{', '.join(notes)}", "bold")
         if episode.extras:
@@ -58,9 +59,10 @@ def _show_row(console: Console, row: Sequence[Token], whole: bool) -> None:
             continue
         if hidden:
             text = "".join(part.text if part.reads is None else part.reads for part in hidden)
-            console.say(f"{'':>6} ({len(hidden)} tokens with mask 0) {'...' * (len(text) > 300)}{text[-300:]}", "dim")
+            text = f"...{text[-300:]}" if len(text) > 300 else text
+            console.say(f"{'':>6} ({len(hidden)} tokens with mask 0) {text}", "dim")
             hidden = []
-        marks = ["tag"] * token.is_tag + ["not scored"] * (token.chunk == 0)
+        marks = [mark for mark, applies in (("tag", token.is_tag), ("not scored", token.chunk == 0)) if applies]
         if token.reads:
             marks.append(printable(f'completes "{token.reads}"'))
         if token.teacher_logprob is not None:

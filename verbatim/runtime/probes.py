@@ -6,24 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from actors.rollout.tasks import GroupTask
-from common.messages import CONCLUSIVE_TOKENS
+from common.messages import CONCLUSIVE_TOKENS, Gap
 from verbatim.runtime.cache_loan import CacheLoan
-from verbatim.runtime.calls import Actors, Wait, each
+from verbatim.runtime.calls import each
+from verbatim.runtime.supervisor import LEARNER, Supervisor
 
 PROMPTS_AT_ONCE = 16
 
 Probe = Callable[[int], GroupTask]  # gives as many different groups as are asked for, by number
-Gap = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Prober:
     """Its results leave out the actors that were lost meanwhile."""
 
-    ranks: Actors
-    rollouts: Actors  # the living ones
+    supervisor: Supervisor
     loan: CacheLoan
-    wait: Wait
 
     def briefly(self, names: Collection[str], probe: Probe) -> dict[str, Gap]:
         gaps = self._judge(self._sample(names, probe, 1, 1))
@@ -40,11 +38,11 @@ class Prober:
         tokens: Counter[str] = Counter()
         rounds: dict[str, list[Any]] = defaultdict(list)
         first = 0
-        while short := [name for name in names if name in self.rollouts and tokens[name] < least_tokens]:
+        while short := [name for name in self.supervisor.living(names) if tokens[name] < least_tokens]:
             self.loan.to_engines()
             tasks = [probe(number) for number in range(first, first + at_once)]
-            calls = each({name: self.rollouts[name] for name in short if name in self.rollouts}, "probe", tasks)
-            tokens.update(self.wait("a probe", {name: count for name, (count, _) in calls.items()}))
+            calls = each(self.supervisor.living(short), "probe", tasks)
+            tokens.update(self.supervisor.wait("a probe", {name: count for name, (count, _) in calls.items()}))
             for name, (_, tables) in calls.items():
                 rounds[name].append(tables)
             first += at_once
@@ -54,8 +52,7 @@ class Prober:
         gaps = {}
         for name, rounds in sampled.items():
             self.loan.to_learner()
-            if name in self.rollouts:
-                gaps[name], *_ = self.wait(
-                    f"the probe of {name}", each(self.ranks, "probe", name, first=rounds)
-                ).values()
+            if name in self.supervisor.rollouts:
+                calls = each(self.supervisor.ranks, "probe", name, first=rounds)
+                gaps[name] = self.supervisor.wait(f"the probe of {name}", calls)[LEARNER]
         return gaps

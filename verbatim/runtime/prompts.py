@@ -19,17 +19,14 @@ class Prompts:
     train: Sequence[Example]
     held_out: Sequence[Example]
 
-    def row(self, group: GroupId) -> Example:
+    def example(self, group: GroupId) -> Example:
         config, size = self.config, self.config.train.groups_per_step
         return self.train[prompt_index(group, size, len(self.train), config.run.seed, config.data.shuffle)]
 
     def for_group(self, group: GroupId) -> GroupTask:
         rollout, may_refill = self.config.rollout, group.refill < self.config.train.max_refills
-        row, seeds, state = (
-            self.row(group),
-            self._seeds(rollout.group_size, "train", group),
-            self._state(group.step - 1),
-        )
+        row, seeds = self.example(group), self._seeds(rollout.group_size, "train", group)
+        state = self._state(group.step - 1)
         return GroupTask(group, row, seeds, rollout.max_tokens, rollout.temperature, state, may_refill=may_refill)
 
     def for_evaluation(self, step: int, answers: int) -> list[GroupTask]:

@@ -1,0 +1,244 @@
+"""The only code that knows where a run keeps its files. See docs/formats.md."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from common.config import Role
+from common.errors import InputError, RunError
+from common.files import atomically, partial_path, write_atomically
+from common.tokenizer.frozen import FILE_NAME, FrozenTokenizer
+
+if TYPE_CHECKING:  # a mistake in the config should not wait for it
+    import pyarrow as pa
+
+FORMAT = 1
+MARKER, LOCK, SETTINGS, COMPARISONS = "run.json", ".lock", "config.yaml", "evals"
+METRICS, EVALUATIONS = "metrics.jsonl", "eval.jsonl"
+TOKENIZERS = {"student": ".", "teacher": "teacher"}  # the folders that hold them
+
+Record = dict[str, Any]  # a line of a log, or another JSON object
+
+
+@dataclass(frozen=True)
+class RunStore:
+    path: Path
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / MARKER).is_file()
+
+    def require_usable(self) -> None:
+        try:
+            names = {child.name for child in self.path.iterdir()} if self.path.exists() else set()
+        except OSError as error:
+            raise InputError(f"run.dir: cannot use {self.path} as a folder: {error.strerror}") from None
+        if MARKER not in names and names - {LOCK, f".{MARKER}.partial", "lost+found", COMPARISONS}:
+            raise InputError(f"run.dir: {self.path} holds files that are not a run's; choose an empty folder")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / LOCK).open("a")
+        except OSError as error:
+            raise InputError(f"run.dir: cannot use {self.path} as a folder: {error.strerror}") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"run.dir: another process is training in {self.path}") from None
+            except OSError as error:  # some network file systems have no locks
+                warnings.warn(f"cannot lock {self.path} ({error.strerror}); start no second run in it", stacklevel=1)
+            yield
+
+    # What the run is
+
+    def identity(self) -> Record:
+        try:
+            marker = json.loads((self.path / MARKER).read_bytes())
+            if marker["format"] != FORMAT:
+                raise InputError(f"{self.path}: format {marker['format']} is newer than this release reads")
+            return dict(marker["identity"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.path / MARKER} is damaged: {error}") from None
+
+    def write_identity(self, identity: Record) -> None:
+        self._write(MARKER, json.dumps({"format": FORMAT, "identity": identity}, indent=2).encode())
+
+    @property
+    def settings_file(self) -> Path:
+        return self.path / SETTINGS
+
+    def settings(self) -> Record:
+        """The config of the run that this is, or is a checkpoint of. It is empty for any other folder."""
+        for run in (self, RunStore(self.path.parent.parent)):
+            with suppress(OSError, yaml.YAMLError, TypeError, ValueError):
+                if run.is_run:
+                    return dict(yaml.safe_load(run.settings_file.read_bytes()))
+        return {}
+
+    def tokenizer(self, role: Role = "student") -> FrozenTokenizer:
+        return FrozenTokenizer.read(self.path / TOKENIZERS[role])
+
+    def begin(self, settings: Record, tokenizers: Mapping[Role, FrozenTokenizer]) -> None:
+        """Drops the records of steps after the checkpoint, which has loaded by now. Those steps are trained again."""
+        step = self.saved_step
+        self._write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
+        for name in (METRICS, EVALUATIONS):
+            self._write(name, json_lines(record for record in self._read(name) if step and record["step"] <= step))
+        for later in (own for own in self.archive_steps() if own > step):
+            self.archive(later).unlink()
+        if not step:
+            shutil.rmtree(self.start, ignore_errors=True)
+            for role, tokenizer in tokenizers.items():
+                self._write(f"{TOKENIZERS[role]}/{FILE_NAME}", tokenizer.data)
+
+    # Checkpoints
+
+    @property
+    def start(self) -> Path:
+        """What trains, as it was before the first step."""
+        return self.path / "start"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        return _steps(self.path / "checkpoints", "")
+
+    @property
+    def saved_step(self) -> int:
+        """The step that the run would resume after."""
+        return max(self.checkpoint_steps(), default=0)
+
+    def set_aside(self, damaged: Path) -> Path | None:
+        """If it is the checkpoint to resume from, and an earlier one can take its place. Nothing is deleted."""
+        if damaged != self.checkpoint(self.saved_step) or len(self.checkpoint_steps()) < 2:
+            return None
+        return damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{int(time.time())}"))
+
+    def prune(self, keep: int | None = None) -> None:
+        """Removes unfinished checkpoints, and all but the last so many. Each goes whole, under a name nothing reads."""
+        for path in map(self.checkpoint, self.checkpoint_steps()[:-keep] if keep else []):
+            with suppress(OSError):  # it is tried again after the next one
+                path.rename(partial_path(path))
+        for path in self.path.glob("checkpoints/.*.partial"):
+            shutil.rmtree(path, ignore_errors=True)
+
+    # The archive of trajectories
+
+    def archive(self, step: int) -> Path:
+        return self.path / "trajectories" / f"step-{step:06d}.parquet"
+
+    def archive_steps(self) -> list[int]:
+        return _steps(self.path / "trajectories", r"\.parquet")
+
+    def read_archive(self, step: int) -> "pa.Table":
+        import pyarrow.parquet as pq
+
+        try:
+            return pq.read_table(self.archive(step))
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.archive(step)} cannot be read: {error}") from None
+
+    def write_archive(self, step: int, table: "pa.Table") -> None:
+        import pyarrow.parquet as pq
+
+        with atomically(self.archive(step)) as partial:
+            pq.write_table(table, partial, compression="zstd")
+
+    # Logs
+
+    def record_step(self, metrics: Record) -> None:
+        self._append(METRICS, metrics)
+
+    def record_evaluation(self, record: Record) -> None:
+        self._append(EVALUATIONS, record)
+
+    def metrics(self) -> list[Record]:
+        return self._read(METRICS)
+
+    def evaluations(self) -> list[Record]:
+        return self._read(EVALUATIONS)
+
+    def lacks_evaluation(self, is_due: Callable[[int], bool]) -> bool:
+        """Whether the step that the run would resume after is due an evaluation that it has not had."""
+        return is_due(step := self.saved_step) and all(record["step"] != step for record in self.evaluations())
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    def wandb_id(self) -> str:
+        """It is kept, so that a resume goes on in the same run there."""
+        if not (self.path / "wandb-id").exists():
+            self._write("wandb-id", uuid.uuid4().hex.encode())
+        return (self.path / "wandb-id").read_text()
+
+    @contextmanager
+    def new_comparison(self) -> Iterator[Path]:
+        """The next numbered folder for `verbatim eval`. It stays only if something was written in it."""
+        try:
+            for folder in (self.path / COMPARISONS / f"{number:03d}" for number in count(1)):
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileExistsError):
+                    folder.mkdir()
+                    break
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write to {folder.parent}: {error.strerror}") from None
+        try:
+            yield folder
+        finally:
+            if not any(folder.iterdir()):
+                folder.rmdir()
+
+    def _read(self, name: str) -> list[Record]:
+        # What follows the last newline is nothing, or a line that a crash cut short.
+        lines = path.read_bytes().split(b"\n")[:-1] if (path := self.path / name).exists() else []
+        try:
+            records = [json.loads(line) for line in lines if line.strip()]
+            if not all(isinstance(record, dict) and isinstance(record.get("step"), int) for record in records):
+                raise ValueError("it has no step")
+        except ValueError as error:
+            raise InputError(f"{path} has a line that is not a record ({error}); mend or remove that line") from None
+        return records
+
+    def _write(self, name: str, data: bytes) -> None:
+        with self._writing():
+            write_atomically(self.path / name, data)
+
+    def _append(self, name: str, record: Record) -> None:
+        with self._writing(), (self.path / name).open("ab") as file:
+            file.write(json_lines([record]))
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(f"cannot write in {self.path}: {error.strerror}") from None
+
+
+def json_lines(records: Iterable[Record]) -> bytes:
+    return "".join(json.dumps(record, default=str) + "\n" for record in records).encode()
+
+
+def _steps(folder: Path, suffix: str) -> list[int]:
+    matches = (re.fullmatch(rf"step-(\d{{6,}}){suffix}", path.name) for path in folder.glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)

@@ -1,0 +1,115 @@
+"""What a run measures and shows of each step, of each evaluation, and at its end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from actors.rollout.tasks import GroupReport
+from common.messages import LOW_TAG_PROBABILITY, Gap, StepResult
+from verbatim.monitoring.console import number
+from verbatim.monitoring.display import Display
+from verbatim.monitoring.metrics import KL, PROBE_GAP, Metrics, summarise
+from verbatim.monitoring.signal_guard import SignalGuard
+from verbatim.plan import RunPlan
+from verbatim.runtime.demonstrations import Demonstrations
+from verbatim.runtime.rollouts import Rollouts
+
+ROWS_FOR_TAGS = 64
+
+
+class SamplingReporter:
+    """For GRPO and distillation."""
+
+    def __init__(self, plan: RunPlan, rollouts: Rollouts, display: Display) -> None:
+        self._config, self._store, self._rollouts, self._display = plan.config, plan.store, rollouts, display
+        self._guard, self._first = SignalGuard(plan, display), plan.store.saved_step + 1
+        # What an evaluation is summed up by.
+        self._figures = [
+            name for name, has in ((KL, plan.config.teacher), ("reward", plan.config.reward_weights)) if has
+        ]
+
+    def summarise(self, reports: Sequence[GroupReport], result: StepResult, seconds: float) -> Metrics:
+        self._display.reward_errors(reports)
+        self._guard.note_errors(reports)
+        sampled = sum(sum(report.lengths) for report in reports)
+        times = {phase: max(report.seconds[phase] for report in reports) for phase in reports[0].seconds}
+        return {
+            **summarise(reports, self._config.max_reward),
+            **result.metrics,
+            "refilled_groups": len(reports) - self._config.train.groups_per_step,
+            "skipped": result.skipped,
+            "sampled_tokens": sampled,
+            "sampled_tokens_per_second": sampled / seconds,
+            **{f"time/{phase}": value for phase, value in (times | self._rollouts.seconds).items()},
+        }
+
+    def show(self, metrics: Metrics) -> None:
+        """The step itself measures the gap, but only on the groups that it trains and for all engines at once."""
+        step, metrics["dead_signal"] = metrics["step"], int(self._guard.is_dead(metrics))
+        is_due = step == self._first or step % self._config.guard.probe_every == 0 or not metrics["trained_tokens"]
+        if is_due and (gaps := self._rollouts.probe(step)):
+            metrics |= Gap(*map(max, zip(*gaps, strict=True))).metrics(PROBE_GAP)
+        self._display.grpo_step(metrics)
+
+    def evaluate(self, step: int) -> Metrics:
+        tasks = self._rollouts.prompts.for_evaluation(step, self._config.eval.show)
+        reports = self._rollouts.evaluate(tasks)
+        summary = {f"eval_{name}": value for name, value in summarise(reports, self._config.max_reward).items()}
+        examples = [
+            {"prompt": task.example.prompt, "completion": a.text, "reward": report.rewards[0], "earlier": a.earlier}
+            for task, report in zip(tasks, reports, strict=True)
+            for a in report.answers[:1]
+        ]
+        record = {"rows": len(tasks), **summary, "examples": examples}
+        self._display.reward_errors(reports)
+        self._display.held_out(self._figures, step, record, self._config.max_reward)
+        return record
+
+    def judge(self, metrics: Metrics) -> None:
+        self._guard.after_step(metrics)
+
+    def finish(self) -> None:
+        self._guard.at_end()
+        self._display.change(self._figures, self._store.evaluations())
+
+
+@dataclass(frozen=True)
+class SftReporter:
+    plan: RunPlan
+    demonstrations: Demonstrations
+    display: Display
+
+    def summarise(self, reports: Sequence[GroupReport], result: StepResult, seconds: float) -> Metrics:
+        return result.metrics
+
+    def show(self, metrics: Metrics) -> None:
+        self.display.sft_step(metrics, self.plan.tokenizer.tags)
+
+    def evaluate(self, step: int) -> Metrics:
+        found = self.demonstrations.measure(self.plan.held_out).metrics(self.plan.tokenizer.tags)
+        record = {"rows": len(self.plan.held_out)} | {f"eval_{name}": value for name, value in found.items()}
+        self.display.held_out(["loss"], step, record)
+        return record
+
+    def judge(self, metrics: Metrics) -> None:
+        """Every step has tokens to learn from, and the learner refuses a gradient that is not finite."""
+
+    def finish(self) -> None:
+        """The loss can look healthy while no tag is ever written, as tags are few among the tokens."""
+        evaluations, rows = self.plan.store.evaluations(), self.plan.train
+        self.display.change(["loss"], evaluations)
+        if not (tags := self.plan.tokenizer.tags):
+            return
+        if self.plan.held_out:
+            where, found = "held-out", {tag: evaluations[-1][f"eval_tags/{tag}/probability"] for tag in tags}
+        else:
+            likelihood = self.demonstrations.measure(rows[:: max(1, len(rows) // ROWS_FOR_TAGS)])
+            where, found = "training", {tag: likelihood.probability(tag) for tag in tags}
+        cells = [[tag, "in no answer" if p is None else number(p)] for tag, p in found.items()]
+        self.display.table([["tag", f"probability where it belongs, on {where} rows"], *cells])
+        if low := [tag for tag, p in found.items() if p is not None and p < LOW_TAG_PROBABILITY]:
+            self.display.warn(
+                f"{', '.join(low)}: below {LOW_TAG_PROBABILITY}, so most samples will be malformed whatever the loss "
+                "says, and GRPO may get no signal. Train for more steps, or raise train.tag_lr"
+            )
+        if all(p is None for p in found.values()):
+            self.display.warn("no tag is in any of these answers. Check that the data spells them as model.tags does")

@@ -1,0 +1,41 @@
+"""The learner's ranks, as the loop sees them."""
+
+from dataclasses import dataclass, replace
+
+from common.messages import StepResult
+from verbatim.runtime.cache_loan import CacheLoan
+from verbatim.runtime.supervisor import Supervisor
+
+
+@dataclass
+class Learner:
+    supervisor: Supervisor
+    loan: CacheLoan
+    version: int  # the steps that it has trained
+
+    def train(self, step: int) -> StepResult:
+        """On the step's groups, which it has by now. After a result with a suspicion, `settle` must follow."""
+        return self._step(step, "train_step")
+
+    def settle(self, held: StepResult, apply: bool) -> StepResult:
+        if not apply:
+            held = replace(held, skipped="its logprob gap was suspect, and an engine was lost before it was probed")
+        return self._step(self.version + 1, "settle_step", held)
+
+    def save_start(self) -> None:
+        self.loan.to_learner()
+        self.supervisor.call("storing the starting weights", self.supervisor.ranks, "save_start")
+
+    def save(self) -> None:
+        self.supervisor.call("saving a checkpoint", self.supervisor.ranks, "save")
+
+    def can_save(self, step: int) -> bool:
+        """For a run that is ending, which listens for no more groups from here on."""
+        self.supervisor.dispatcher.abandon()
+        return self.version == step and self.supervisor.ranks_are_in_step
+
+    def _step(self, step: int, method: str, *arguments: object) -> StepResult:
+        self.loan.to_learner()
+        result, *_ = self.supervisor.call(f"step {step}", self.supervisor.ranks, method, *arguments)
+        self.version = step - 1 if result.suspicion else step
+        return result
