@@ -40,12 +40,12 @@ class Section(BaseModel):
 
 class LoraConfig(Section):
     rank: int = Field(16, ge=1, le=512)  # vLLM serves no higher rank
-    """At most 512."""
+    """The rank of the LoRA adapter. It may be at most 512, which is the highest that vLLM serves."""
     alpha: PositiveInt | None = None
-    """Twice the rank if not set."""
+    """The adapter's output is scaled by alpha / rank. If not set, alpha is twice the rank."""
     targets: list[Text] | None = Field(None, min_length=1)
-    """Names such as `[q_proj, v_proj]`. The head, vision towers and fused experts take no adapter. If not set: the text
-    decoder's linear layers."""
+    """The layers that get an adapter, such as `[q_proj, v_proj]`. If not set, all linear layers of the text decoder do.
+    The head, vision towers and fused experts cannot have one."""
 
     @property
     def effective_alpha(self) -> int:
@@ -56,30 +56,30 @@ class ModelFiles(Section):
     """What the trained model and a teacher both have."""
 
     name: Text
-    """A Hugging Face name or a folder, with safetensors weights; or [an earlier run or an
-    adapter](tags.md#starting-from-an-earlier-stage). Pickled weights are never loaded."""
+    """The model to load: a name on the Hugging Face hub, a folder, or [an earlier run or an
+    adapter](tags.md#starting-from-an-earlier-stage). Its weights must be safetensors, as pickles are never loaded."""
     revision: Text | None = None
-    """The hub's branch, tag or commit. If not set: `main`."""
+    """The branch, tag or commit to load from the hub. If not set, it is `main`."""
     base: Text | None = None
-    """Where an adapter's base model is. If not set: the one in the adapter's config."""
+    """Where to find the base model if `name` is an adapter. If not set, the adapter's own config says where."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is `bfloat16` on a GPU and `float32` on a CPU. What trains is always kept in fp32."""
+    """The model computes in this type. `auto` is bf16 on a GPU and fp32 on a CPU. Trained weights stay in fp32."""
     chat_template: Path | None = None
-    """A Jinja file. If not set: the model's."""
+    """A Jinja file that replaces the model's own chat template."""
     template_options: dict[str, Any] = {}
-    """Variables for the template, such as `{enable_thinking: false}`."""
+    """Variables that are passed to the chat template, such as `{enable_thinking: false}`."""
     trust_remote_code: bool = False
-    """Runs the code that a model ships with."""
+    """Allows transformers to run the Python code that comes with the model."""
 
 
 class ModelConfig(ModelFiles):
     tags: list[Text] = []
-    """[Tokens to add](tags.md), such as `["<answer>", "</answer>"]`. Those of an earlier stage are inherited."""
+    """[Tags to add as tokens](tags.md), such as `["<answer>", "</answer>"]`. Later stages inherit them."""
     lora: LoraConfig | None = LoraConfig.model_validate({})
-    """`null` trains all weights. An inherited adapter keeps its shape."""
+    """The LoRA adapter to train, or `null` to train all weights. An inherited adapter keeps its own shape."""
     response_template: Path | None = None
-    """A JSON file in transformers' format, by which tool calls are read. If not set: the tokenizer's, or
-    [derived](episodes.md#tools)."""
+    """A JSON file, in transformers' format, that says how to parse tool calls. If not set, the tokenizer's is used, or
+    one is [derived from the chat template](episodes.md#tools)."""
 
     def compute_dtype(self, device: str) -> Literal["float32", "bfloat16"]:
         if self.dtype == "auto":
@@ -99,15 +99,15 @@ class ModelConfig(ModelFiles):
 
 class DataSource(Section):
     files: list[Text] = []
-    """Files, folders and globs. One of them, or a list, may stand in place of this mapping."""
+    """The files, folders and globs to read. `train: PATH` and `train: [PATH, ...]` are short for this key."""
     dataset: Text | None = None
-    """A data set on the Hugging Face hub. Its name may stand in place of this mapping."""
+    """A data set on the Hugging Face hub to read in place of files. `train: OWNER/NAME` is short for this key."""
     subset: Text | None = None
-    """Its configuration, if it has several."""
+    """Which of the hub data set's configurations to load, if it has several."""
     split: Text | None = None
-    """`train` for `data.train` and `test` for `data.eval` if not set."""
+    """The hub data set's split. If not set, it is `train` for `data.train` and `test` for `data.eval`."""
     revision: Text | None = None
-    """The hub's branch, tag or commit."""
+    """The branch, tag or commit of the hub data set. Set it so that a resumed run reads the same rows."""
 
     def __str__(self) -> str:
         if self.dataset:
@@ -129,26 +129,27 @@ class DataSource(Section):
 
 class DataConfig(Section):
     train: DataSource
-    """[The rows to train on](data.md)."""
+    """[The rows to train on](data.md): a path, a list of paths, a name on the hub, or a mapping of the keys below."""
     eval: DataSource | None = None
-    """Held-out rows, named in the same way. They are evaluated before the first step and after the last."""
+    """Held-out rows, named as `data.train` is. They are evaluated before the first step and after the last."""
     encoding: Text | None = None
-    """Of text files that are not UTF-8, UTF-16 or UTF-32, such as `cp1252`."""
+    """The encoding of the text files, such as `cp1252`. UTF-8, UTF-16 and UTF-32 are recognised without it."""
     skip_lines: NonNegativeInt | None = None
-    """How many lines stand above the header in each CSV file. If not set, the header is the first line that names a
-    known column."""
+    """How many lines stand above the header in each CSV file. If not set, the header is the first line that names [a
+    known column](data.md#csv-files)."""
     columns: dict[Text, Text] = {}
-    """Each new name, then the data's: `{prompt: question, answer: reward_model.ground_truth}`."""
+    """Maps the column names that Verbatim or a reward expects to your own, as in `{prompt: question}`."""
     chat: bool = False
-    """Sends a string prompt as a user message."""
+    """Sends each string prompt through the chat template as a user message. Otherwise it is continued as text."""
     system: Text | None = None
-    """A system message for prompts that have none. It implies `data.chat`."""
+    """A system message that is added to each prompt that has none. It implies `data.chat`."""
     max_prompt_tokens: PositiveInt | None = None
-    """Longer prompts are skipped and counted, never cut. If not set: the context less `rollout.max_tokens`."""
+    """Prompts with more tokens than this are skipped with a warning, and never truncated. So are prompts that leave no
+    room for `rollout.max_tokens` in the model's context."""
     max_tokens: PositiveInt | None = None
-    """The same for SFT, on a row with its answers. If not set: the context."""
+    """SFT skips rows whose prompt and answers have more tokens than this, or than the model's context holds."""
     shuffle: bool = True
-    """A new seeded order for each pass."""
+    """Shuffles the rows anew for each pass over the data, in an order that `run.seed` decides."""
 
     @field_validator("encoding")
     @classmethod
@@ -162,17 +163,16 @@ class DataConfig(Section):
 
 class RewardConfig(Section):
     function: Text
-    """`file.py:function`, `package.module:function` or [a built-in](rewards.md#built-in-rewards). It may stand in place
-    of this mapping."""
+    """The function to call: `file.py:name`, `package.module:name` or [a built-in](rewards.md#built-in-rewards)."""
     name: Text
-    """In metrics."""
+    """What this reward is called in the metrics and in the stored trajectories."""
     weight: float = 1.0
-    """In the sum."""
+    """The function's value is multiplied by this before the values of all reward functions are added up."""
     max: float | None = None
-    """The best value that it gives, by which a solved task is told from a dead one. If not set: 1 for a built-in, else
-    none."""
+    """The highest value that the function can return, which lets a run tell a solved task from one that gives no
+    signal. If not set, it is 1 for a built-in reward and unknown for any other."""
     options: dict[str, Any] = {}
-    """More keyword arguments for each call."""
+    """Further keyword arguments that are passed to the function on each call."""
 
     @property
     def is_built_in(self) -> bool:
@@ -205,47 +205,47 @@ class RewardConfig(Section):
 
 class ScoringConfig(Section):
     workers: PositiveInt = 2
-    """Reward processes for each rollout actor."""
+    """How many processes each rollout actor starts to run the reward functions."""
     timeout_s: Positive = 60
-    """For one call of one function."""
+    """How many seconds one call of a reward function may take before it counts as failed."""
 
 
 class EngineConfig(Section):
     """What the engines that sample and those of a teacher both have."""
 
     engine: Literal["auto", "vllm", "torch"] = "auto"
-    """`auto` takes vLLM if it is installed and runs on the actor's device."""
+    """The inference engine to use. `auto` takes vLLM if it is installed and runs on the device, and else torch."""
     actors: PositiveInt = 1
-    """Each has an engine. A group goes to the least loaded."""
+    """How many actors to start, each with its own engine and copy of the model. The least loaded gets new work."""
     cache_gb: Positive | None = None
-    """An engine's cache of keys and values, on each of its devices. If not set: [planned](memory.md) on a
-    shared GPU, else the engine's own choice."""
+    """The size of an engine's KV cache on each of its devices, in GB. If not set, [the memory plan](memory.md) chooses
+    it on a shared GPU, and the engine does elsewhere."""
     tensor_parallel: PositiveInt = 1
-    """[GPUs for each vLLM engine](scaling.md#an-engine-on-several-gpus)."""
+    """How many GPUs [each vLLM engine is split across](scaling.md#an-engine-on-several-gpus)."""
     vllm: dict[str, Any] = {}
-    """More engine arguments, such as `{enforce_eager: true}`."""
+    """Further arguments that are passed to vLLM's engine, such as `{enforce_eager: true}`."""
 
 
 class RolloutConfig(EngineConfig):
     group_size: PositiveInt = 8
-    """Samples of each prompt."""
+    """How many completions are sampled for each prompt. GRPO compares the rewards within this group."""
     max_tokens: PositiveInt = 256
-    """New tokens in a turn."""
+    """The most tokens that the model may generate in one completion, or in one turn of an episode."""
     temperature: float = Field(1.0, ge=0.01, le=2)  # vLLM refuses a higher one, and silently raises a lower one
-    """From 0.01 to 2. The learner uses it too."""
+    """The sampling temperature, from 0.01 to 2. The learner computes its logprobs at the same temperature."""
     stop: list[Text] = []
-    """Strings that end a sample. The token that completes one is kept whole, and rewards see it."""
+    """Sampling stops at any of these strings. The token that completes one is kept whole, and rewards see it."""
     max_sequences: PositiveInt = 128
-    """Samples that an engine decodes at once."""
+    """The most sequences that one engine decodes at the same time."""
     weight_transfer: Literal["auto", "object_store", "nccl"] = "auto"
-    """[How weights travel](scaling.md#how-weights-travel). `auto` takes NCCL where it applies, and falls back to the
-    object store if that fails. NCCL itself has never run."""
+    """[How new weights reach the engines](scaling.md#how-weights-travel). `auto` takes NCCL where it applies, and falls
+    back to Ray's object store if that fails. The transfer by NCCL has never run."""
 
 
 class TeacherConfig(EngineConfig, ModelFiles):
     max_tokens: PositiveInt | None = None
-    """The longest sequence that it scores, in its own tokens. If not set: its longest prompt and twice the student's
-    answer, within its context."""
+    """The longest sequence that the teacher scores, in its own tokens. If not set, there is room for its longest prompt
+    and twice the student's longest answer, as far as its context allows."""
 
     @property
     def model(self) -> ModelConfig:
@@ -258,11 +258,11 @@ class TeacherConfig(EngineConfig, ModelFiles):
 
 class DistillConfig(Section):
     loss: Literal["reverse_kl", "uld"] = "reverse_kl"
-    """See [the losses](distillation.md#losses)."""
+    """Chooses [the loss that moves the student towards the teacher](distillation.md#losses)."""
     weight: Positive = 1.0
-    """Beside the loss of any rewards."""
+    """The distillation loss is multiplied by this before it is added to the loss from any rewards."""
     top_k: PositiveInt = 64
-    """The teacher's highest probabilities that `uld` reads."""
+    """How many of the highest probabilities at each position the `uld` loss compares."""
 
     @property
     def top_k_needed(self) -> int:
@@ -272,172 +272,174 @@ class DistillConfig(Section):
 
 class EpisodeConfig(Section):
     history: History = "buffer"
-    """[What a later turn sees](episodes.md#what-trains)."""
+    """Chooses whether a later turn [extends the sampled tokens or is rendered anew](episodes.md#what-trains)."""
     max_turns: PositiveInt = 8
-    """Of the assistant. The last turn's calls are run, but nothing is said back."""
+    """The most turns that the model gets in an episode. The last turn's tool calls are run, but get no reply."""
     max_tokens: PositiveInt | None = None
-    """The longest context, with its prompt and its answer. If not set: enough for every turn and reply, within the
-    model's context."""
+    """The most tokens that an episode's context may hold, with the prompt, the turns and the replies. If not set, there
+    is room for all of them, as far as the model's context allows."""
     max_reply_tokens: PositiveInt = 1024
-    """A longer reply is cut, marked as cut, and counted."""
+    """A tool's or an environment's reply is truncated to this many tokens, and the model is told that it was."""
     timeout_s: Positive = 60
-    """For one call of a tool or of an environment's method."""
+    """How many seconds one call of a tool or of an environment's method may take before it counts as failed."""
     max_reward: float | None = None
-    """The environment's `max`."""
+    """The highest reward that the environment can give an episode. It serves the same purpose as `rewards.max`."""
 
 
 class TrainConfig(Section):
     steps: PositiveInt
-    """Each is one batch and one optimiser step."""
+    """How many steps to train for. Each step takes one batch and makes one optimiser update."""
     lr: Positive
-    """For AdamW. Large models usually start near 2e-5 with LoRA, and 1e-6 with all weights."""
+    """AdamW's learning rate. For a large model, start near 2e-5 with LoRA, and near 1e-6 with all weights."""
     tag_lr: Positive | None = None
-    """For the tags' rows, on the same schedule. If not set: 10 times `train.lr`."""
+    """The learning rate of the tags' embeddings, on the same schedule. If not set, it is 10 times `train.lr`."""
     groups_per_step: PositiveInt = 8
-    """Rows of the data in a batch."""
+    """How many rows of the data are in a step's batch. In GRPO each row gives one group of completions."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """The last two fall towards 0 at `train.steps`."""
+    """After the warm-up, the learning rate stays constant, or falls along this curve towards 0 at `train.steps`."""
     warmup_steps: NonNegativeInt = 0
-    """A linear rise."""
+    """Over this many steps at the start, the learning rate rises linearly to `train.lr`."""
     weight_decay: NonNegative = 0
-    """Not applied to norms, biases and tags."""
+    """AdamW's weight decay. It is not applied to norms, biases or the tags' embeddings."""
     max_grad_norm: Positive | None = 1.0
-    """`null` turns clipping off."""
+    """The gradient is scaled down to this norm if it is larger. `null` turns that off."""
     loss: LossName = "dapo"
-    """See [the losses](configuration.md#losses)."""
+    """Chooses [the policy-gradient loss](configuration.md#losses)."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """The ratio is clipped at 1 - this."""
+    """The ratio of the learner's probability to the sampler's is clipped below at 1 - `clip_low`."""
     clip_high: NonNegative | None = None
-    """The ratio is clipped at 1 + this. If not set: `clip_low`; 4 for `cispo`."""
+    """The ratio is clipped above at 1 + `clip_high`. If not set, it equals `clip_low`, or is 4 for `cispo`."""
     kl_coef: NonNegative = 0
-    """Weight of the KL divergence from the stage's starting policy. It needs a second copy of what trains, in memory
-    and in the run's folder."""
+    """The weight of a KL penalty towards the policy that this run started from. Above 0, a second copy of the trained
+    weights is kept in memory and in the run's folder."""
     scale_rewards: Literal["auto", "group", "batch", "none"] = "auto"
-    """Divides advantages by the standard deviation of the `group`, the `batch`, or `none`. `auto` is `none` for
-    `dr_grpo`, else `group`."""
+    """Advantages are divided by the standard deviation of the rewards in the `group` or in the `batch`, or by nothing.
+    `auto` means `none` for `dr_grpo`, and `group` for the other losses."""
     mask_truncated: bool = False
-    """Samples that reach `rollout.max_tokens` count in the baseline but do not train."""
+    """Leaves completions that hit a token limit out of the loss. Their rewards still count in the group's mean."""
     micro_batch_tokens: PositiveInt = 4096
-    """Tokens in one forward pass. It changes memory and speed, not the gradient. A longer episode goes alone."""
+    """How many tokens the learner puts through one forward pass. It changes memory and speed, but not the gradient. An
+    episode that is longer gets a pass of its own."""
     gradient_checkpointing: bool = True
-    """Recomputes each layer in the backward pass, for less memory."""
+    """Recomputes each layer's activations in the backward pass, which saves memory and costs time."""
     offload_optimizer: bool = False
-    """Keeps AdamW's two moments in the node's memory between steps, which [frees 8 bytes of the GPU for each weight
-    that trains](memory.md#optimiser-offload)."""
+    """[Keeps AdamW's state in CPU memory](memory.md#optimiser-offload), to free 8 GPU bytes per trained weight."""
     fused_kernels: bool = True
-    """Uses [compiled kernels](gpu.md) for attention and the head on a GPU."""
+    """On a GPU, the learner uses [compiled kernels](gpu.md) for the decoder layers, attention and the head."""
     max_staleness: NonNegativeInt = 0
-    """Steps that [rollouts may run ahead](scaling.md#rollouts-ahead-of-the-learner). 0 is synchronous."""
+    """How many steps [sampling may run ahead](scaling.md#rollouts-ahead-of-the-learner) of training. 0 is on-policy."""
     max_refills: NonNegativeInt = 0
-    """[New prompts](scaling.md#refilling-flat-groups) to try in place of each flat group."""
+    """How many times a group with equal rewards may be [replaced by a new one](scaling.md#refilling-flat-groups)."""
     ranks: PositiveInt = 1
-    """[Processes of the learner](scaling.md#a-learner-on-several-gpus), each with a GPU."""
+    """How many GPUs [the learner is sharded across](scaling.md#a-learner-on-several-gpus), with a process on each."""
 
 
 class EvalConfig(Section):
     every: PositiveInt | None = None
-    """Also evaluates after every so many steps."""
+    """Evaluates on `data.eval` after every so many steps, as well as before the first and after the last."""
     samples: PositiveInt = 1
-    """For each row."""
+    """How many completions are sampled for each held-out prompt."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 0
-    """0 takes the likeliest token. With a teacher it is 1 if not set."""
+    """The temperature for evaluation, where 0 always takes the likeliest token. With a teacher the default is 1."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1
-    """Samples from the likeliest tokens that have this probability together."""
+    """Evaluation samples only from the likeliest tokens whose probabilities add up to this."""
     top_k: PositiveInt | None = None
-    """Samples from this many likeliest tokens."""
+    """Evaluation samples only from this many of the likeliest tokens. If not set, there is no such limit."""
     max_tokens: PositiveInt | None = None
-    """`rollout.max_tokens` if not set."""
+    """The most tokens that the model may generate in evaluation. If not set, it is `rollout.max_tokens`."""
     max_rows: PositiveInt | None = None
-    """Uses the file's first rows. If not set: all."""
+    """Evaluates only this many rows, from the start of `data.eval`. If not set, it evaluates all of them."""
     show: NonNegativeInt = 3
-    """Answers to print."""
+    """How many held-out prompts are printed with an answer after each evaluation."""
     models: list[Text] = []
-    """What [`verbatim eval`](evaluation.md) compares. If not set: `model.name`, and the run in `run.dir`."""
+    """The models that [`verbatim eval`](evaluation.md) compares. If not set, they are `model.name` and `run.dir`."""
     pass_reward: float | None = None
-    """The least reward that counts for pass@k. If not set: the weighted sum of each reward's `max`, or of 1 where it
-    has none."""
+    """A sample counts as passed in pass@k if its reward is at least this. If not set, it is the highest possible
+    reward, with 1 for each function that declares no `max`."""
 
 
 class GuardConfig(Section):
     max_logprob_gap: Positive | None = None
-    """Stops the run above this mean absolute gap between sampler and learner. In bf16 it must be confirmed on 1,000
-    tokens or more. If not set: 1e-3 in fp32, 0.1 in bf16."""
+    """The run stops if the sampler's and the learner's logprobs [differ by more than
+    this](diagnosing.md#the-logprob-guard) on average. If not set, it is 0.001 in fp32 and 0.1 in bf16."""
     probe_every: PositiveInt = 10
-    """Steps between checks of each engine by itself."""
+    """After every so many steps, each engine samples a few tokens so that its logprob gap is checked on its own."""
     dead_signal: Literal["stop", "warn"] = "stop"
-    """When [no group's rewards have ever differed](diagnosing.md#during-a-run-the-dead-signal-guard)."""
+    """Says what to do if [no group's rewards have ever differed](diagnosing.md#the-dead-signal-guard)."""
     dead_signal_steps: PositiveInt = 10
-    """Steps in a row with no such group before the guard speaks."""
+    """The dead-signal guard acts after this many steps in a row in which no group's rewards differed."""
 
 
 class Request(Section):
     cpus: Annotated[float, Field(ge=0.01)] | None = None
-    """See [placement](running.md#placement) for what it is if not set."""
+    """How many CPUs to reserve in Ray. If not set, it [depends on the cluster](running.md#placement)."""
     gpus: Annotated[float, Field(ge=0, le=1)] | None = None
-    """At most one, for each rank or device."""
+    """The share of a GPU to reserve, from 0 to 1. If not set, it [depends on the cluster](running.md#placement)."""
 
 
 class ResourcesConfig(Section):
     learner: Request = Request()
-    """For each rank."""
+    """What each of the learner's ranks reserves, as in `{cpus: 4, gpus: 1}`."""
     rollout: Request = Request()
-    """The same for each rollout actor. Its `gpus` are multiplied by `rollout.tensor_parallel`."""
+    """What each rollout actor reserves, with the same keys. `gpus` is multiplied by `rollout.tensor_parallel`."""
     teacher: Request = Request()
-    """The same for each of the teacher's actors."""
+    """What each teacher actor reserves, with the same keys. `gpus` is multiplied by `teacher.tensor_parallel`."""
     gpu_memory_gb: Positive | None = None
-    """The GPU to [plan for](memory.md), in 10⁹ bytes. If not set: the smallest GPU's that the run has."""
+    """The size of GPU that [the memory plan](memory.md) assumes, in GB. If not set, the run's GPUs are asked."""
     timeout_s: Positive = 300
-    """How long to wait for a cluster to have room; at most 10 on the run's own Ray, which cannot grow."""
+    """How many seconds to wait for the cluster to have room. A Ray that the command started gets at most 10."""
 
 
 class WandbConfig(Section):
     project: Text
-    """Where the run is logged."""
+    """The Weights & Biases project that the run is logged to."""
     entity: Text | None = None
-    """The team, if not your default one."""
+    """The team that owns the project. If not set, it is your default one."""
     name: Text | None = None
-    """The run's name there."""
+    """The run's name in Weights & Biases. If not set, it is the name of the run's folder."""
 
 
 class MetricsConfig(Section):
     host: Text = "127.0.0.1"
-    """`0.0.0.0` lets another machine scrape."""
+    """The address that the Prometheus endpoint listens on. Use `0.0.0.0` to let other machines scrape it."""
     port: Annotated[int, Field(ge=0, le=65535)] | None = 9464
-    """If the default is taken, any free one serves. 0 takes any; `null` serves nothing."""
+    """The port of the Prometheus endpoint, where 0 takes any free one and `null` turns it off. If you do not set it and
+    9464 is taken, a free one is used."""
     linger_s: NonNegative = 0
-    """How long the endpoint [outlasts the run](operating.md#monitoring)."""
+    """How many seconds the endpoint [stays up after the run](operating.md#monitoring), to be scraped once more."""
     tensorboard: bool = False
-    """Writes to `tensorboard/` in the run's folder. It needs the `tensorboard` extra."""
+    """Also writes the metrics to `tensorboard/` in the run's folder. It needs the `tensorboard` extra."""
     wandb: WandbConfig | None = None
-    """Logs to Weights & Biases. It needs the `wandb` extra."""
+    """Also logs the metrics to Weights & Biases, with the keys below. It needs the `wandb` extra."""
 
 
 class RunConfig(Section):
     dir: Path
-    """Empty, missing, or this run's own."""
+    """The folder for the run's metrics, trajectories and checkpoints. If it already holds this run, that resumes."""
     seed: NonNegativeInt = 0
-    """Decides the order of prompts, the samples and the adapter's start."""
+    """The seed that decides the order of the prompts, the samples and the adapter's initial weights."""
     checkpoint_every: PositiveInt = 50
-    """And after the last step, and when it is [stopped](operating.md#stopping)."""
+    """Saves a checkpoint after every so many steps, and also [when the run ends or is stopped](operating.md)."""
     keep_checkpoints: PositiveInt | None = 3
-    """`null` keeps all."""
+    """How many of the newest checkpoints to keep. `null` keeps them all."""
     max_restarts: NonNegativeInt = 3
-    """[In a row, with no progress](operating.md#when-something-dies)."""
+    """The run fails once a process has been [restarted](operating.md#when-something-dies) this many times with no
+    progress in between, and dies again."""
     timeout_s: Positive = 3600
-    """For any one wait: loading, a step, a weight update, a save."""
+    """The run fails if one wait takes more seconds than this: for loading, a step, a weight update or a save."""
 
 
 class Config(Section):
     model: ModelConfig
     data: DataConfig
     rewards: list[RewardConfig] = []
-    """[What scores the samples](rewards.md). SFT has none."""
+    """Lists [the functions that score the completions](rewards.md), each as a string or a mapping. SFT has none."""
     tools: list[Text] = []
-    """A list of `file.py:function` or `package.module:function`; see [episodes](episodes.md)."""
+    """Lists [the functions that the model may call](episodes.md#tools), as `file.py:name` or `package.module:name`."""
     environment: Text | dict[Text, Text] | None = None
-    """One class, named as a tool is, or a mapping of them by name."""
+    """Names [a class that answers the model's turns](episodes.md#environments) as `file.py:Name`, or maps several."""
     teacher: TeacherConfig | None = None
-    """For [`verbatim distill`](distillation.md)."""
+    """Describes the model that scores the student's samples in [`verbatim distill`](distillation.md)."""
     distill: DistillConfig = DistillConfig()
     episode: EpisodeConfig = EpisodeConfig()
     scoring: ScoringConfig = ScoringConfig()
