@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from common.errors import SuspectGapError
@@ -45,6 +47,7 @@ class Trainer:
         precision = source.model.compute_dtype(device)
         self.dtype: torch.dtype = getattr(torch, precision)
         self.gap_limit = guard.limit_for(precision, settings.max_gap)
+        self._suspect_gaps: list[np.ndarray] = []
         if not ranks.index:
             source.verify()
         self._base = ranks.gather("" if ranks.index else digest(source.base))[0]
@@ -119,7 +122,12 @@ class Trainer:
         try:
             guard.judge(gaps, self.gap_limit, f"step {self.version + 1}")
         except SuspectGapError as error:
+            self._suspect_gaps += gaps  # of steps in a row, which together may have enough tokens to tell
+            with suppress(SuspectGapError):
+                guard.judge(self._suspect_gaps, self.gap_limit, f"the steps up to {self.version + 1}")
             return replace(result, suspicion=str(error))
+        if any(map(len, gaps)):
+            self._suspect_gaps = []
         return result
 
     @torch.no_grad()

@@ -7,50 +7,14 @@ if TYPE_CHECKING:
     from actors.rewards.builtin import exact_match, f1, math_equivalence, tag_format
     from actors.tools.environment import Environment, Step
     from common.errors import InputError, RunError, VerbatimError
-    from verbatim.api import (
-        RunResult,
-        align,
-        audit,
-        check,
-        distill,
-        doctor,
-        evaluate,
-        init,
-        inspect,
-        load_tokenizer,
-        merge,
-        report,
-        sft,
-        train,
-        verify_prefix_preserving,
-    )
+    from verbatim.api import *  # noqa: F403
 
 __all__ = [
-    "Environment",
-    "InputError",
-    "RunError",
-    "RunResult",
-    "Step",
-    "VerbatimError",
-    "align",
-    "audit",
-    "check",
-    "distill",
-    "doctor",
-    "evaluate",
-    "exact_match",
-    "f1",
-    "init",
-    "inspect",
-    "load_tokenizer",
-    "math_equivalence",
-    "merge",
-    "report",
-    "sft",
-    "tag_format",
-    "train",
-    "verify_prefix_preserving",
-]
+    "train", "sft", "distill", "evaluate", "check", "doctor", "merge", "audit", "init", "inspect", "report",
+    "align", "load_tokenizer", "verify_prefix_preserving", "RunResult",
+    "Environment", "Step", "exact_match", "f1", "math_equivalence", "tag_format",
+    "InputError", "RunError", "VerbatimError",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
@@ -61,7 +25,5 @@ def __getattr__(name: str) -> Any:
 
     if message := shadowed():
         raise ImportError(message)
-    modules = map(
-        import_module, ("common.errors", "actors.tools.environment", "verbatim.api", "actors.rewards.builtin")
-    )
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    homes = "common.errors", "actors.tools.environment", "verbatim.api", "actors.rewards.builtin"
+    return next(getattr(module, name) for module in map(import_module, homes) if hasattr(module, name))

@@ -55,7 +55,7 @@ class Prefill:
 def prefills(rows: Sequence[Context], first_row: int) -> Iterator[Prefill]:
     prefill, prompt = Prefill(), None
     for row, context in enumerate(rows, first_row):
-        added = len(context.sampled) + len(context.prompt) * (context.prompt != prompt)
+        added = len(context.sampled) + (0 if context.prompt == prompt else len(context.prompt))
         if prefill.ids and added and len(prefill.ids) + added > PREFILL_TOKENS:
             yield prefill
             prefill, prompt = Prefill(), None

@@ -110,7 +110,7 @@ def _words(text: str, truth: str) -> list[str]:
     for word in text.split():
         core = word.strip(marks)
         lead = word[: word.index(core)] if core[:1].isdigit() else ""
-        words.append("-" * ("-" in lead) + "." * lead.endswith(".") + core)
+        words.append(("-" if "-" in lead else "") + ("." if lead.endswith(".") else "") + core)
     # Where the answer is a choice such as B, "A" is no article.
     articles = () if sum(map(str.isalnum, truth)) == 1 else ("a", "an", "the")
     return [word for word in words if word and word not in articles] or list(filter(None, words)) or text.split()

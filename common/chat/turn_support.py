@@ -1,5 +1,7 @@
 """Refuses, before any model is loaded, a template through which the model could not hear a reply."""
 
+from itertools import compress
+
 from common.chat.conversation import Conversation
 from common.chat.parsing import Parser
 from common.chat.prefixes import TOOL, probes
@@ -10,7 +12,7 @@ from common.tokenizer.tokenizer import Tokenizer
 
 def require_turns(tokenizer: Tokenizer, tools: bool, user: bool, section: str = "model") -> str | None:
     """Returns a warning, if there is one. A teacher's calls are never read, as it writes none."""
-    for role in ["tool"] * tools + ["user"] * user:
+    for role in compress(["tool", "user"], [tools, user]):
         probe = probes(tokenizer.template)[role]
         answer, reply = probe.turns[0]
         try:

@@ -8,7 +8,7 @@ from copy import deepcopy
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -40,7 +40,7 @@ ELSEWHERE = {
 
 
 def load_config(
-    source: str | Path | Mapping[str, Any], overrides: Sequence[str] = (), command: RunKind | None = "train"
+    source: str | Path | Mapping[str, Any], overrides: Sequence[str] = (), kind: RunKind | None = "train"
 ) -> Config:
     """The config, valid for the command and with absolute paths. A mapping's are relative to the current folder."""
     if isinstance(source, Mapping):
@@ -49,14 +49,18 @@ def load_config(
         (raw, places), folder = config_yaml.read(Path(source)), Path(source).absolute().parent
     overridden = [_override(raw, text, places) for text in overrides]
     raw = {name: value for name, value in raw.items() if value is not None}  # a heading with nothing under it
-    if command == "eval":
+    if kind == "eval":
         _stand_in_for_training(raw, places)
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError("\n".join(_explain(fault, places) for fault in error.errors())) from None
-    for key, fault in _faults_for(command, config):
-        raise InputError(f"{_place(key, places)}: {dotted(key)}: {fault}")
+
+    def refuse(key: Key, fault: object) -> NoReturn:
+        raise InputError(f"{_place(key, places)}: {dotted(key)}: {fault}") from None
+
+    for key, fault in _faults_for(kind or config.implied_kind, config):
+        refuse(key, fault)
 
     def locate(key: Key, path: str | Path) -> Path:
         # The shell completes a path from the current folder, so an override is looked for there first.
@@ -67,7 +71,7 @@ def load_config(
 
     def require(key: Key, path: str | Path) -> str:
         if not (found := locate(key, path)).is_file():
-            raise InputError(f"{_place(key, places)}: {dotted(key)}: there is no file {found}")
+            refuse(key, f"there is no file {found}")
         return str(found.parent.resolve() / found.name)  # a link keeps its name, which says what kind of file it is
 
     def code(key: Key, reference: str) -> str:
@@ -80,38 +84,27 @@ def load_config(
             if path.is_dir():
                 return str(path.resolve())
         if not could_be_on_hub(name):
-            raise InputError(f"{_place(key, places)}: {dotted(key)}: there is no folder {locate(key, name)}")
+            refuse(key, f"there is no folder {locate(key, name)}")
         return name
 
     def data(key: Key, source: DataSource) -> dict[str, Any]:
         try:
             return resolved(source, partial(locate, key), "train" if key[1] == "train" else "test").model_dump()
         except (ValueError, OSError) as error:
-            raise InputError(f"{_place(key, places)}: {dotted(key)}: {error}") from None
+            refuse(key, error)
 
     values = config.model_dump(exclude_unset=True)
     if config.data.eval:
         values["data"]["eval"] = data(("data", "eval"), config.data.eval)
-    values["data"]["train"] = (
-        values["data"]["eval"] if command == "eval" else data(("data", "train"), config.data.train)
-    )
+    values["data"]["train"] = values["data"]["eval"] if kind == "eval" else data(("data", "train"), config.data.train)
     if config.data.eval:
         trained, held_out = (set(values["data"][name]["files"]) for name in ("train", "eval"))
         if trained != held_out and (both := trained & held_out):  # naming the same for both is no accident
-            where = _place(("data", "train"), places)
-            raise InputError(
-                f"{where}: data.train takes in {min(both)}, which data.eval holds out; leave it out of one"
-            )
-    for section, name in [
-        ("model", "chat_template"),
-        ("model", "response_template"),
-        ("teacher", "chat_template"),
-    ]:
-        if (values.get(section) or {}).get(name) is not None:
-            values[section][name] = require((section, name), values[section][name])
-    for section, name in product(("model", "teacher"), ("name", "base")):
+            refuse(("data", "train"), f"it takes in {min(both)}, which data.eval holds out; leave it out of one")
+    finders = {"name": model, "base": model, "chat_template": require, "response_template": require}
+    for section, (name, find) in product(("model", "teacher"), finders.items()):
         if (values.get(section) or {}).get(name):
-            values[section][name] = model((section, name), values[section][name])
+            values[section][name] = find((section, name), values[section][name])
     if config.eval.models:
         values["eval"]["models"] = [model(("eval", "models", i), name) for i, name in enumerate(config.eval.models)]
     for index, reward in enumerate(values.get("rewards", [])):
@@ -123,21 +116,17 @@ def load_config(
     return Config.model_validate(values)
 
 
-def _faults_for(command: RunKind | None, config: Config) -> Iterator[tuple[Key, str]]:
-    command = command or config.implied_kind
+def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
     if command == "distill" and not config.teacher:
         yield ("teacher",), "`verbatim distill` needs one, such as teacher: {name: MODEL}"
     if command in ("train", "sft") and config.teacher:
         yield ("teacher",), f"`verbatim {command}` uses none; run `verbatim distill`, or add teacher=null"
-    if command in ("train", "eval") and config.implied_kind == "sft":
+    if command in ("train", "eval") and not (config.reward_weights or config.teacher):
         other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
         yield ("rewards",), f"`verbatim {command}` needs one, or an environment{other}"
     if command == "sft" and config.rewards:
-        yield (
-            ("rewards",),
-            "`verbatim sft` uses none. For GRPO use `verbatim train`; for SFT on this config's data, add rewards=[] "
-            "and another run.dir",
-        )
+        remedy = "For GRPO use `verbatim train`; for SFT on this config's data, add rewards=[] and another run.dir"
+        yield ("rewards",), f"`verbatim sft` uses none. {remedy}"
     if command in ("train", "distill") and config.reward_weights and config.rollout.group_size == 1:
         yield ("rollout", "group_size"), "rewards are compared within a group, so it must be at least 2"
     if command == "distill" and config.train.max_refills and not config.reward_weights:

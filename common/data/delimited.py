@@ -5,31 +5,33 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from io import StringIO
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
-from statistics import mode
-from typing import Any, NamedTuple
+from typing import Any
 
 from common.errors import InputError
 
 ROWS_BEFORE_HEADER = 20
 DELIMITERS = ",;\t|"
+SKIP_LINES = "If a title stands above the header, set data.skip_lines to its number of lines"
 
 
-class Layout(NamedTuple):
-    skipped: int = 0  # lines above the header
-    titles: Sequence[list[str]] = ()  # their cells
-    delimiter: str = ","
-    is_spaced: bool = False  # a space follows each delimiter
-
-
-def read(text: str, path: Path, headings: Sequence[str], limit: int) -> Iterator[tuple[str, dict[str, Any]]]:
+def read(
+    text: str, path: Path, headings: Sequence[str], skip_lines: int | None, limit: int
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The header is the first row below `skip_lines`, or else the first that has one of the `headings`."""
     csv.field_size_limit(limit)
     lines = StringIO(text.replace("\ufeff", ""))
-    skipped, titles, delimiter, is_spaced = _layout(lines, path, headings)
+    skipped, delimiter = _find_header(lines, path, headings, skip_lines)
+    first_rows = _first_rows(lines, delimiter, 0, False)
+    titles = [_plain(cells) for start, cells in first_rows.items() if start < skipped]
+    below = [cells for start, cells in first_rows.items() if start >= skipped]
+    later = [cell for cells in below if len(cells) == len(below[0]) for cell in cells[1:] if cell]
+    is_spaced = bool(later) and all(cell.startswith(" ") for cell in later)  # a space follows each delimiter
     lines.seek(0)
     reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     names: list[str] = []
-    line, is_first = skipped + 1, True
+    line, may_be_header = skipped + 1, skip_lines is None
     try:
         for cells in reader:
             place, line = f"{path}:{line}", skipped + reader.line_num + 1
@@ -39,61 +41,45 @@ def read(text: str, path: Path, headings: Sequence[str], limit: int) -> Iterator
             if not names or (plain[0] in names and sorted(plain) == sorted(names)):
                 names = _names(plain, place)
                 continue
-            if is_first and any(name in headings for name, cell in zip(names, plain, strict=False) if name == cell):
-                raise InputError(f"{place}: this line and the one above both look like the header; delete the other")
-            is_first = False
+            # The earlier a heading, the surer a sign it is.
+            if may_be_header and next((heading for heading in headings if heading in names + plain), None) in plain:
+                raise InputError(f"{place}: this line and the one above both look like the header. {SKIP_LINES}")
+            may_be_header = False
             yield place, _record(names, cells, place, delimiter, limit)
     except csv.Error as error:
-        cause = f"this row is over the limit of {limit // 2**20} MiB, or " * ("limit" in str(error))
+        cause = f"this row is over the limit of {limit // 2**20} MiB, or " if "limit" in str(error) else ""
         raise InputError(
             f'{path}:{line}: {cause}a quote in it is not closed where its cell ends. Inside quotes, write " as ""'
         ) from None
 
 
-def _layout(lines: StringIO, path: Path, headings: Sequence[str]) -> Layout:
-    """The header has the best heading, as many cells as most rows, and more names than a title. The first such wins."""
-    found: list[tuple[tuple[int, bool, int], Layout]] = []
-    for delimiter in "\t" + DELIMITERS if ".tsv" in path.name.lower() else DELIMITERS:
-        starts, rows = _first_rows(lines, delimiter, True)
-        for index, plain in enumerate(map(_plain, rows[: ROWS_BEFORE_HEADER + 1])):
-            best = min((headings.index(name) for name in plain if name in headings), default=len(headings))
-            if best < len(headings) or not index:  # with no heading, the message will list what the first row has
-                fits = len(plain) == mode(map(len, rows[index + 1 :] or rows[index:]))
-                titles = list(map(_plain, rows[:index]))
-                found.append(
-                    ((-best, fits or best == len(headings), _width(plain)), Layout(starts[index], titles, delimiter))
-                )
-    if not found:
-        return Layout()
-    layout = max(found, key=lambda entry: entry[0])[1]
-    rows = _first_rows(lines, layout.delimiter, False)[1][len(layout.titles) :]
-    later = [cell for cells in rows if len(cells) == len(rows[0]) for cell in cells[1:] if cell]
-    return layout._replace(is_spaced=bool(later) and all(cell.startswith(" ") for cell in later))
+def _find_header(lines: StringIO, path: Path, headings: Sequence[str], skip_lines: int | None) -> tuple[int, str]:
+    """The lines above it, and its delimiter. With no heading anywhere, a message will list what the first row has."""
+    delimiters = "\t" + DELIMITERS if ".tsv" in path.name.lower() else DELIMITERS
+    most, named, first = ROWS_BEFORE_HEADER + 1 if skip_lines is None else 1, [], []
+    for delimiter in delimiters:
+        rows = list(_first_rows(lines, delimiter, skip_lines or 0, True).items())[:most]
+        named += [(start, delimiter) for start, cells in rows if set(_plain(cells)) & set(headings)]
+        first += [(len(cells), delimiter) for _, cells in rows[:1]]
+    widest = max(first, key=itemgetter(0), default=(0, ","))[1]
+    return min(named, key=itemgetter(0), default=(skip_lines or 0, widest))
 
 
-def _first_rows(lines: StringIO, delimiter: str, is_spaced: bool) -> tuple[list[int], list[list[str]]]:
-    """Those that are not blank, and the number of lines above each."""
+def _first_rows(lines: StringIO, delimiter: str, skipped: int, is_spaced: bool) -> dict[int, list[str]]:
+    """Those that are not blank, by the number of lines above each."""
     lines.seek(0)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced)
-    starts, rows, start = [], [], 0
+    reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=is_spaced)
+    rows, start = {}, skipped
     with suppress(csv.Error):  # reading the rows will name it
-        for cells in reader:
+        while len(rows) <= 2 * ROWS_BEFORE_HEADER and (cells := next(reader, None)) is not None:
             if "".join(cells).strip():
-                starts.append(start)
-                rows.append(cells)
-            if len(rows) > 2 * ROWS_BEFORE_HEADER:
-                break
-            start = reader.line_num
-    return starts, rows
+                rows[start] = cells
+            start = skipped + reader.line_num
+    return rows
 
 
 def _plain(cells: list[str]) -> list[str]:
     return [cell.strip().lower() for cell in cells]
-
-
-def _width(names: list[str]) -> int:
-    """The first column may have no name, as pandas puts its index there."""
-    return max(index for index, name in enumerate(names, 1) if name)
 
 
 def _names(names: list[str], place: str) -> list[str]:
@@ -105,11 +91,11 @@ def _names(names: list[str], place: str) -> list[str]:
 
 def _record(names: list[str], cells: list[str], place: str, delimiter: str, limit: int) -> dict[str, Any]:
     if len(cells) != len(names) or not names[-1]:
-        width = _width(names)
+        width = max(index for index, name in enumerate(names, 1) if name)  # a spreadsheet may pad its rows
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(
                 f"{place}: this row has {len(cells)} cell(s), and the header has {width}. "
-                f"Put quotes round any cell that holds {delimiter!r} or a line break"
+                f"Put quotes round any cell that holds {delimiter!r} or a line break. {SKIP_LINES}"
             )
     if sum(map(len, cells)) > limit:
         raise InputError(f"{place}: this row is over the limit of {limit // 2**20} MiB")

@@ -36,7 +36,7 @@ def read_examples(source: DataSource, config: DataConfig, with_answers: bool | N
     """With `with_answers` None, answers are read if the data has them."""
     own = [theirs.lower() for ours, theirs in config.columns.items() if ours in KNOWN[:5]]
     headings = [*own, *KNOWN[:5], *(name.lower() for name in config.columns.values())]
-    if not (records := list(read_records(source, config.encoding, headings))):
+    if not (records := list(read_records(source, config, headings))):
         raise InputError(f"{source}: there are no rows")
     names = _names(records)
     mapped = {ours: _path(ours, theirs, names, source) for ours, theirs in config.columns.items()}
@@ -45,7 +45,7 @@ def read_examples(source: DataSource, config: DataConfig, with_answers: bool | N
         with_answers = not known.isdisjoint(KNOWN[1:4])
     if (shape := _shape(known, set(mapped), with_answers)) is None:
         missing = "completion" if with_answers and "prompt" in known else "prompt"
-        shapes = "A row with an answer has 'messages', 'text', or 'prompt' and 'completion'. " * with_answers
+        shapes = "A row with an answer has 'messages', 'text', or 'prompt' and 'completion'. " if with_answers else ""
         raise _no_column(missing, missing, names, source, shapes)
 
     rows, doubled = [], {name: written for name, written in names.items() if len(written) > 1}
@@ -98,8 +98,9 @@ def _is_media(value: Any) -> bool:
 def _path(ours: str, theirs: str, names: dict[str, list[str]], source: DataSource) -> list[str]:
     """A column, and then the keys that lead into it, as in reward_model.ground_truth."""
     for first, *rest in ([theirs], theirs.split(".")):
-        for name in [first] * (first in names) + [name for name in names if name.lower() == first.lower()]:
-            return [name, *rest]
+        for name in names:
+            if name == first or (name.lower() == first.lower() and first not in names):
+                return [name, *rest]
     raise _no_column(ours, theirs, names, source)
 
 
@@ -119,9 +120,9 @@ def _no_column(ours: str, theirs: str, names: Iterable[str], source: DataSource,
 
 def _shape(known: set[str], mapped: set[str], with_answers: bool) -> str | None:
     """The column that a row is read from. One that the config maps goes first."""
-    choices = ["prompt"] * ("prompt" in known and (not with_answers or "completion" in known))
-    choices += [name for name in ("messages", "conversations") if name in known]
-    choices += ["text"] * (with_answers and "text" in known and "prompt" not in known)
+    has_answers, is_text = not with_answers or "completion" in known, with_answers and "prompt" not in known
+    usable = {"prompt": has_answers, "messages": True, "conversations": True, "text": is_text}
+    choices = [name for name in usable if usable[name] and name in known]
     return next((name for name in choices if name in mapped), next(iter(choices), None))
 
 

@@ -11,7 +11,7 @@ from common.files import expanded
 
 SUFFIXES = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"
 PACKED = ".zst", ".bz2", ".xz", ".lz4", ".zip"
-SPLIT = re.compile(r"(?<![a-z])(train|test|eval|val|dev)(?:ing|id|idation|uation)?(?![a-z])")
+SPLIT = re.compile(r"(train|test|eval|val|dev)(?:ing|id|idation|uation)?(?![a-z])")
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # `datasets` writes these
 
 
@@ -64,11 +64,11 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _of_one_split(found: list[Path], name: str, split: str) -> list[Path]:
-    """A file's own name says its split, or else the nearest folder's. With none, it is training data."""
+    """A file's name begins with its split, or else the nearest folder's does. With none, it is training data."""
     shared = os.path.commonpath([path.parent for path in found])
     splits = {}
     for path in (path.relative_to(shared) for path in found):
-        named = [word for part in reversed(path.parts) for word in SPLIT.findall(part.lower())]
+        named = [match[1] for part in reversed(path.parts) if (match := SPLIT.match(part.lower()))]
         if named or split == "train":
             splits[named[0] if named else split] = path
     if len(splits) > 1:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from common.config import DataSource
+from common.config import DataConfig, DataSource
 from common.data import delimited
 from common.data.places import PACKED, SUFFIXES, kind_of
 from common.errors import InputError
@@ -22,26 +22,26 @@ MAX_ROW_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 TOO_LARGE = f"this row is over the limit of {MAX_ROW_BYTES // 2**20} MiB"
 TOO_DEEP = f"this row is nested more than {MAX_DEPTH} deep"
+ADVICE = dict.fromkeys((".xlsx", ".xls", ".ods"), "; save the sheet as CSV") | dict.fromkeys(PACKED, "; unpack it")
 SPACE = re.compile("[\\s\ufeff]*")  # files that were joined have a byte order mark in the middle
 
 
-def read_records(source: DataSource, encoding: str | None, headings: Sequence[str]) -> Iterator[Record]:
+def read_records(source: DataSource, config: DataConfig, headings: Sequence[str]) -> Iterator[Record]:
     """A CSV file's header has one of the `headings`, of which the earlier are the surer sign."""
     if source.dataset:
         yield from _from_hub(source)
     for path in map(Path, source.files):
         if (kind := kind_of(path)) not in SUFFIXES:
-            advice = (
-                "; save the sheet as CSV" if kind in (".xlsx", ".xls", ".ods") else "; unpack it" * (kind in PACKED)
-            )
-            raise InputError(f"{path}: data must end in {', '.join(SUFFIXES)}{advice}")
+            raise InputError(f"{path}: data must end in {', '.join(SUFFIXES)}{ADVICE.get(kind, '')}")
         try:
             if kind in (".parquet", ".arrow"):
                 yield from _from_batches(_batches(path, kind), str(path))
             elif kind in (".csv", ".tsv"):
-                yield from delimited.read(_text(path, encoding), path, headings, MAX_ROW_BYTES)
+                yield from delimited.read(
+                    _text(path, config.encoding), path, headings, config.skip_lines, MAX_ROW_BYTES
+                )
             else:
-                yield from _from_json(_text(path, encoding), path, headings)
+                yield from _from_json(_text(path, config.encoding), path, headings)
         except pa.ArrowException as error:
             raise InputError(f"{path}: not a readable {kind[1:].title()} file: {error}") from None
         except (OSError, EOFError, zlib.error) as error:
@@ -88,7 +88,7 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any, str]]:
         try:
             value, end = decode(text, at)
         except json.JSONDecodeError as error:
-            where = f"line {error.lineno}, " * (error.lineno != line) + f"column {error.colno}"
+            where = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}, column {error.colno}"
             cause = f"{error.msg.removesuffix(' at')} at {where}, before {text[error.pos : error.pos + 20]!r}"
             raise InputError(f"{path}:{line}: not valid JSON ({cause})") from None
         except (ValueError, RecursionError) as error:

@@ -99,7 +99,7 @@ class Aligner:
         ours = found.student_pieces[start:end]
         if not any(ours):
             return
-        ours[0] = b" " * after_space + ours[0]
+        ours[0] = b" " + ours[0] if after_space else ours[0]
         data = b"".join(ours)
         text = data.decode(errors="surrogateescape")
         encoding = self.teacher.encoder.encode(NOT_UTF8.sub("\ufffd", text), add_special_tokens=False)

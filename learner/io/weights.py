@@ -81,7 +81,7 @@ def in_files(
         files[-1] |= part
         size += added
     for number, part in enumerate(files, 1):
-        yield stem + f"-{number:05d}-of-{len(files):05d}" * (len(files) > 1) + suffix, _whole(part, dtype)
+        yield f"{stem}-{number:05d}-of-{len(files):05d}{suffix}" if files[1:] else stem + suffix, _whole(part, dtype)
 
 
 def model_tensors(model: Model, dtype: torch.dtype) -> Iterator[tuple[str, dict[str, Tensor]]]:

@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
+from textwrap import shorten
 from typing import TYPE_CHECKING
 
 from verbatim import identity
@@ -77,6 +79,8 @@ def _introduce(plan: "RunPlan", supervisor: "Supervisor", loaded: "Loaded", url:
     say(f"run       {plan.store.path}" + (f", resumed after step {step}" if step else ""))
     say(f"model     {config.model.name}" + (f", an adapter on {source.base.name}" if source.adapter else ""))
     say(f"tokenizer {plan.tokenizer.fingerprint[:16]}" + (f", with {tags}" if tags else ""))
+    if len(files := config.data.train.files) > 1:
+        say(f"data      {len(files)} files: {shorten(', '.join(Path(file).name for file in files), 200)}")
     place = f"{config.train.ranks} ranks on {device}" if config.train.ranks > 1 else device
     say(f"learner   {place}, {config.model.compute_dtype(device)}, {len(plan.train)} rows")
     if slots.rollouts:

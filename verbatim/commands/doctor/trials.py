@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from common.errors import VerbatimError
+from common.errors import InputError, VerbatimError
 from verbatim.commands.doctor.findings import Finding
 
 JOB, FINDINGS = "job.json", "findings.jsonl"
@@ -48,13 +48,14 @@ class Trial:
         except Exception as error:  # libraries and drivers fail in many ways
             traceback.print_exc()
             cause = str(error) if isinstance(error, VerbatimError) else f"{type(error).__name__}: {error}"
-            yield from self.broken_off(count, " ".join(cause.split())[:600])
+            remedy = "Do as the message says." if isinstance(error, InputError) else None
+            yield from self.broken_off(count, " ".join(cause.split())[:600], remedy)
 
-    def broken_off(self, count: int, cause: str) -> Iterator[Finding]:
+    def broken_off(self, count: int, cause: str, remedy: str | None = None) -> Iterator[Finding]:
         """The findings that follow the first so many."""
         rest = list(self.remedies)[count:]
         if rest:
-            yield Finding(rest[0], "fail", cause, self.remedies[rest[0]])
+            yield Finding(rest[0], "fail", cause, remedy or self.remedies[rest[0]])
         for check in rest[1:]:
             yield Finding(check, "not tried", f"it comes after {rest[0]}, which failed", "Mend that first.")
 
@@ -81,11 +82,11 @@ class Trial:
                 try:
                     status = process.wait(max(0, deadline - time.monotonic()))
                     how = f"status {status}" if status >= 0 else f"the signal {signal.strsignal(-status)!r}"
-                    cause = f"its process ended with {how}"
+                    cause, remedy = f"its process ended with {how}", None
                 except subprocess.TimeoutExpired:
-                    cause = f"it had not finished after {timeout_s:g} s; on a slow machine, raise --timeout"
+                    cause, remedy = f"it had not finished after {timeout_s:g} s", "On a slow machine, raise --timeout."
                 found = [Finding(**json.loads(line)) for line in Path(folder, FINDINGS).read_text().split("\n")[:-1]]
-                found += self.broken_off(len(found), cause)
+                found += self.broken_off(len(found), cause, remedy)
                 output.seek(0)
                 return _with_log(found, output.read())
 
