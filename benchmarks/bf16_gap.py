@@ -17,19 +17,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from actors.engines import EngineSettings, Request
 from actors.engines.torch_engine import TorchEngine
-from benchmarks.measuring import MODEL
+from benchmarks.measuring import MODEL, freeze, new_trainer
 from common.chat.prompts import prompt_ids
 from common.config import Config
 from common.data.examples import Example
 from common.groups import GroupId
 from common.hardware import Hardware
 from common.messages import CONCLUSIVE_TOKENS
-from common.tokenizer.freezing import freeze
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import Episode, Group
+from common.trajectory import Episode, Group, to_sequences
 from learner import guard
 from learner.io.weights import as_bytes
-from learner.trainer import Trainer
 
 SAMPLES, TOKENS, PROMPTS_AT_ONCE = 4, 16, 16  # as in a run's probe
 MAX_LENGTH = 256
@@ -74,7 +72,7 @@ class Pair:
             texts = [[{"role": "user", "content": text}] for text in texts]
         self.prompts = [tuple(prompt_ids(tokenizer, Example(0, "", text, {}))) for text in texts]
         self.seeds, self.runner, self.scratch = itertools.count(), asyncio.Runner(), tempfile.TemporaryDirectory()
-        self.trainer = Trainer(config, frozen, options.device, MAX_LENGTH)
+        self.trainer = new_trainer(config, frozen, options.device, MAX_LENGTH)
         for warning in self.trainer.warnings:
             print(f"warning: {warning}")
         device = Device(options.device)
@@ -106,9 +104,9 @@ class Pair:
     def group(self, prompt, samples):
         """Labelled with the learner's version, whatever sampled it. The reward prefers common tokens."""
         version = self.trainer.version
-        rows = [replace(sample, versions=[version] * len(sample.token_ids)).as_row(prompt) for sample in samples]
+        turns = [replace(sample, versions=[version] * len(sample.token_ids)).as_turn(prompt) for sample in samples]
         rewards = [-float(np.log1p(sample.token_ids).mean()) for sample in samples]
-        return Group(GroupId(version + 1, 0), 0, tuple(map(Episode, zip(rows), rewards)))
+        return Group(GroupId(version + 1, 0), 0, tuple(map(Episode, map(to_sequences, zip(turns)), rewards)))
 
     def learn(self):
         """One step of GRPO on four prompts, and its update."""
@@ -122,7 +120,7 @@ class Pair:
 
     def report(self, case, probe):
         groups = [self.group(*found) for found in probe]
-        gaps = np.array([self.trainer.probe([group], "the engine")["mean"] for group in groups])
+        gaps = np.array([self.trainer.probe([group], "the engine").mean for group in groups])
         tokens = [sum(episode.sampled_tokens for episode in group.episodes) for group in groups]
         mean = np.average(gaps, weights=tokens)
         brief = f"{gaps.min():.3f} to {gaps.max():.3f} | {(gaps > LIMIT).sum()} of {len(gaps)}"

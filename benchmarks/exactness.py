@@ -17,18 +17,16 @@ from statistics import fmean, stdev
 import torch
 
 from actors.engines import EngineSettings, Request, create_engine
-from benchmarks.measuring import MODEL, THREADS, alone, describe_machine, spread
+from benchmarks.measuring import MODEL, THREADS, alone, describe_machine, freeze, new_trainer, spread
 from common.config import Config
 from common.groups import GroupId, derive_seed
 from common.hardware import Hardware
 from common.tokenizer.drift import Drift, changes
-from common.tokenizer.freezing import freeze
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import Episode, Group
-from common.turns import Turn, to_rows
+from common.trajectory import Episode, Group, Turn, to_sequences
 from learner.io.weights import as_bytes
-from learner.objectives import policy_gradient as reinforce
-from learner.trainer import Trainer
+from learner.objectives.advantages import with_advantages
+from learner.objectives.policy_gradient import totals_of
 
 OPENINGS = {
     "English": [
@@ -77,7 +75,7 @@ class Bench:
         hardware.prepare()
         self.tokenizer, self.trainer, self.run = (
             Tokenizer(frozen),
-            Trainer(config, frozen, "cpu", 256),
+            new_trainer(config, frozen, "cpu", 256),
             asyncio.Runner().run,
         )
         settings = EngineSettings(config.model, config.rollout, hardware, frozen.id_count, self.tokenizer.stop_ids, 256)
@@ -98,7 +96,7 @@ class Bench:
         def episode(prompt, ids, city):
             score = reward(self.tokenizer.text(ids), city)
             ids = self.tokenizer.encode_continuation(self.tokenizer.decode_continuation(ids)) if again else ids
-            return Episode(to_rows([Turn(prompt, ids)]), score)
+            return Episode(to_sequences([Turn(prompt, ids)]), score)
 
         return [
             Group(GroupId(0, 0), 0, tuple(episode(prompt, sample.token_ids, city) for sample in samples))
@@ -107,9 +105,9 @@ class Bench:
 
     def gradient(self, groups):
         """That of `dapo` at a ratio of 1. It stays on the parameters."""
-        policy, totals = self.trainer.policy, reinforce.totals_of(groups, self.config)[0]
+        policy, totals = self.trainer.policy, totals_of(groups, self.trainer.settings)[0]
         policy.zero_grad(set_to_none=False)
-        batches = policy.micro_batches(reinforce.examples_of(groups, self.config.train), 1024)
+        batches = policy.micro_batches(with_advantages(groups, self.config.train), 1024)
         for batch, (logprobs, _) in policy.run(batches):
             (-(torch.as_tensor(batch.advantages[batch.episodes]) * logprobs).sum() / totals.tokens).backward()
         return torch.cat([p.grad.flatten() for p in policy.parameters() if p.requires_grad]).double()

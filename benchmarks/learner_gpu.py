@@ -14,12 +14,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.learner_step import SAMPLES, learner_config, random_groups
-from benchmarks.measuring import alone, describe_machine, ratio, spread
+from benchmarks.measuring import alone, describe_machine, new_trainer, ratio, spread
 from common.hardware import GB, Hardware
 from common.tokenizer.frozen import FrozenTokenizer
 from learner.model.memory import Size, estimate
 from learner.objectives.advantages import advantages
-from learner.trainer import Trainer
 
 FIELDS = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
 MODELS = {"toy": (1, 64, 64, 8), "0.6b": (28, 1024, 3072, 16), "4b": (36, 2560, 9728, 32)}
@@ -65,7 +64,7 @@ def time_verbatim(folder, options, settings):
     config = learner_config(model, micro_batch_tokens=budget, **settings)
     fields = {"id_count": IDS, "tags": {}, "other_rows": [], "new_tags": {}}  # all that a learner reads of a tokenizer
     started = time.perf_counter()
-    trainer = Trainer(config, FrozenTokenizer.of(json.dumps(fields).encode()), device, budget)
+    trainer = new_trainer(config, FrozenTokenizer.of(json.dumps(fields).encode()), device, budget)
     if trainer.warnings:
         raise SystemExit("\n".join(trainer.warnings))
     start_s, tokens = time.perf_counter() - started, []
@@ -87,9 +86,9 @@ def time_transformers(folder, options):
     optimizer = torch.optim.AdamW(trained, 1e-6, fused=True)
 
     def step(groups):
-        rows = [episode.rows[0] for group in groups for episode in group.episodes]
+        rows = [episode.sequences[0] for group in groups for episode in group.episodes]
         ids = torch.stack([torch.from_numpy(row.token_ids) for row in rows]).to(device, torch.long)
-        old = torch.stack([torch.from_numpy(row.logprobs[-new:]) for row in rows]).to(device)
+        old = torch.stack([torch.from_numpy(row.columns["logprobs"][-new:]) for row in rows]).to(device)
         gains = torch.tensor(advantages([[e.reward for e in g.episodes] for g in groups], "group"), device=device)
         size = max(1, options["micro_batch_tokens"] // ids.shape[1])
         for part, before, gain in zip(ids.split(size), old.split(size), gains.view(-1, 1).split(size), strict=True):

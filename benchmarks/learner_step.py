@@ -9,7 +9,7 @@ from benchmarks.measuring import MODEL, THREADS, alone, describe_machine, ratio,
 from common.config import Config
 from common.groups import GroupId
 from common.hardware import GB, Hardware
-from common.trajectory import Episode, Group, Row
+from common.trajectory import Episode, Group, TokenSequence
 
 SAMPLES, PROMPT_TOKENS, NEW_TOKENS = 8, 1024, 64
 
@@ -18,12 +18,14 @@ def random_groups(count, id_count, version, prompt_tokens=PROMPT_TOKENS, new_tok
     """No advantage is 0, so nothing is skipped. The logprobs are made up, so the guard must be off."""
     random = np.random.default_rng(version)
     mask = (np.arange(prompt_tokens + new_tokens) >= prompt_tokens).astype(np.uint8)
-    rest = mask, np.float32(-10) * mask, np.where(mask, version, -1).astype(np.int32)
+    columns = {"logprobs": np.float32(-10) * mask, "policy_versions": np.where(mask, version, -1).astype(np.int32)}
     groups = []
     for slot in range(count):
         ids = random.integers(id_count, size=(SAMPLES, len(mask)), dtype=np.int32)
         ids[:, :prompt_tokens] = ids[0, :prompt_tokens]
-        episodes = tuple(Episode((Row(row, *rest),), float(index**2)) for index, row in enumerate(ids))
+        episodes = tuple(
+            Episode((TokenSequence(row, mask, columns),), float(index**2)) for index, row in enumerate(ids)
+        )
         groups.append(Group(GroupId(version + 1, slot), slot, episodes))
     return groups
 
@@ -41,13 +43,12 @@ def learner_config(model, **train):
 
 
 def time_learner(groups, shares, repeats):
-    from common.tokenizer.freezing import freeze
-    from learner.trainer import Trainer
+    from benchmarks.measuring import freeze, new_trainer
 
     hardware = Hardware("cpu", THREADS)
     hardware.prepare()
     config = learner_config({"name": MODEL}, micro_batch_tokens=2048, gradient_checkpointing=False)
-    trainer = Trainer(config, freeze(config.model), "cpu", PROMPT_TOKENS + NEW_TOKENS)
+    trainer = new_trainer(config, freeze(config.model), "cpu", PROMPT_TOKENS + NEW_TOKENS)
     if not shares:  # as for an architecture that cannot share: separate rows, and the model's own attention
         trainer.policy.why_unshared = "the benchmark's"
         trainer.policy.model.set_attn_implementation("sdpa")

@@ -11,7 +11,7 @@ from statistics import median
 
 import psutil
 
-from common.run_layout import archive_steps
+from common.store import RunStore
 from tests.conftest import make_project
 from tests.nodes import RAY, Nodes
 from tests.tiny import make_model
@@ -46,7 +46,7 @@ def main():
         driver = subprocess.Popen(command, env=nodes.environment, cwd="/", stdout=subprocess.DEVNULL)
         sizes = defaultdict(lambda: defaultdict(list))  # by process, then by fifth of the run
         while driver.poll() is None:
-            if 0 < (step := len(archive_steps(run))) < options.steps:
+            if 0 < (step := len(RunStore(run).archive_steps())) < options.steps:
                 fifth = 5 * step // options.steps
                 for process in [*nodes.family(head), *nodes.family(driver)]:
                     with suppress(psutil.Error):  # without shared pages, of which the store's are counted apart

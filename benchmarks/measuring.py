@@ -40,3 +40,18 @@ def describe_machine(*packages):
 if __name__ == "__main__":
     module, name, arguments, path = json.loads(sys.argv[1])
     Path(path).write_text(json.dumps(getattr(importlib.import_module(module), name)(*arguments)))
+
+
+def freeze(model):
+    from common.model.source import Source
+    from common.tokenizer import freezing
+
+    return freezing.freeze(Source.of(model))
+
+
+def new_trainer(config, frozen, device, max_length):
+    from common.model.source import Source
+    from learner.settings import LearnerSettings
+    from learner.trainer import Trainer
+
+    return Trainer(LearnerSettings.of(config, "train", Source.of(config.model), max_length), frozen, device)

@@ -13,9 +13,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
 
 from common.config import ModelConfig
-from common.tokenizer.freezing import freeze
-from learner.trainer import Trainer
 from tests import tiny
+from tests.tiny import freeze, new_trainer
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +34,7 @@ def frozen(model_folder):
 @pytest.fixture
 def make_trainer(model_folder, frozen):
     def make(architecture="llama", resume=None, **sections):
-        return Trainer(tiny.make_config(model_folder(architecture), **sections), frozen, "cpu", 128, resume)
+        return new_trainer(tiny.make_config(model_folder(architecture), **sections), frozen, "cpu", 128, resume)
 
     return make
 
@@ -51,7 +50,7 @@ def ray_cluster():
             for name, value in (environment := forking.driver_environment(path)).items():
                 patch.setenv(name, value)
             if environment:
-                stack.enter_context(programs.serving(*forking.SERVER, path))
+                stack.enter_context(programs.serving(*forking.with_server(path, "sleep", "infinity")))
             stack.enter_context(cluster.connected())
         yield
 

@@ -20,13 +20,12 @@ import torch
 from safetensors.torch import load_file
 
 from common.config.loading import load_config
-from common.run_layout import archive_path, archive_steps, checkpoint_path, checkpoint_steps
+from common.store import RunStore
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import from_table
-from learner.trainer import Trainer
 from tests.conftest import make_project
 from tests.nodes import Nodes
-from tests.tiny import make_model
+from tests.tiny import make_model, new_trainer
 
 TITLES = {
     "rollout": "ray::RolloutActor",
@@ -138,7 +137,7 @@ class Trial:
         self.driver.send_signal(signal.SIGTERM)
         assert self.driver.wait(HANG_S) == 143
         logged = len((self.run / "metrics.jsonl").read_text().splitlines())
-        assert checkpoint_steps(self.run)[-1] == logged
+        assert RunStore(self.run).checkpoint_steps()[-1] == logged
         self.start_driver(f"train.steps={logged + 2}")
         assert self.driver.wait(HANG_S) == 0
         return logged + 2
@@ -147,17 +146,17 @@ class Trial:
         """The archive has each planned group once, and training on it once gives the run's last weights."""
         config, frozen = load_config(self.project, self.settings), FrozenTokenizer.read(self.run)
         metrics = [json.loads(line) for line in (self.run / "metrics.jsonl").read_text().splitlines()]
-        assert archive_steps(self.run) == [record["step"] for record in metrics] == list(range(1, steps + 1))
-        assert len(checkpoint_steps(self.run)) == len(list((self.run / "checkpoints").iterdir())) == 3
-        trainer = Trainer(config, frozen, "cpu", 64)
+        assert RunStore(self.run).archive_steps() == [record["step"] for record in metrics] == list(range(1, steps + 1))
+        assert len(RunStore(self.run).checkpoint_steps()) == len(list((self.run / "checkpoints").iterdir())) == 3
+        trainer = new_trainer(config, frozen, "cpu", 64)
         start = torch.cat([weight.detach().flatten() for weight in trainer.policy.model.parameters()])
         for record in metrics:
-            table = pq.read_table(archive_path(self.run, record["step"]))
+            table = pq.read_table(RunStore(self.run).archive(record["step"]))
             planned = [f"{record['step']}-{slot}-0" for slot in range(config.train.groups_per_step)]
             assert Counter(table["group_id"].to_pylist()) == dict.fromkeys(planned, config.rollout.group_size)
             assert abs(pc.mean(table["reward"]).as_py() - record["reward"]) < 1e-9
             trainer.step([from_table(table.filter(pc.equal(table["group_id"], name)), frozen) for name in planned])
-        saved = load_file(checkpoint_path(self.run, steps) / "model.safetensors")
+        saved = load_file(RunStore(self.run).checkpoint(steps) / "model.safetensors")
         pairs = [
             (weight.detach().flatten(), saved[name].flatten())
             for name, weight in trainer.policy.model.named_parameters()

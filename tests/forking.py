@@ -16,7 +16,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-SERVER = sys.executable, __file__  # then the path of its socket
+
+def with_server(path, *command):
+    """The command, with a server at this path that lives as long."""
+    return ["bash", "-c", '"${@:1:3}" & exec "${@:4}"', "node", sys.executable, __file__, str(path), *command]
 
 
 def driver_environment(path):

@@ -68,7 +68,7 @@ class Nodes:
         self._with_server = []
         if forked := forking.driver_environment(path := str(self.local / "forks")):
             self.environment |= forked
-            self._with_server = ["bash", "-c", '"${@:1:3}" & exec "${@:4}"', "node", *forking.SERVER, path]
+            self._with_server = forking.with_server(path)
 
     def start_head(self, cpus):
         ports = f"--port={self.port}", f"--dashboard-port={self.dashboard_port}"

@@ -18,7 +18,7 @@ import psutil
 import pytest
 import yaml
 
-from common.run_layout import checkpoint_steps
+from common.store import RunStore
 from tests import forking
 from tests.conftest import make_project
 from tests.nodes import RAY, ROOT, Nodes, free_port, wait_until
@@ -92,7 +92,7 @@ def test_its_own_ray_stays_on_loopback_and_ends_with_ctrl_c(project, tmp_path):
     assert len(listeners) > 5
     assert set(listeners) <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert status == 130
-    assert checkpoint_steps(tmp_path / "run")[-1] == len(steps(tmp_path / "run"))
+    assert RunStore(tmp_path / "run").checkpoint_steps()[-1] == len(steps(tmp_path / "run"))
     assert not psutil.wait_procs(family, timeout=30)[1]
 
 
@@ -109,8 +109,7 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
         "RAY_USAGE_STATS_ENABLED": "0",
     }
     options = ["--head", "--block", "--num-cpus=2", f"--port={free_port()}", f"--dashboard-port={port}"]
-    head = subprocess.Popen([RAY, "start", *options], env=environment, cwd=home)
-    server = subprocess.Popen([*forking.SERVER, home / "forks"], env=environment)
+    head = subprocess.Popen(forking.with_server(home / "forks", RAY, "start", *options), env=environment, cwd=home)
     forked = ["env", *map("=".join, forking.driver_environment(home / "forks").items())]
 
     def job(verb, *arguments):
@@ -133,9 +132,8 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
         small += ["metrics.host=127.0.0.1", "metrics.port=0", "rollout.engine=torch"]
         third = job("submit", "--working-dir", ".", "--", *forked, *entry, *small)
     finally:
-        for process in (server, head):
-            process.terminate()
-            process.wait(60)
+        head.terminate()
+        head.wait(60)
     assert refused.returncode != 0
     assert "temporary copy" in refused.stdout
     assert first.returncode == 0, first.stdout

@@ -124,7 +124,7 @@ def test_the_tutorial(reader):
     reader.follow(blocks_of("docs/tutorial.md"))
 
     answers = ["Billing.", "Ask billing", "shipping", "billing or shipping", ""]
-    assert reward_of("right_team", answers, team="billing") == [1, 0.75, 0, 0, 0]
+    assert reward_of("right_team", answers, supervisor="billing") == [1, 0.75, 0, 0, 0]
     printed = {command.split()[1]: output for command, output in reader.printed.items()}
     assert all(re.search(rf"^{part} ", printed["check"], re.MULTILINE) for part in ("data", "tokens", "rewards"))
     assert re.search(r"reward .* flat .* length .* cut .* gap ", printed["train"])

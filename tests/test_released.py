@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import verbatim
 from common.config.loading import load_config
 from common.errors import InputError
-from common.run_layout import checkpoint_path
+from common.store import RunStore
 from tests.later_release import LaterConfig
 from tests.tiny import ANSWER, TAGS
-from verbatim.identity import flattened
-from verbatim.run_folder import inspect_folder, read_log
+from verbatim.identity import flattened, resumed_step
+from verbatim.inputs import read_inputs
 
 RELEASED = Path(__file__).with_name("released") / "31b3a3d"
 WRITTEN_IN = "/tmp/verbatim-example"
@@ -45,7 +45,7 @@ def moved_base(home, run):
 
 
 def weights(run, step):
-    [path] = checkpoint_path(run, step).glob("*.safetensors")
+    [path] = RunStore(run).checkpoint(step).glob("*.safetensors")
     return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(path).items())])
 
 
@@ -61,10 +61,10 @@ def assert_same_figures(found, released):
 def test_a_run_resumes_after_settings_were_added_and_takes_the_release_s_own_step(
     home, run, ray_cluster, later_release
 ):
-    shutil.rmtree(checkpoint_path(home / run, 3))
+    shutil.rmtree(RunStore(home / run).checkpoint(3))
     result = getattr(verbatim, COMMANDS[run])(home / run / "config.yaml", moved_base(home, run))
     assert yaml.safe_load((home / run / "config.yaml").read_text())["train"]["steps_per_batch"] == 1
-    *kept, last = read_log(RELEASED / run / "metrics.jsonl")
+    *kept, last = RunStore(RELEASED / run).metrics()
     assert result.metrics[:-1] == kept
     assert_same_figures(result.metrics[-1], last)
     # The optimiser's state and the KL term's reference were read too, or the update would be another.
@@ -76,7 +76,7 @@ def test_a_run_resumes_after_settings_were_added_and_takes_the_release_s_own_ste
 def test_a_stored_config_keeps_every_value_and_is_the_same_run(home, run):
     path = home / run / "config.yaml"
     config = load_config(path, [*moved_base(home, run), "train.steps=4"], COMMANDS[run])
-    assert inspect_folder(config, COMMANDS[run]) == 3
+    assert resumed_step(read_inputs(config, path.parent, COMMANDS[run])) == 3
     stored, loaded = yaml.safe_load(path.read_text()), load_config(path, [], COMMANDS[run]).model_dump(mode="json")
     for old, new in [(stored | {"rewards": None}, loaded), *zip(stored["rewards"], loaded["rewards"], strict=True)]:
         assert [item for item in flattened(old) if item not in flattened(new | {"rewards": None})] == []
@@ -95,7 +95,7 @@ def test_a_merged_checkpoint_gives_the_logprobs_that_the_release_recorded(home, 
     """The third step was sampled from the second checkpoint. SFT samples nothing, but GRPO's first step is its last."""
     sampler, step, checkpoint = ("grpo", 1, 3) if run == "sft" else (run, 3, 2)
     base = None if run == "distill" else home / "base"
-    merged = verbatim.merge(checkpoint_path(home / run, checkpoint), home / "merged", base=base).dir
+    merged = verbatim.merge(RunStore(home / run).checkpoint(checkpoint), home / "merged", base=base).dir
     model = AutoModelForCausalLM.from_pretrained(merged)
     episodes = verbatim.inspect(home / sampler, step=step, limit=0)
     assert len(episodes) == 8
@@ -107,7 +107,7 @@ def test_a_merged_checkpoint_gives_the_logprobs_that_the_release_recorded(home, 
 
 
 def test_tags_and_a_teacher_s_scores_are_read(home):
-    for source in (home / "sft", home / "grpo", checkpoint_path(home / "grpo", 3)):
+    for source in (home / "sft", home / "grpo", RunStore(home / "grpo").checkpoint(3)):
         tokenizer = verbatim.load_tokenizer(source)
         assert tokenizer.decode(tokenizer.encode(ANSWER), skip_special_tokens=True) == ANSWER
         assert [len(tokenizer.encode(tag)) for tag in TAGS] == [1] * 4
@@ -115,7 +115,7 @@ def test_tags_and_a_teacher_s_scores_are_read(home):
     assert "".join(token.text for token in row if token.mask) == f"{ANSWER}<|im_end|>"
     assert [token.text for token in row if token.is_tag] == TAGS
     rewards = [episode.rewards["low_ids"] for episode in verbatim.inspect(home / "grpo", step=3, limit=0)]
-    assert sum(rewards) / 8 == pytest.approx(read_log(home / "grpo" / "metrics.jsonl")[-1]["reward"])
+    assert sum(rewards) / 8 == pytest.approx(RunStore(home / "grpo").metrics()[-1]["reward"])
     [row] = verbatim.inspect(home / "distill", limit=1)[0].rows
     scores = [token.teacher_logprob for token in row if token.chunk == 1]
     assert scores
@@ -137,7 +137,7 @@ def test_an_evaluation_is_repeated_beside_the_stored_one(home, ray_cluster):
     def read(folder):
         summary = json.loads((folder / "summary.json").read_text().replace(WRITTEN_IN, str(home)))
         rows = map(json.loads, (folder / "rows.jsonl").read_text().replace(WRITTEN_IN, str(home)).splitlines())
-        return summary, [row for row in rows if row["model"] == str(checkpoint_path(run, 3))]
+        return summary, [row for row in rows if row["model"] == str(RunStore(run).checkpoint(3))]
 
     (summary, rows), (old_summary, old_rows) = read(result.dir), read(stored)
     assert summary.keys() >= old_summary.keys()

@@ -1,6 +1,7 @@
 """Small random models and a small tokenizer, made on the spot so that the tests download nothing."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,12 +14,16 @@ from common.chat.demonstrations import demonstration
 from common.config import Config
 from common.data.examples import Example
 from common.groups import GroupId
-from common.tokenizer.freezing import freeze
+from common.model.source import Source
+from common.tokenizer import freezing
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import Episode, Group, Row
+from common.trajectory import Episode, Group, TokenSequence, to_sequences
 from learner.io.weights import as_bytes
+from learner.model.sharding import ALONE
+from learner.settings import LearnerSettings
 from learner.trainer import Trainer
 
+ROOT = Path(__file__).parent.parent
 CHATML = (
     "{{ bos_token or '' }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -137,12 +142,27 @@ def make_config(folder, **sections):
     return Config.model_validate(values)
 
 
+def freeze(model, today=None):
+    return freezing.freeze(Source.of(model), today)
+
+
+def new_trainer(config, frozen, device, max_length, resume=None, supervised=False, ranks=ALONE):
+    kind = "sft" if supervised else "distill" if config.teacher else "train"
+    return Trainer(LearnerSettings.of(config, kind, Source.of(config.model), max_length), frozen, device, resume, ranks)
+
+
+def as_sequence(sample, prompt):
+    return to_sequences([sample.as_turn(prompt)])[0]
+
+
 def make_row(prompt, completion, logprobs=None, version=0):
     mask = np.array([0] * len(prompt) + [1] * len(completion), np.uint8)
     values = np.zeros(len(mask), np.float32)
     values[mask == 1] = -1 if logprobs is None else logprobs
     versions = np.where(mask, version, -1).astype(np.int32)
-    return Row(np.array([*prompt, *completion], np.int32), mask, values, versions)
+    return TokenSequence(
+        np.array([*prompt, *completion], np.int32), mask, {"logprobs": values, "policy_versions": versions}
+    )
 
 
 def own_logprobs(model, row, id_count, temperature=1.0):
@@ -183,7 +203,7 @@ def assistant(content):
 def start_stage(folder, resume=None, supervised=True, **sections):
     """A learner with the tokenizer that its settings give."""
     config = make_config(folder, **sections)
-    return Trainer(config, freeze(config.model), "cpu", 128, resume, supervised)
+    return new_trainer(config, freeze(config.model), "cpu", 128, resume, supervised)
 
 
 def write_files(files, folder):

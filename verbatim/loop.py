@@ -1,12 +1,14 @@
 """The training loop, for GRPO, distillation and SFT alike. No token passes through it, only small statistics."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from actors.rollout.tasks import GroupReport
 from verbatim.progress import Progress
 from verbatim.runtime import stopping
-from verbatim.runtime.learner import Learner
+
+if TYPE_CHECKING:
+    from verbatim.runtime.learner import Learner
 
 
 class GroupSource(Protocol):
@@ -18,7 +20,7 @@ class GroupSource(Protocol):
     def load_weights(self) -> None: ...
 
 
-def run(rollouts: GroupSource, learner: Learner, progress: Progress, max_staleness: int) -> None:
+def run(rollouts: GroupSource, learner: "Learner", progress: Progress, max_staleness: int) -> None:
     """A lost actor is the business of runtime/supervisor.py, which every wait below goes through."""
     with progress.saving_on_failure():
         for step in progress.remaining_steps():

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from actors.rollout.tasks import GroupReport
 from common.config import Config
@@ -14,7 +14,9 @@ from verbatim.monitoring.console import Console
 from verbatim.monitoring.metrics import Metrics
 from verbatim.monitoring.trackers import Sink
 from verbatim.runtime import stopping
-from verbatim.runtime.learner import Learner
+
+if TYPE_CHECKING:
+    from verbatim.runtime.learner import Learner
 
 
 class Reporter(Protocol):
@@ -29,7 +31,7 @@ class Reporter(Protocol):
 
 class Progress:
     def __init__(
-        self, config: Config, learner: Learner, reporter: Reporter, console: Console, sinks: Sequence[Sink]
+        self, config: Config, learner: "Learner", reporter: Reporter, console: Console, sinks: Sequence[Sink]
     ) -> None:
         self._config, self._learner, self._reporter, self._console = config, learner, reporter, console
         self._store, self._sinks = RunStore(config.run.dir), sinks

@@ -15,9 +15,8 @@ from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Episode, Group
 from learner.model.policy import Policy
 from learner.model.sharding import Ranks, whole
-from learner.trainer import Trainer
 from tests.fake_cuda.device import fake_gpu
-from tests.tiny import make_row
+from tests.tiny import make_row, new_trainer
 
 SAMPLES = 3
 
@@ -61,7 +60,7 @@ def main():
         patch.object(Policy, "_compare_with_own_forward", adopt_layouts_unchecked),
         fake_gpu(ranks) as meter,
     ):
-        trainer = Trainer(config, frozen, "cuda", budget, ranks=Unanimous(0, ranks))
+        trainer = new_trainer(config, frozen, "cuda", budget, ranks=Unanimous(0, ranks))
         trainer.policy.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].input_ids.size))
         seen = {"micro_batches": lengths, "at_rest": meter.now}
         seen["peak"] = meter.peak_of(lambda: trainer.step([full_group(slot, budget) for slot in range(ranks)]))

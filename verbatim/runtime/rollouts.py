@@ -16,18 +16,18 @@ from verbatim.runtime.weight_transfer import WeightTransfer
 
 class Rollouts:
     def __init__(self, supervisor: Supervisor, prompts: Prompts, loan: CacheLoan, transfer: WeightTransfer) -> None:
-        self._supervisor, self.prompts, self._loan, self.transfer = supervisor, prompts, loan, transfer
+        self.supervisor, self.prompts, self._loan, self.transfer = supervisor, prompts, loan, transfer
         self._prober = Prober(supervisor, loan)
         self.seconds: dict[str, float] = {}  # of the last step, by phase
 
     def begin(self, step: int) -> list[Gap]:
         """Gives the engines the weights of `step`, and probes them. NCCL is tried while it can cost no step."""
         self._admitted = step
-        self._losses = self._supervisor.losses  # by the time of the last weight update
+        self._losses = self.supervisor.losses  # by the time of the last weight update
         if (
             step
             or self.prompts.config.model.lora
-            or self._supervisor.tokenizers["student"].tags
+            or self.supervisor.tokenizers["student"].tags
             or self.transfer.by_nccl
         ):
             self.load_weights()
@@ -36,15 +36,15 @@ class Rollouts:
     def admit(self, through: int) -> None:
         """Starts sampling the groups of every step up to this one."""
         self._started = time.perf_counter()
-        self._supervisor.live_tokenizer()
+        self.supervisor.live_tokenizer()
         self._make_ready()
         steps = range(self._admitted + 1, min(through, self.prompts.config.train.steps) + 1)
-        self._supervisor.dispatcher.admit(steps, self.prompts.for_group)
+        self.supervisor.dispatcher.admit(steps, self.prompts.for_group)
         self._admitted += len(steps)
 
     def collect(self, step: int) -> list[GroupReport]:
         """Returns once the learner has every group of the step."""
-        supervisor, dispatcher = self._supervisor, self._supervisor.dispatcher
+        supervisor, dispatcher = self.supervisor, self.supervisor.dispatcher
         deadline = Deadline(f"step {step}", supervisor.timeout_s)
         while not dispatcher.is_whole(step):
             supervisor.next_answer(deadline, supervisor.starting, dispatcher.awaited(step))
@@ -57,7 +57,7 @@ class Rollouts:
         return reports
 
     def load_weights(self) -> None:
-        started, self._losses = time.perf_counter(), self._supervisor.losses
+        started, self._losses = time.perf_counter(), self.supervisor.losses
         self.transfer.to_all()
         self.seconds["weight_update"] = time.perf_counter() - started
 
@@ -65,7 +65,7 @@ class Rollouts:
         """Each engine's logprob gap, of those that serve. Any others are probed when they join."""
         self._probe, is_on_trial = self.prompts.for_probe(step), self.transfer.end_trial()
         try:
-            return list(self._prober.briefly(list(self._supervisor.serving), self._probe).values())
+            return list(self._prober.briefly(list(self.supervisor.serving), self._probe).values())
         except GapError as error:
             if not is_on_trial:
                 raise
@@ -76,30 +76,30 @@ class Rollouts:
     def vouch(self, step: int, suspicion: str) -> bool:
         """Probes each engine conclusively. Returns whether all that sampled with the learner's weights were there."""
         warning = f"{suspicion}. That is too few to tell, so the engines are probed before it is applied"
-        self._supervisor.console.warn(warning)
-        self._prober.conclusively(list(self._supervisor.serving), self.prompts.for_probe(step - 1))
-        return self._supervisor.losses == self._losses
+        self.supervisor.console.warn(warning)
+        self._prober.conclusively(list(self.supervisor.serving), self.prompts.for_probe(step - 1))
+        return self.supervisor.losses == self._losses
 
     def evaluate(self, tasks: Sequence[GroupTask]) -> list[GroupReport]:
         # In slices, so that the deadline is a slice's and not that of a file of any size.
         size = max(1, 4 * self.prompts.config.rollout.max_sequences // len(tasks[0].seeds))
-        serving, reports = self._supervisor.serving, dict[int, GroupReport]()
+        serving, reports = self.supervisor.serving, dict[int, GroupReport]()
         while left := [index for index in range(len(tasks)) if index not in reports]:
             self._make_ready()
             shares = {name: left[: size * len(serving)][index :: len(serving)] for index, name in enumerate(serving)}
             calls = {name: serving[name].evaluate.remote([tasks[i] for i in own]) for name, own in shares.items()}
-            for name, found in self._supervisor.wait("evaluation", calls).items():
+            for name, found in self.supervisor.wait("evaluation", calls).items():
                 reports.update(zip(shares[name], found, strict=True))
         return [reports[index] for index in range(len(tasks))]
 
     def _make_ready(self) -> bool:
         """Returns once an actor can sample, with whether it had to wait. The learner must be between two steps."""
         self._loan.to_engines()  # a replacement too needs the room for its cache
-        return self._supervisor.replace_lost(self._bring_up)
+        return self.supervisor.replace_lost(self._bring_up)
 
     def _bring_up(self, names: list[str]) -> None:
         """A replacement serves only once it has the learner's weights and has passed a probe."""
-        if self._supervisor.ranks:
+        if self.supervisor.ranks:
             self.transfer.through_object_store(names)
             self._prober.briefly(names, self._probe)
             self._loan.to_engines()

@@ -1,0 +1,114 @@
+"""Reward functions in real worker processes."""
+
+import asyncio
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from actors.rewards.pool import RewardPool
+from actors.rewards.worker import Call, Score, TrainerState
+from actors.rollout.groups import total_reward
+from actors.user_code import gather
+from common.config import ScoringConfig
+from common.errors import InputError
+from tests.tiny import ROOT
+
+FILES = ROOT / "tests/user_files"
+
+
+@pytest.fixture
+def score(ray_cluster, tmp_path):
+    def run(name, *groups, timeout=30, code=None, **columns):
+        async def main():
+            rewards = {name: code or gather(f"{FILES / 'rewards.py'}:{name}", FILES)}
+            pool = RewardPool(rewards, list(columns), ScoringConfig(workers=1, timeout_s=timeout), tmp_path / "scratch")
+            await pool.start()
+            calls = [Call(name, {"completions": group, **columns}, TrainerState(0, 1, 0)) for group in groups]
+            return [outcome.scores for outcome in await asyncio.gather(*map(pool.score, calls))]
+
+        return asyncio.run(main())
+
+    return run
+
+
+def test_an_exception_or_nan_costs_one_row_and_is_never_zero(score):
+    [scores] = score("obedient", ["1", "raise", "nan", "none", "0"])
+    assert [s.value for s in scores] == [1, None, None, None, 0]
+    assert [bool(s.error) for s in scores] == [False, True, True, False, False]
+    assert "ZeroDivisionError" in scores[1].error
+    assert "rewards.py:" in scores[1].error
+    [(_, loads)] = {tuple(s.extras["process"]) for s in scores if s.extras}
+    assert loads == "1"
+
+
+def test_verls_compute_score_runs_unchanged(score):
+    columns = {"data_source": ["gsm8k"] * 2, "reward_model": [{"ground_truth": "007"}] * 2}
+    chats = [[{"role": "assistant", "content": text}] for text in ("007", "7")]
+    columns["reward_model"][1] = '{"ground_truth": "007"}'  # as a CSV file has it
+    [scores] = score("compute_score", chats, extra_info=[{"index": 3}, "{'index': 3}"], **columns)
+    assert scores == [Score(value, extras={"from": "gsm8k", "index": 3}) for value in (1, 0)]
+    code = replace(gather(f"{FILES / 'rewards.py'}:compute_later", FILES), options={"bonus": 0.5})
+    assert score("later", ["007", "7"], code=code, **columns) == [[Score(1.5), Score(0.5)]]
+    with pytest.raises(InputError, match="needs a ground_truth"):
+        score("compute_score", chats)
+
+
+def test_a_worker_that_hangs_or_dies_is_replaced(score):
+    before, hung, died = score("obedient", ["1"], ["hang", "2"], ["die"], timeout=1)
+    assert [s.value for s in before + hung + died] == [1, None, 2, None]
+    assert (hung[0].error, died[0].error) == ("no answer within 1 s", "its process died")
+    assert before[0].extras["process"] != hung[1].extras["process"]
+
+
+def test_async_calls_overlap_in_one_worker_and_time_out_alone(score):
+    first, second, slow = score("patient", ["0.3"], ["0.3"], ["1000", "0"], timeout=2)
+    assert second[0].extras["span"][0] < first[0].extras["span"][1]
+    assert [(s.value, s.error) for s in slow] == [(None, "no answer within 2 s"), (1, None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("scalar", "must return a list"), ("needs_solution", "argument 'solution'"), ("gone", "no function called gone")],
+)
+def test_a_function_that_breaks_the_contract_is_bad_input(score, name, message):
+    with pytest.raises(InputError, match=message):
+        score(name, ["a"])
+
+
+@pytest.mark.parametrize("reference", ["{folder}/rewards.py:low_ids", "rewards:low_ids"])
+def test_code_reaches_a_node_that_lacks_the_files(score, tmp_path, reference):
+    folder = shutil.copytree(FILES, tmp_path / "elsewhere")
+    code = gather(reference.format(folder=folder), folder)
+    shutil.rmtree(folder)
+    [[result]] = score("low_ids", ["a"], code=code, completion_ids=[[1, 9]], limit=[5])
+    assert result.value == 0.5
+
+
+def test_a_local_module_with_one_of_our_names_is_refused(tmp_path):
+    (tmp_path / "common.py").touch()
+    (tmp_path / "rewards.py").write_text("from common import helper")
+    with pytest.raises(InputError, match="rename it"):
+        gather(f"{tmp_path / 'rewards.py'}:f", tmp_path)
+
+
+def test_weights_abstentions_and_failures():
+    def total(a, b):
+        return total_reward({"a": 2, "b": -1}, {"a": a, "b": b})
+
+    assert total(Score(3), Score(1)) == 5
+    assert total(Score(3), Score()) == 6
+    assert total(Score(), Score()) is None
+    assert total(Score(3), Score(error="failed")) is None
+
+
+def test_the_gsm8k_reward():
+    code = """
+from rewards import correct
+said = ["so 1,200.0\\n#### $1,200", "#### 12", "It is 1200.", "#### -1200", "no idea", "#### 1200 for 3 days"]
+print(correct(completions=[[{"content": text}] for text in said], answer=["work\\n#### 1200"] * 6))
+"""
+    folder = FILES.parent.parent / "configs" / "gsm8k"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=folder) == b"[1.0, 0.0, 1.0, 0.0, 0.0, 1.0]\n"

@@ -1,0 +1,120 @@
+import json
+import os
+import re
+import shutil
+from html import unescape
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from typer.testing import CliRunner
+
+import verbatim
+from common.groups import GroupId
+from common.store import RunStore
+from common.tokenizer.tokenizer import Tokenizer
+from common.trajectory import Episode, Group, to_table
+from tests.programs import call
+from tests.tiny import freeze, make_config, make_row, write_rows
+from verbatim.cli import app
+from verbatim.commands.viewing.charts import curves
+
+HOSTILE = "</script><img src=x onerror=\"document.title='owned'\">\x1b[2J\u202e[red]"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, model_folder):
+    """Two steps, each with a flat group and one that has drift, a tag, half a character and hostile text."""
+    folder = tmp_path_factory.mktemp("runs") / "<b>one"
+    (folder / "trajectories").mkdir(parents=True)
+    frozen = freeze(make_config(model_folder(), model={"tags": ["<mod>"]}).model)
+    encode = Tokenizer(frozen).encode
+    drifting = [*encode("<mod>"), *encode("a"), *encode("b"), *encode(" 你"), encode("好")[0]]
+    answers = [[(encode("same"), 0.5), (encode("too"), 0.5)], [(drifting, 1.0), (encode(HOSTILE), 0.0), ([5], None)]]
+    for step in (1, 2):
+        tables = []
+        for slot, group in enumerate(answers):
+            episodes = tuple(
+                Episode(
+                    (make_row(encode("a long prompt"), ids, version=step - 1),), reward, reward_values={"r": reward}
+                )
+                for ids, reward in group
+            )
+            tables.append(to_table(Group(GroupId(step, slot), slot, episodes), frozen.fingerprint))
+        pq.write_table(pa.concat_tables(tables), RunStore(folder).archive(step))
+    frozen.write(folder)
+    (folder / "run.json").write_text("{}")
+    (folder / "config.yaml").write_text(json.dumps({"model": {"name": HOSTILE}, "train": {"loss": "dapo"}}))
+    figures = {"reward_variance_within_groups": 0, "frac_reward_zero_std": 0.5, "time/learner": 1, "time/waiting": 2}
+    gaps = {1: None, 2: 1e-6}
+    steps = [{"step": n, "reward": -n, "sampling/sampling_logp_difference/mean": gaps[n], **figures} for n in gaps]
+    write_rows(folder / "metrics.jsonl", steps)
+    write_rows(folder / "eval.jsonl", [{"step": 0, "eval_reward": 0.25}, {"step": 2, "eval_reward": 0.75}])
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("wanted", "found"),
+    [
+        ({"limit": 3}, "2-0-0/0 2-0-0/1 2-1-0/0"),
+        ({"step": "1:2", "flat": True}, "1-0-0/0 1-0-0/1 2-0-0/0 2-0-0/1"),
+        ({"step": 1, "flat": False, "max_reward": 0.5}, "1-1-0/1"),
+        ({"group": "1-1", "min_reward": 0}, "1-1-0/0 1-1-0/1"),
+        ({"unscored": True, "limit": 0}, "2-1-0/2 1-1-0/2"),
+        ({"drifted": True, "step": 2}, "2-1-0/0"),
+    ],
+)
+def test_filters(run, wanted, found):
+    assert " ".join(f"{e.group}/{e.episode}" for e in verbatim.inspect(run, **wanted)) == found
+
+
+def test_the_terminal_marks_tokens_and_obeys_none(run):
+    shown = CliRunner().invoke(app, ["inspect", str(run), "--group", "2-1"], catch_exceptions=False).output
+    lines = [" ".join(line.split()) for line in shown.splitlines()]
+    assert '13 270 1 -1.000 1 "<mod>" tag' in lines
+    assert '14 64 1 -1.000 1 "a" drift to [256]' in lines
+    assert any('"\\xe5" drift to' in line for line in lines)
+    assert any(line.endswith('"\\xa0" completes "你"') for line in lines)
+    assert "\x1b" not in shown and "\u202e" not in shown and '"\\x1b"' in shown
+
+
+def test_a_curve_breaks_where_a_step_has_no_value():
+    steps = [{"step": step, "reward": None if step == 3 else 1} for step in range(1, 7)]
+    assert [len(mark.points) for mark in curves([(steps, [])])[0].marks] == [2, 3]
+
+
+def test_mistakes_are_named_and_no_file_is_lost(run, tmp_path):
+    for wanted, message in [({"step": 9}, "it has 1 to 2"), ({"step": "x"}, "5:10"), ({"group": "3"}, "STEP-SLOT")]:
+        with pytest.raises(verbatim.InputError, match=message):
+            verbatim.inspect(run, **wanted)
+    with pytest.raises(verbatim.InputError, match="not a run's folder"):
+        verbatim.report(tmp_path)
+    with pytest.raises(verbatim.InputError, match="not a report"):
+        verbatim.report(run, out=run / "metrics.jsonl")
+    pages = [verbatim.report(run, out=tmp_path / "a.html", tokens=tokens).read_text() for tokens in (0, 1000)]
+    assert len(pages[0]) < len(pages[1])
+    assert "<img" not in pages[1] and "<b>one" not in pages[1] and not re.search("https?:", pages[1])
+
+
+@pytest.mark.tools
+def test_the_page_in_chromium(run, tmp_path):
+    other = shutil.copytree(run, tmp_path / "two")
+    (other / "config.yaml").write_text("train: {loss: gspo}")
+    page = verbatim.report(run, other, out=tmp_path / "report.html")
+
+    def view(choice):
+        flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+        flags += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={tmp_path / 'profile'}"]
+        result = call("chromium", *flags, "--enable-logging=stderr", "--dump-dom", f"{page.as_uri()}#{choice}")
+        assert "CONSOLE" not in result.stderr  # where a script's error, or anything that the policy blocked, would show
+        return result.stdout, re.findall("<article.*?</article>", result.stdout, re.DOTALL)
+
+    whole, articles = view("")
+    assert len(articles) == 5
+    assert "<title>&lt;b&gt;one, two" in whole and "<img" not in whole
+    assert "<td>dapo</td><td>gspo</td>" in whole and "0.250 at step 0 \u2192 0.750 at step 2" in whole
+    assert whole.count("<figure>") == 6 and whole.count('class="line c1"') == 4
+    assert HOSTILE.partition("\x1b")[0] + "\\u{1b}" in unescape(re.sub("<[^>]*>", "", articles[3]))
+    [drifted] = view("run=1&step=1&only=drift&text=ab+%E4%BD%A0")[1]
+    assert "group 1-1-0" in drifted and drifted.count("own drift") == 3 and "own tag" in drifted
+    assert [re.search(r"reward (\S+)", a)[1] for a in view("only=varied&order=worst")[1]] == ["0.000", "1.000", "none"]
