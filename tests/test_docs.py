@@ -124,7 +124,7 @@ def test_the_tutorial(reader):
     reader.follow(blocks_of("docs/tutorial.md"))
 
     answers = ["Billing.", "Ask billing", "shipping", "billing or shipping", ""]
-    assert reward_of("right_team", answers, supervisor="billing") == [1, 0.75, 0, 0, 0]
+    assert reward_of("right_team", answers, team="billing") == [1, 0.75, 0, 0, 0]
     printed = {command.split()[1]: output for command, output in reader.printed.items()}
     assert all(re.search(rf"^{part} ", printed["check"], re.MULTILINE) for part in ("data", "tokens", "rewards"))
     assert re.search(r"reward .* flat .* length .* cut .* gap ", printed["train"])
@@ -144,7 +144,7 @@ def test_the_configs_in_the_manual_have_valid_keys(page):
         if language == "yaml":
             # The files are looked for only once every key has passed.
             with pytest.raises(verbatim.InputError, match="there is no file"):
-                load_config(rest | yaml.safe_load(text), command=None)
+                load_config(rest | yaml.safe_load(text), kind=None)
 
 
 def prose_of(page):

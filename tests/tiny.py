@@ -213,6 +213,11 @@ def write_files(files, folder):
     return folder
 
 
+def write_tokenizer(frozen, folder):
+    for name, content in frozen.files().items():
+        (folder / name).write_bytes(content)
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -218,7 +218,7 @@ def test_a_teacher_scores_as_the_models_own_forward_does(model_folder, frozen, e
     rows = [Context(PROMPT, [1, 2, 3]), Context(PROMPT, [4]), Context(PROMPT, [9] * 20), Context((7,), [8, 9])]
 
     async def score():
-        settings = EngineSettings(config.model, config.rollout, Hardware(), frozen.id_count, (), 256, ranked=5)
+        settings = EngineSettings(config.model, config.rollout, Hardware(), frozen.id_count, (), 256, top_k=5)
         with closing(create_engine(settings)) as teacher:
             first, second = await asyncio.gather(teacher.score(rows[:3]), teacher.score(rows[3:]))
             return first + second
@@ -257,13 +257,13 @@ def assert_exact_across_an_update(pair, watches):
     rows = [
         as_sequence(s, request.prompt_ids) for request, samples in zip(requests, found, strict=True) for s in samples
     ]
-    assert any({version, version + 1} <= set(row.policy_versions) for row in rows)
+    assert any({version, version + 1} <= set(row.columns["policy_versions"]) for row in rows)
     new = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for label, state in enumerate((old, new), version):
         model.load_state_dict(state)
         for row in rows:
             sampled, versions = (
-                column[row.loss_mask == 1] for column in (row.columns["logprobs"], row.policy_versions)
+                column[row.loss_mask == 1] for column in (row.columns["logprobs"], row.columns["policy_versions"])
             )
             expected = own_logprobs(model, row, 270, 0.1).detach().numpy()
             assert sampled[versions == label] == pytest.approx(expected[versions == label], abs=GAP)

@@ -50,7 +50,7 @@ def awkward_groups():
         [
             [make_row(second, start)],
             [make_row(second, start)],
-            [TokenSequence(turns.token_ids, mask, turns.logprobs, mask)],
+            [TokenSequence(turns.token_ids, mask, turns.columns)],
         ],
         [[make_row(ids(4), ids(3)), make_row(ids(12), ids(9))]],
     ]

@@ -19,7 +19,18 @@ from common.model.loading import vocabulary_layers
 from common.model.vocabulary_files import write_grown
 from common.tokenizer.tokenizer import Tokenizer
 from learner.objectives.supervised import likelihood
-from tests.tiny import ANSWER, TAGS, freeze, make_model, make_tokenizer, own_logprobs, start_stage, user, written_groups
+from tests.tiny import (
+    ANSWER,
+    TAGS,
+    freeze,
+    make_model,
+    make_tokenizer,
+    own_logprobs,
+    start_stage,
+    user,
+    write_tokenizer,
+    written_groups,
+)
 from verbatim.commands import merge as merging
 
 LORA = {"rank": 4}
@@ -38,7 +49,7 @@ def taught(folder, lora=LORA, steps=3, **sections):
 
 def tag_rows(trainer):
     model = trainer.policy.model
-    if trainer.config.model.lora:
+    if trainer.settings.source.model.lora:
         return {side: rows.detach().clone() for side, rows in model.tag_rows.matrices.items()}
     ids = sorted(trainer.tokenizer.tags.values())
     return {side: layer.weight.detach()[ids] for side, layer in vocabulary_layers(model).items()}
@@ -178,7 +189,7 @@ def test_exported_files_render_a_chat_with_the_options_of_training(tmp_path):
     template = "{{ 'quiet' if thinking is false else 'loud' }}{{ messages[0].content }}"
     folder = make_model(tmp_path, tokenizer=make_tokenizer(template=template))
     (out := tmp_path / "out").mkdir()
-    freeze(ModelConfig(name=str(folder), template_options={"thinking": False})).write(out)
+    write_tokenizer(freeze(ModelConfig(name=str(folder), template_options={"thinking": False})), out)
     render = AutoTokenizer.from_pretrained(out).apply_chat_template
     assert [render([user("!")], tokenize=False, **o) for o in ({}, {"thinking": True})] == ["quiet!", "loud!"]
 

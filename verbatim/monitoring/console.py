@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import rich.console
-from rich.table import Table
+from rich.table import Column, Table
 
 from actors.rollout.tasks import GroupReport
 from common.chat.template import Message
@@ -19,6 +19,8 @@ EARLIER_SHOWN = 6
 class Console:
     def __init__(self) -> None:
         self._console = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        if not self._console.is_terminal:
+            self._console.width = 1000  # so that a table in a log keeps each row on a line
         self._tool_errors: set[str] = set()
 
     def say(self, text: str = "", style: str | None = None) -> None:
@@ -33,10 +35,10 @@ class Console:
 
     def table(self, rows: Sequence[Sequence[str]]) -> None:
         """The first row is the heading."""
-        table = Table(*map(self._plain, rows[0]), box=None, pad_edge=False)
+        table = Table(*(Column(self._plain(name), overflow="fold") for name in rows[0]), box=None, pad_edge=False)
         for row in rows[1:]:
             table.add_row(*map(self._plain, row))
-        self._console.print(table, width=self._console.width if self._console.is_terminal else 1000, soft_wrap=False)
+        self._console.print(table, soft_wrap=False)
 
     def prompt(self, prompt: Prompt) -> None:
         question = prompt if isinstance(prompt, str) else prompt[-1].get("content", "")

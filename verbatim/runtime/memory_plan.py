@@ -135,10 +135,10 @@ class MemoryPlan:
 
     def _refusal(self, tenants: Tenants, gpu: float) -> str:
         need = self.need(tenants)
-        # What is enough by itself, or else all that helps.
-        advice = list(self._advice(tenants, need - USABLE * gpu)) or [*self._advice(tenants, 1), "use a larger GPU"]
+        advice = list(self._advice(tenants, need - USABLE * gpu))
         if sum(tenants) > 1 and self._computing(tenants) <= USABLE * gpu:
             advice.append("give each a GPU")
+        advice = advice or [*self._advice(tenants, 1), "use a larger GPU"]  # nothing is enough by itself
         if tenants.engines and sum(tenants) > 1:
             regardless = "set rollout.cache_gb"
         else:

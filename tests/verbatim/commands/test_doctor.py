@@ -155,7 +155,7 @@ def test_a_trial_that_hangs_is_ended_with_all_that_it_started(tmp_path):
             assert "had not finished" in found[0].message
         child = psutil.Process(int(found[0].message))
     assert verdicts(found) == {"first": "pass", "second": "fail", "third": "not tried"}
-    assert "raise --timeout" in found[1].message
+    assert "raise --timeout" in found[1].remedy
     with suppress(psutil.NoSuchProcess):
         while child.status() != psutil.STATUS_ZOMBIE:  # the test's own timeout ends this
             pass

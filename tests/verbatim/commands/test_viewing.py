@@ -15,7 +15,7 @@ from common.store import RunStore
 from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, to_table
 from tests.programs import call
-from tests.tiny import freeze, make_config, make_row, write_rows
+from tests.tiny import freeze, make_config, make_row, write_rows, write_tokenizer
 from verbatim.cli import app
 from verbatim.commands.viewing.charts import curves
 
@@ -42,7 +42,7 @@ def run(tmp_path_factory, model_folder):
             )
             tables.append(to_table(Group(GroupId(step, slot), slot, episodes), frozen.fingerprint))
         pq.write_table(pa.concat_tables(tables), RunStore(folder).archive(step))
-    frozen.write(folder)
+    write_tokenizer(frozen, folder)
     (folder / "run.json").write_text("{}")
     (folder / "config.yaml").write_text(json.dumps({"model": {"name": HOSTILE}, "train": {"loss": "dapo"}}))
     figures = {"reward_variance_within_groups": 0, "frac_reward_zero_std": 0.5, "time/learner": 1, "time/waiting": 2}
