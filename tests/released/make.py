@@ -8,7 +8,11 @@ import ray
 
 import verbatim
 from tests import tiny
-from verbatim.runtime import cluster
+
+try:
+    from verbatim.runtime import cluster
+except ImportError:  # the first release
+    from verbatim import cluster
 
 HOME = Path("/tmp/verbatim-example")  # the runs record where they were written
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16, "head_dim": 8}
