@@ -1,15 +1,14 @@
 """Hands a group to the learner, through the object store."""
 
-from typing import Any
-
 import pyarrow as pa
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayActorError
 
 from common.errors import PeerLostError
 
 
-async def push(learner: Any, table: pa.Table) -> None:
+async def push(learner: ActorHandle, table: pa.Table) -> None:
     reference = ray.put(table)  # held until the learner answers, as an object dies with its last reference
     try:
         await learner.push.remote(reference)

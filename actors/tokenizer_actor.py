@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import ray
+from ray.actor import ActorHandle
 
 from actors.delivery import push
 from common.config import History, Role
@@ -56,7 +57,7 @@ class TokenizerActor:
 
         return require_turns(self._tokenizer(role), tools, user, "model" if role == "student" else role)
 
-    def demonstrate(self, examples: Mapping[GroupId, Example], learner: Any) -> None:
+    def demonstrate(self, examples: Mapping[GroupId, Example], learner: ActorHandle) -> None:
         async def push_all() -> None:
             await asyncio.gather(*(push(learner, table) for table in self.tables(examples)))
 

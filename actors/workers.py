@@ -3,6 +3,7 @@
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -12,7 +13,7 @@ from common.errors import InputError
 TRIES = 3  # one death may be chance
 
 
-async def start_worker(kind: type[Host], what: str, *setup: object, **options: object) -> tuple[Any, Any]:
+async def start_worker(kind: type[Host], what: str, *setup: object, **options: object) -> tuple[ActorHandle, Any]:
     """The worker, and what its `load` returned."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     remote: Any = ray.remote(kind).options(num_cpus=0, scheduling_strategy=here, enable_task_events=False, **options)

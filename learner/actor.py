@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import GetTimeoutError, RayActorError
 
 from common.errors import InputError, LostError, RunError, SuspectGapError
@@ -131,7 +132,7 @@ class LearnerActor:
         for _ in self._trainer.export():
             pass
 
-    def send_by_nccl(self, rollouts: Sequence[Any], workers_each: int, patience_s: float) -> int:
+    def send_by_nccl(self, rollouts: Sequence[ActorHandle], workers_each: int, patience_s: float) -> int:
         """Returns the version that was sent."""
 
         def call(method: str, arguments: list[tuple[object, ...]]) -> None:

@@ -16,7 +16,7 @@ from common.data.places import resolved
 from common.errors import InputError
 from common.files import expanded
 from common.model.source import Source
-from common.store import RunStore
+from common.store import Record, RunStore
 from common.tokenizer.frozen import FILE_NAME, FrozenTokenizer
 
 if TYPE_CHECKING:
@@ -39,8 +39,8 @@ Settings = str | Path | Mapping[str, Any]  # a YAML file, or a mapping of the sa
 class RunResult:
     dir: Path
     checkpoint: Path  # the last one, which PEFT or transformers loads
-    metrics: list[dict[str, Any]]  # one entry per step, as in metrics.jsonl
-    evaluations: list[dict[str, Any]]  # as in eval.jsonl
+    metrics: list[Record]  # one entry per step, as in metrics.jsonl
+    evaluations: list[Record]  # as in eval.jsonl
 
 
 def train(config: Settings, overrides: Sequence[str] = ()) -> RunResult:
@@ -69,12 +69,9 @@ def evaluate(config: Settings, overrides: Sequence[str] = ()) -> "EvalResult":
 def check(config: Settings, overrides: Sequence[str] = (), prompts: int = 3) -> None:
     """Prints what a run would do, and tries it on so many prompts. With 0, no weights are loaded."""
     settings = load_config(config, overrides, None)
-    from verbatim.inputs import read_inputs
-
-    inputs = read_inputs(settings, _folder(config), settings.implied_kind)
     from verbatim.commands.check import report as checking
 
-    checking.check(inputs, prompts)
+    checking.check(settings, _folder(config), prompts)
 
 
 def doctor(

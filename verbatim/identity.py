@@ -80,7 +80,9 @@ def _comparable(identity: Identity) -> Identity:
     return {key: value for key, value in flattened(identity | {"rewards": rewards}) if not _is_free(key)}
 
 
-def _later_defaults(section: BaseModel, before: Identity, now: Identity, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _later_defaults(
+    section: BaseModel, before: Identity, now: Identity, prefix: str = ""
+) -> Iterator[tuple[str, object]]:
     """A setting that was added after the run began had, in effect, its default."""
     for name, field in type(section).model_fields.items():
         key, value = prefix + name, getattr(section, name)
@@ -163,7 +165,7 @@ def _without_paths(source: Source) -> dict[str, str | None]:
     return values
 
 
-def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in values.items():
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{key}.")

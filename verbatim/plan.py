@@ -17,7 +17,7 @@ from common.tokenizer.frozen import FrozenTokenizer
 from verbatim.inputs import Inputs
 from verbatim.runtime.calls import each, spawn
 from verbatim.runtime.placement import Sides
-from verbatim.runtime.supervisor import Supervisor
+from verbatim.runtime.supervisor import TOKENIZER, Supervisor
 
 SEAM_TOKENS = 64  # allowed for what a template puts round a reply
 ROWS_RENDERED_AT_ONCE = 4096
@@ -50,8 +50,9 @@ def resolve(inputs: Inputs, supervisor: Supervisor) -> RunPlan:
     config, is_sft, console = inputs.config, inputs.kind == "sft", supervisor.console
     console.doing("loading the tokenizer and the rewards" if inputs.groups.rewards else "loading the tokenizer")
     loading = each(supervisor.rollouts, "load_code", inputs.groups)
-    supervisor.tokenizer.frozen.remote("student")  # so that it loads meanwhile
+    freezing = {TOKENIZER: supervisor.tokenizer.frozen.remote("student")}  # now, so that all three load at once
     tools = _describe_tools(inputs, supervisor) if inputs.groups.toolkit else {}
+    supervisor.wait("loading the tokenizer", freezing)
     for role in inputs.models:
         supervisor.tokenizers[role] = supervisor.ask_tokenizer("loading the tokenizer", "frozen", role)
     supervisor.wait("loading the rewards", loading)

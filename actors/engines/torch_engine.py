@@ -92,7 +92,7 @@ class TorchEngine:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    async def _compute(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def _compute(self, function: Callable[..., Any], *arguments: object) -> Any:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
     def _start(self) -> None:

@@ -112,7 +112,7 @@ class VllmEngine:
         with self._alive():
             await self._llm.collective_rpc("zero_matrices")
 
-    async def transfer(self, method: str, *arguments: Any) -> None:
+    async def transfer(self, method: str, *arguments: object) -> None:
         """A step of vLLM's own weight transfer, which the learner leads."""
         with self._alive():
             await getattr(self._llm, method)(*arguments)

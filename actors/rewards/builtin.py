@@ -24,7 +24,7 @@ def tag_format(
     text_outside: bool = True,
     finish_reasons: list[str] | None = None,
     log_extra: Callable[[str, list[str | None]], None] | None = None,
-    **_: Any,
+    **_: object,
 ) -> list[float]:
     """1 if each tag is there once and in order, no pair is empty, and the completion ended by itself."""
     if not tags:
@@ -43,14 +43,14 @@ def tag_format(
 
 @validate_call
 def exact_match(
-    completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: Any
+    completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: object
 ) -> list[float | None]:
     """1 if the words are the answer's, apart from case, articles and the punctuation round them."""
     return _best(lambda said, truth: float(_words(said, truth) == _words(truth, truth)), completions, answer, inside)
 
 
 @validate_call
-def f1(completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: Any) -> list[float | None]:
+def f1(completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: object) -> list[float | None]:
     """The harmonic mean of precision and recall, over the same words as `exact_match`."""
 
     def score(said: str, truth: str) -> float:
@@ -62,7 +62,7 @@ def f1(completions: list[Prompt], answer: list[Any], inside: str | None = None, 
 
 @validate_call
 def math_equivalence(
-    completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: Any
+    completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: object
 ) -> list[float | None]:
     """1 if math-verify finds the completion's final answer equal to the row's."""
 
@@ -81,7 +81,7 @@ def text_of(completion: Prompt) -> str:
 
 
 def _best(
-    score: Callable[[str, str], float], completions: Sequence[Prompt], answers: Sequence[Any], inside: str | None
+    score: Callable[[str, str], float], completions: Sequence[Prompt], answers: Sequence[object], inside: str | None
 ) -> list[float | None]:
     """A row may list several right answers. With none, the reward abstains."""
     if inside and not re.fullmatch(r"<[^/].*>|\[[^/].*\]", inside):
@@ -94,7 +94,7 @@ def _best(
     return results
 
 
-def _spelt(answer: Any) -> str:
+def _spelt(answer: object) -> str:
     if isinstance(answer, float):  # a column of numbers makes 3 into 3.0, and Python writes 1e-05
         return format(Decimal(repr(answer)).normalize(), "f")
     if isinstance(answer, dict):

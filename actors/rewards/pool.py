@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayActorError, RayTaskError
 
 from actors.rewards.worker import Call, Outcome, RewardWorker, Score
@@ -32,7 +32,7 @@ class RewardPool:
         self._async: set[str] = set()
         self.reads_environments = False  # if so, each episode's is copied for them, which takes time
         self._waiting: deque[tuple[Call, asyncio.Future[Outcome | str]]] = deque()
-        self._idle: list[Any] = []
+        self._idle: list[ActorHandle] = []
         self._serving: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
@@ -53,7 +53,7 @@ class RewardPool:
         parts = await asyncio.gather(*(self.score(replace(call, columns=columns)) for columns in singles))
         return Outcome([part.scores[0] for part in parts], [entry for part in parts for entry in part.logged])
 
-    async def _serve(self, worker: Any) -> None:
+    async def _serve(self, worker: ActorHandle) -> None:
         while self._waiting:
             batch = [self._waiting.popleft()]
             if batch[0][0].reward in self._async:  # these wait rather than compute, so one worker takes them all
@@ -68,7 +68,7 @@ class RewardPool:
                     future.set_exception(error.cause if isinstance(error, RayTaskError) else error)
         self._idle.append(worker)
 
-    async def _run(self, worker: Any, calls: list[Call]) -> tuple[Any, list[Outcome | str]]:
+    async def _run(self, worker: ActorHandle, calls: list[Call]) -> tuple[ActorHandle, list[Outcome | str]]:
         timeout = self._config.timeout_s
         grace = ASYNC_GRACE_S if calls[0].reward in self._async else 0
         try:
@@ -88,7 +88,7 @@ class RewardPool:
             outcomes += outcome
         return worker, outcomes
 
-    async def _new_worker(self) -> Any:
+    async def _new_worker(self) -> ActorHandle:
         worker, (self._async, self.reads_environments) = await start_worker(
             RewardWorker, "reward functions", *self._setup
         )

@@ -44,7 +44,7 @@ class Score:
 
     value: float | None = None
     error: str | None = None
-    extras: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,10 @@ class RewardWorker(user_code.Host):
 
 class _Log:
     def __init__(self, size: int) -> None:
-        self.extras: list[dict[str, Any]] = [{} for _ in range(size)]
+        self.extras: list[dict[str, object]] = [{} for _ in range(size)]
         self.metrics: list[tuple[str, float]] = []
 
-    def extra(self, column: str, values: Sequence[Any]) -> None:
+    def extra(self, column: str, values: Sequence[object]) -> None:
         for extras, value in zip(self.extras, values, strict=True):
             extras[str(column)] = json.loads(json.dumps(value, default=str))  # the user's classes stay here
 
@@ -126,13 +126,13 @@ async def _finish(call: Call, result: Any, log: _Log, timeout: float) -> Outcome
     return Outcome([_score(value, extras) for value, extras in zip(values, log.extras, strict=True)], log.metrics)
 
 
-def _score(value: Any, extras: dict[str, Any]) -> Score:
+def _score(value: object, extras: dict[str, object]) -> Score:
     if (number := user_code.finite(value)) is not None or value is None:
         return Score(number, extras=extras)
     return Score(error=f"returned {value!r:.80}, which is not a finite number", extras=extras)
 
 
-def _accepted(name: str, function: Any, columns: Sequence[str], options: Mapping[str, Any]) -> set[str] | None:
+def _accepted(name: str, function: Any, columns: Sequence[str], options: Mapping[str, object]) -> set[str] | None:
     """The keywords that the function takes, or None for all."""
     parameters = inspect.signature(function).parameters.values()
     for parameter in parameters:

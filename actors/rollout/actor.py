@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import ray
+from ray.actor import ActorHandle
 
 from actors.delivery import push
 from actors.engines import EngineSettings
@@ -45,7 +45,7 @@ class RolloutActor(EngineActor):
         settings: GroupSettings,
         engine: EngineSettings,
         source: Source,
-        learner: Any,
+        learner: ActorHandle,
         teachers: TeacherPool,
         frozen: FrozenTokenizer,
         teacher_frozen: FrozenTokenizer | None = None,

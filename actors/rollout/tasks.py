@@ -7,6 +7,7 @@ from typing import Any
 from actors.rewards.worker import TrainerState
 from actors.tools.worker import Toolkit
 from actors.user_code import UserCode
+from common.chat.template import Message
 from common.config import EpisodeConfig, ScoringConfig
 from common.data.examples import Example
 from common.groups import GroupId, is_flat
@@ -56,7 +57,7 @@ class Answer:
     token_ids: list[int]
     finish_reason: str
     extras: dict[str, object]
-    earlier: list[dict[str, Any]]  # the messages between the prompt and this, the last one
+    earlier: list[Message]  # the messages between the prompt and this, the last one
     sequences: tuple[TokenSequence, ...]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayActorError, RayTaskError
 
 from actors.tools.worker import Failure, Toolkit, ToolWorker
@@ -26,7 +27,7 @@ class ToolPool:
         setup = self.toolkit, self._scratch, self._timeout
         self.worker, _ = await start_worker(ToolWorker, "tools", *setup, max_concurrency=MAX_CALLS)
 
-    async def ask(self, worker: Any, method: str, *arguments: Any) -> Any:
+    async def ask(self, worker: ActorHandle, method: str, *arguments: object) -> Any:
         try:  # `open` and `close` each run two of the user's functions
             return await asyncio.wait_for(getattr(worker, method).remote(*arguments), 2 * self._timeout + GRACE_S)
         except RayTaskError as error:
@@ -51,5 +52,5 @@ class Session:
     def is_lost(self) -> bool:
         return self._home is not None and self._home is not self._pool.worker
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
+    async def ask(self, method: str, *arguments: object) -> Any:
         return await self._pool.ask(self._home or self._pool.worker, method, self._id, *arguments)

@@ -92,7 +92,7 @@ class ToolWorker(user_code.Host):
                 await self._run(session, session.instance.close)
         return specs
 
-    async def open(self, episode: str, kind: str, row: dict[str, Any]) -> str | Failure | None:
+    async def open(self, episode: str, kind: str, row: dict[str, object]) -> str | Failure | None:
         self._sessions[episode] = session = _Session(kind)
         made = self._idle[kind].pop() if self._idle[kind] else await self._run(session, self._factories[kind])
         if isinstance(made, Failure):
@@ -103,7 +103,7 @@ class ToolWorker(user_code.Host):
             return text
         return _wrong(f"reset returned {text!r:.80}, and not text or None")
 
-    async def call(self, episode: str, name: str, arguments: dict[str, Any]) -> str | Failure:
+    async def call(self, episode: str, name: str, arguments: dict[str, object]) -> str | Failure:
         session = self._sessions[episode] = self._sessions.get(episode) or _Session("")
         tools = self._tools | _methods(session.instance)
         if name not in tools:
@@ -193,7 +193,7 @@ def _methods(instance: Any) -> dict[str, Callable[..., Any]]:
     return {name: getattr(instance, name) for name in names if not name.startswith("_") and name not in reserved}
 
 
-def _number(value: Any) -> float | None:
+def _number(value: object) -> float | None:
     if (number := user_code.finite(value)) is not None or value is None:
         return number
     raise InputError(f"its reward is {value!r:.80}, which is not a finite number")
@@ -207,7 +207,7 @@ def _copy(instance: Any) -> bytes:
     """If it holds what cannot leave this process, such as a connection, its other attributes."""
     from ray import cloudpickle
 
-    def checked(value: Any) -> bytes:
+    def checked(value: object) -> bytes:
         cloudpickle.loads(data := cloudpickle.dumps(value))
         return data
 

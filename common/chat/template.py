@@ -61,7 +61,7 @@ class Template:
         )
 
 
-def tool_call(name: str, arguments: Any, number: int) -> dict[str, Any]:
+def tool_call(name: str, arguments: object, number: int) -> dict[str, Any]:
     """Mistral's templates insist on an ID of nine letters and digits."""
     return {"id": f"call{number:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
 

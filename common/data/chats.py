@@ -14,7 +14,7 @@ ROLES = "system", "developer", "user", "assistant", "tool"
 SPEAKERS = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")}
 
 
-def unspelt(value: Any, place: str) -> Any:
+def unspelt(value: object, place: str) -> Any:
     """A cell of a table holds a list of messages as JSON, or as Python prints it."""
     if not (isinstance(value, str) and SPELT.match(value)):
         return value
@@ -23,7 +23,7 @@ def unspelt(value: Any, place: str) -> Any:
     return messages
 
 
-def literal(value: Any) -> Any:
+def literal(value: object) -> Any:
     """What a text spells, as JSON or as Python prints it, or None. Any other value stays as it is."""
     if not isinstance(value, str):
         return value

@@ -7,7 +7,6 @@ from io import StringIO
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 from common.errors import InputError
 
@@ -18,7 +17,7 @@ SKIP_LINES = "If a title stands above the header, set data.skip_lines to its num
 
 def read(
     text: str, path: Path, headings: Sequence[str], skip_lines: int | None, limit: int
-) -> Iterator[tuple[str, dict[str, Any]]]:
+) -> Iterator[tuple[str, dict[str, str | None]]]:
     """The header is the first row below `skip_lines`, or else the first that has one of the `headings`."""
     csv.field_size_limit(limit)
     lines = StringIO(text.replace("\ufeff", ""))
@@ -69,7 +68,7 @@ def _first_rows(lines: StringIO, delimiter: str, skipped: int, is_spaced: bool) 
     """Those that are not blank, by the number of lines above each."""
     lines.seek(0)
     reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=is_spaced)
-    rows, start = {}, skipped
+    rows, start = dict[int, list[str]](), skipped
     with suppress(csv.Error):  # reading the rows will name it
         while len(rows) <= 2 * ROWS_BEFORE_HEADER and (cells := next(reader, None)) is not None:
             if "".join(cells).strip():
@@ -89,7 +88,7 @@ def _names(names: list[str], place: str) -> list[str]:
     return names
 
 
-def _record(names: list[str], cells: list[str], place: str, delimiter: str, limit: int) -> dict[str, Any]:
+def _record(names: list[str], cells: list[str], place: str, delimiter: str, limit: int) -> dict[str, str | None]:
     if len(cells) != len(names) or not names[-1]:
         width = max(index for index, name in enumerate(names, 1) if name)  # a spreadsheet may pad its rows
         if len(cells) < width or "".join(cells[width:]).strip():

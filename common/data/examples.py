@@ -88,7 +88,7 @@ def _names(records: Iterable[Record]) -> dict[str, list[str]]:
     return names
 
 
-def _is_media(value: Any) -> bool:
+def _is_media(value: object) -> bool:
     """Other text may be an environment's container image, say."""
     if isinstance(value, list):
         return any(map(_is_media, value))
@@ -153,7 +153,7 @@ def _row(
     )
 
 
-def _tools(value: Any, place: str) -> list[dict[str, Any]]:
+def _tools(value: object, place: str) -> list[dict[str, Any]]:
     """An SFT row may bring its own schemas, which data sets often store as a string of JSON."""
     with suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) and value else value or []
@@ -170,7 +170,7 @@ def _split(messages: Prompt, place: str) -> tuple[Prompt, Prompt]:
     return messages[: roles.index("assistant")], messages[roles.index("assistant") :]
 
 
-def _completion(value: Any, prompt: Prompt, place: str) -> Prompt:
+def _completion(value: object, prompt: Prompt, place: str) -> Prompt:
     value = unspelt(value, place)
     if isinstance(value, int) and not isinstance(value, bool):
         value = str(value)
@@ -188,7 +188,7 @@ def _completion(value: Any, prompt: Prompt, place: str) -> Prompt:
     return messages
 
 
-def _prompt(value: Any, place: str, system: str | None, chat: bool) -> Prompt:
+def _prompt(value: object, place: str, system: str | None, chat: bool) -> Prompt:
     value = unspelt(value, place)
     if not value or (isinstance(value, str) and value.isspace()):
         raise InputError(f"{place}: the prompt is missing or empty")

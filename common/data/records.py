@@ -113,7 +113,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _unwrapped(value: Any, headings: Collection[str]) -> list[Any] | None:
+def _unwrapped(value: object, headings: Collection[str]) -> list[Any] | None:
     """The rows of a file that is one object: its only list of objects, or its columns, as pandas writes them."""
     if not isinstance(value, dict):
         return None
@@ -128,7 +128,7 @@ def _unwrapped(value: Any, headings: Collection[str]) -> list[Any] | None:
     return None
 
 
-def _checked(value: Any, spelt: str, place: str) -> dict[str, Any]:
+def _checked(value: object, spelt: str, place: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f'{place}: a row must be one JSON object, such as {{"prompt": "..."}}, not {spelt!r:.80}')
     if len(spelt) > MAX_ROW_BYTES // 4 and len(spelt.encode(errors="replace")) > MAX_ROW_BYTES:

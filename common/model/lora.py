@@ -12,7 +12,7 @@ from common.model.cpu_linear import packed_product, uses_onednn
 class LeanLinear(Linear):
     """A class and not a closure for each layer, which torch would compile anew for each."""
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         down, up = (cast(Any, part["default"]).weight for part in (self.lora_A, self.lora_B))
         flat = x.reshape(-1, x.shape[-1])  # first, as the backward pass of a change to a view copies it
         outputs = self.base_layer.forward(flat)

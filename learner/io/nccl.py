@@ -19,7 +19,7 @@ from common.model.loading import Model
 from learner.io.weights import BUCKET_BYTES, model_tensors
 
 # Calls a method of every engine at once, each with its own arguments, and waits for all.
-Engines = Callable[[str, list[tuple[Any, ...]]], None]
+Engines = Callable[[str, list[tuple[object, ...]]], None]
 
 
 class _Source(WeightSource):

@@ -29,7 +29,7 @@ def compiled_layer(layer: torch.nn.Module) -> Callable[..., Any]:
     """Fuses the norms, rotations and activations. Attention stays outside, so one compilation serves every layer."""
     forward = compiled(type(layer).forward, fullgraph=False)
 
-    def call(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def call(hidden: Tensor, *args: object, **kwargs: object) -> Any:
         if torch.is_grad_enabled() and not hidden.requires_grad:  # or the first layer is compiled for itself
             hidden = hidden.detach().requires_grad_()
         return forward(layer, hidden, *args, **kwargs)

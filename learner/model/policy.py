@@ -192,11 +192,11 @@ def _group(ids: np.ndarray, prompt: int) -> list[WeightedEpisode]:
     return [WeightedEpisode(Episode((TokenSequence(row, np.arange(len(row)) >= prompt),)), 0) for row in ids]
 
 
-def _recomputed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _recomputed(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """Keeps only the inputs, and calls the function again, under the same layout, in the backward pass."""
     layout = current_layout.get()
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Any:
         with using(layout):
             return function(*args, **kwargs)
 

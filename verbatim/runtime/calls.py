@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
+from ray import ObjectRef
+from ray.actor import ActorHandle
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 from rich.text import Text
 
@@ -15,16 +17,16 @@ from verbatim.runtime import stopping
 POLL_S = 0.5  # for a request to stop
 DEATH_NOTICE_S = 5
 
-Actors = dict[str, Any]  # by the name that messages call them
-Calls = Mapping[str, Any]  # object references, by who was called
+Actors = dict[str, ActorHandle]  # by the name that messages call them
+Calls = Mapping[str, ObjectRef]  # by who was called
 
 
-def spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> Any:
+def spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> ActorHandle:
     # Ray's head would keep a record of each call, and grow with every step.
     return actor_class.options(**options, enable_task_events=False).remote(*arguments)
 
 
-def each(actors: Actors, method: str, *arguments: Any, first: Sequence[Any] = ()) -> dict[str, Any]:
+def each(actors: Actors, method: str, *arguments: object, first: Sequence[object] = ()) -> dict[str, Any]:
     """`first` are further arguments for the first actor alone."""
     return {
         name: getattr(actor, method).remote(*arguments, *(() if index else first))
@@ -79,7 +81,7 @@ def explained(who: str, peers: Calls | None = None) -> Iterator[None]:
         raise RunError(f"{who} failed. The same command resumes from the last checkpoint.\n{details}") from error
 
 
-def _has_died(reference: Any) -> bool:
+def _has_died(reference: ObjectRef) -> bool:
     try:
         ray.get(reference)
     except RayError as error:

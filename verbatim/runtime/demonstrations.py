@@ -38,6 +38,6 @@ class Demonstrations:
         supervisor, total = self.supervisor, Likelihood()
         for start in range(0, len(examples), ROWS_MEASURED_AT_ONCE):
             part = {GroupId(0, slot): row for slot, row in enumerate(examples[start : start + ROWS_MEASURED_AT_ONCE])}
-            tables = supervisor.live_tokenizer().tables.remote(part)
+            tables: object = supervisor.live_tokenizer().tables.remote(part)  # it goes straight to the learner
             total += supervisor.wait("evaluation", each(supervisor.ranks, "measure", first=[tables]))[LEARNER]
         return total

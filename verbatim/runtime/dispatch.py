@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import ray
+from ray import ObjectRefGenerator
 
 from actors.rollout.tasks import GroupReport, GroupTask
 from common.config import RolloutConfig, TrainConfig
@@ -35,12 +35,12 @@ class Dispatcher:
         # Such a run repeats bit for bit, but only if its engine's batches do.
         self._repeats_batches = rollout.actors == 1 and not (train.max_staleness or train.max_refills)
         self._queue: deque[GroupTask] = deque()
-        self._sent: dict[Any, _Sent] = {}
+        self._sent: dict[ObjectRefGenerator, _Sent] = {}
         self._open: dict[int, set[int]] = {}  # by step, the slots that the learner has no group for yet
         self._reports: dict[int, dict[GroupId, GroupReport]] = defaultdict(dict)
 
     @property
-    def streams(self) -> list[Any]:
+    def streams(self) -> list[ObjectRefGenerator]:
         return list(self._sent)
 
     def admit(self, steps: Iterable[int], task_for: TaskFor) -> None:
@@ -54,7 +54,7 @@ class Dispatcher:
         self._queue.clear()
         self._sent.clear()
 
-    def actor_of(self, stream: Any) -> str:
+    def actor_of(self, stream: ObjectRefGenerator) -> str:
         return self._sent[stream].actor
 
     def take_back(self, actor: str) -> None:
@@ -68,7 +68,7 @@ class Dispatcher:
         self._queue = deque(sorted(self._queue, key=lambda task: task.id))
         self.send()
 
-    def read(self, stream: Any) -> None:
+    def read(self, stream: ObjectRefGenerator) -> None:
         sent = self._sent[stream]
         with explained(f"step {min(sent.tasks).step}: {sent.actor}"):
             group, report = ray.get(next(stream))

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+
+from ray import ObjectRef
 
 from actors.rollout.tasks import GroupTask
 from common.messages import CONCLUSIVE_TOKENS, Gap
@@ -33,10 +34,12 @@ class Prober:
         gaps = self._judge(self._sample(names, lambda number: probe(number + 1), PROMPTS_AT_ONCE, CONCLUSIVE_TOKENS))
         return {name: gap for name, gap in gaps.items() if gap}
 
-    def _sample(self, names: Collection[str], probe: Probe, at_once: int, least_tokens: int) -> dict[str, list[Any]]:
+    def _sample(
+        self, names: Collection[str], probe: Probe, at_once: int, least_tokens: int
+    ) -> dict[str, list[ObjectRef]]:
         """References to each actor's groups. Answers may be one token long, so it can take many rounds."""
         tokens: Counter[str] = Counter()
-        rounds: dict[str, list[Any]] = defaultdict(list)
+        rounds: dict[str, list[ObjectRef]] = defaultdict(list)
         first = 0
         while short := [name for name in self.supervisor.living(names) if tokens[name] < least_tokens]:
             self.loan.to_engines()
@@ -48,7 +51,7 @@ class Prober:
             first += at_once
         return rounds
 
-    def _judge(self, sampled: dict[str, list[Any]]) -> dict[str, Gap | None]:
+    def _judge(self, sampled: dict[str, list[ObjectRef]]) -> dict[str, Gap | None]:
         gaps = {}
         for name, rounds in sampled.items():
             self.loan.to_learner()

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
+from ray import ObjectRef
+from ray.actor import ActorHandle
+
 from actors.engines import EngineSettings
 from actors.rollout.tasks import TeacherPool
 from common.config import Role, RolloutConfig
@@ -68,16 +71,16 @@ def load_models(plan: RunPlan, supervisor: Supervisor, step: int = 0) -> Loaded:
     transfer = WeightTransfer(supervisor, loan, config.rollout, sends_by_nccl(config, supervisor))
     teachers = TeacherPool(list(supervisor.teachers.values()), longest.teacher, config.distill.top_k_needed)
 
-    def tokenizers() -> list[Any]:
+    def tokenizers() -> list[ObjectRef]:
         return [supervisor.live_tokenizer().frozen.remote(role) for role in plan.models]
 
-    def start_teacher(actor: Any) -> Any:
+    def start_teacher(actor: ActorHandle) -> ObjectRef:
         assert teaching
         served, length = plan.models["teacher"].served(), longest.teacher + 1  # vLLM scores on its way to sampling
         engine = EngineSettings.of(served.base, teaching, plan.tokenizers["teacher"], length, top_k=teachers.top_k)
         return actor.start.remote(engine, served, tokenizers()[1])
 
-    def start_rollout(actor: Any, by_nccl: bool = False) -> Any:
+    def start_rollout(actor: ActorHandle, by_nccl: bool = False) -> ObjectRef:
         own = rollout.model_copy(update={"weight_transfer": "nccl" if by_nccl else "object_store"})
         engine = EngineSettings.of(source.base, own, plan.tokenizer, longest.engine, lends_cache=loan.is_used)
         return actor.start.remote(plan.groups, engine, source, ranks.get(LEARNER), teachers, *tokenizers())

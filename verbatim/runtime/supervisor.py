@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ray
+from ray import ObjectRef
+from ray.actor import ActorHandle
 
 from actors.rollout.actor import RolloutActor
 from actors.teacher.actor import TeacherActor
@@ -65,13 +67,13 @@ class Supervisor:
         self._rollout_slots = {f"rollout actor {index}": slot for index, slot in enumerate(slots.rollouts)}
         self.rollouts: Actors = {name: self._spawn_rollout(name) for name in self._rollout_slots}  # the living ones
         self.serving = dict(self.rollouts)  # of those, the ones that have the learner's weights and may sample
-        self.starting: dict[str, Any] = {}  # the others' calls to `start`
+        self.starting: dict[str, ObjectRef] = {}  # the others' calls to `start`
         self._lost: dict[str, LostError | None] = {}  # None for one that was ended on purpose
         self.losses = 0  # of rollout actors
         self.ranks_are_in_step = True
         self.dispatcher = Dispatcher(config.rollout, config.train, config.has_turns, self.serving)
         # Calls a replacement's `start`. Until it is set, the loss of a rollout actor is the whole run's.
-        self.start_rollout: Callable[[Any], Any] | None = None
+        self.start_rollout: Callable[[ActorHandle], ObjectRef] | None = None
 
     def close(self) -> None:
         self._call_briefly(self.rollouts | self.teachers, "close")  # vLLM has a child process to end
@@ -82,7 +84,7 @@ class Supervisor:
     def living(self, names: Iterable[str]) -> Actors:
         return {name: self.rollouts[name] for name in names if name in self.rollouts}
 
-    def live_tokenizer(self) -> Any:
+    def live_tokenizer(self) -> ActorHandle:
         """For a call whose answer goes to another actor."""
         self.ask_tokenizer("checking the tokenizer", "__ray_ready__")
         return self.tokenizer
@@ -228,7 +230,7 @@ class Supervisor:
         models, history = self._inputs.models, self._inputs.config.episode.history
         self.tokenizer = spawn(TokenizerActor, {"num_cpus": 0}, models, self.tokenizers, history)
 
-    def _spawn_rollout(self, name: str) -> Any:
+    def _spawn_rollout(self, name: str) -> ActorHandle:
         (options, hardware), workers = self._rollout_slots[name], self._inputs.config.rollout.tensor_parallel
         return spawn(RolloutActor, options, hardware, workers, f"rollout-{self._token}-{name.split()[-1]}")
 

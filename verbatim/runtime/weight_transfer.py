@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from ray import ObjectRef
+
 from common.config import Config, RolloutConfig
 from common.errors import PeerLostError, RunError, TransferError
 from verbatim.runtime import stopping
@@ -47,9 +49,9 @@ class WeightTransfer:
         supervisor = self._supervisor
         (first, learner), *others = supervisor.ranks.items()
         self._loan.to_learner()
-        lending, receiving, is_last = each(dict(others), "lend_shards"), dict[str, object](), False
+        lending, receiving, is_last = each(dict(others), "lend_shards"), dict[str, ObjectRef](), False
         while not is_last:
-            made, bucket = learner.next_bucket.remote()
+            made, bucket = each({first: learner}, "next_bucket")[first]
             is_last = supervisor.wait(UPDATING, {first: made} | receiving, watched=lending)[first]
             receiving = each(supervisor.living(names), "receive", bucket)
         supervisor.wait(UPDATING, receiving | lending)

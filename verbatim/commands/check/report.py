@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from statistics import median
 from textwrap import wrap
 
@@ -17,7 +18,7 @@ from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import TokenSequence
 from verbatim.commands.check.resources import describe_resources, fits_here, sides_of
 from verbatim.identity import resumed_step
-from verbatim.inputs import Inputs
+from verbatim.inputs import read_inputs
 from verbatim.monitoring.console import Console, number
 from verbatim.monitoring.metrics import KL, summarise
 from verbatim.plan import RunPlan, resolve
@@ -30,11 +31,12 @@ from verbatim.runtime.startup import load_models, supervised
 TOKENS_SHOWN = 60  # at each end of a stretch with one mask
 
 
-def check(inputs: Inputs, prompts: int) -> None:
-    config, kind, console = inputs.config, inputs.kind, Console()
+def check(config: Config, config_folder: Path, prompts: int) -> None:
+    kind, console = config.implied_kind, Console()
     if kind == "sft":
         console.say("config     has no rewards, environment or teacher, so it is checked for SFT")
-    done = resumed_step(inputs)
+    inputs = read_inputs(config, config_folder, kind)
+    config, done = inputs.config, resumed_step(inputs)
     console.say(f"config     valid for `verbatim {kind}`" + (f", which would resume after step {done}" if done else ""))
     console.doing("starting Ray")
     with cluster.connected() as is_our_own:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from actors.rewards.builtin import FORMAT_ERROR
 from actors.rewards.tag_format import answer_tags, format_error
@@ -14,7 +13,7 @@ from common.data.examples import Example
 from common.errors import InputError, RunError
 from common.files import write_atomically
 from common.model.source import Source
-from common.store import RunStore, json_lines
+from common.store import Record, RunStore, json_lines
 from verbatim.commands.eval.figures import format_figures, pass_reward, reward_figures
 from verbatim.commands.eval.table import show
 from verbatim.inputs import Inputs, read_inputs
@@ -96,7 +95,7 @@ def _store(folder: Path, inputs: Inputs, models: Sequence[Metrics], found: Seque
     return summaries
 
 
-def _samples(row: Example, report: GroupReport, tags: Sequence[str]) -> list[dict[str, Any]]:
+def _samples(row: Example, report: GroupReport, tags: Sequence[str]) -> list[Record]:
     samples = []
     for index, (answer, truncated) in enumerate(zip(report.answers, report.truncated, strict=True)):
         # A reward that judges the format knows best.

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import comb
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
 from actors.rewards.builtin import FORMAT_ERROR
 from actors.rollout.tasks import GroupReport
 from common.config import Config
+from common.store import Record
 from verbatim.monitoring.metrics import KL, Metrics, summarise
 
 RESAMPLES = 2000
@@ -61,7 +61,7 @@ def reward_figures(config: Config, reports: Sequence[GroupReport], first: Sequen
     return summary
 
 
-def format_figures(samples: Sequence[dict[str, Any]], tags: Sequence[str]) -> Metrics:
+def format_figures(samples: Sequence[Record], tags: Sequence[str]) -> Metrics:
     """Tags are looked for in the text, so that a model which has no IDs for them can be compared."""
     said = [[s["completion"], *(m["content"] for m in s["earlier"] if m["role"] == "assistant")] for s in samples]
     summary: Metrics = {f"tags/{tag}/rate": fmean(tag in "\n".join(turns) for turns in said) for tag in tags}

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
@@ -82,7 +81,7 @@ def _summary(paths: Sequence[Path], logs: Sequence[tuple[list[Metrics], list[Met
     return rows
 
 
-def _sampled(archive: Archive, tokens: int) -> list[dict[str, Any]]:
+def _sampled(archive: Archive, tokens: int) -> list[dict[str, object]]:
     """Evenly spread steps, each with the first episodes that fit its share of the tokens, and at least one."""
     every = archive.steps
     count = min(STEPS_SHOWN, len(every)) if tokens else 0
@@ -97,10 +96,10 @@ def _sampled(archive: Archive, tokens: int) -> list[dict[str, Any]]:
     return found
 
 
-def _compact(episode: Viewed) -> dict[str, Any]:
+def _compact(episode: Viewed) -> dict[str, object]:
     """A token is the list of its fields, up to the last that it has. page.js names them."""
 
-    def fields(values: list[Any]) -> list[Any]:
+    def fields(values: list[object]) -> list[object]:
         while values[-1] is None or values[-1] is False:
             values.pop()
         return [round(value, 3) if isinstance(value, float) else value for value in values]
