@@ -51,8 +51,8 @@ class RolloutActor(EngineActor):
         teacher_frozen: FrozenTokenizer | None = None,
     ) -> str:
         """Without a learner, it serves the model as it is. Returns the engine's name."""
+        from actors.rollout.episodes import Rollout, ToolLoop, one_turn
         from actors.rollout.groups import GroupRunner  # here, so that the run loop loads no transformers
-        from actors.rollout.rollouts import Rollout, ToolLoop, one_turn
         from actors.teacher.scorer import TeacherScorer
         from common.chat.parsing import Parser
         from common.tokenizer.tokenizer import Tokenizer
@@ -92,7 +92,7 @@ class RolloutActor(EngineActor):
     @ray.method(num_returns=2)
     async def probe(self, tasks: Sequence[GroupTask]) -> tuple[int, list[pa.Table]]:
         """The first value tells the run loop how many tokens were sampled, without the tokens."""
-        from actors.rollout.rollouts import one_turn
+        from actors.rollout.episodes import one_turn
 
         async def sample(task: GroupTask) -> Group:
             recorders, _ = await self._runner.play(task, one_turn)

@@ -11,8 +11,8 @@ from typing import TypeVar
 from actors.engines import Engine, Request, Sample
 from actors.rewards.pool import RewardPool
 from actors.rewards.worker import COPIES, Call, Score
+from actors.rollout.episodes import Result, Rollout, one_turn
 from actors.rollout.recorder import Recorder
-from actors.rollout.rollouts import Result, Rollout, one_turn
 from actors.rollout.tasks import Answer, GroupReport, GroupSettings, GroupTask, ToolUse
 from actors.teacher.scorer import TeacherScorer
 from common.chat.prompts import prompt_ids

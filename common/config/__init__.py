@@ -135,8 +135,7 @@ class DataConfig(Section):
     encoding: Text | None = None
     """The encoding of the text files, such as `cp1252`. UTF-8, UTF-16 and UTF-32 are recognised without it."""
     skip_lines: NonNegativeInt | None = None
-    """How many lines stand above the header in each CSV file. If not set, the header is the first line that names [a
-    known column](data.md#csv-files)."""
+    """How many lines stand above the header, in a CSV file whose [header is ambiguous](data.md#csv-files)."""
     columns: dict[Text, Text] = {}
     """Maps the column names that Verbatim or a reward expects to your own, as in `{prompt: question}`."""
     chat: bool = False

@@ -5,20 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from io import StringIO
 from itertools import islice
-from operator import itemgetter
 from pathlib import Path
 
 from common.errors import InputError
 
 ROWS_BEFORE_HEADER = 20
 DELIMITERS = ",;\t|"
-SKIP_LINES = "If a title stands above the header, set data.skip_lines to its number of lines"
+SKIP = "Set data.skip_lines to the number of lines above the header"
 
 
 def read(
     text: str, path: Path, headings: Sequence[str], skip_lines: int | None, limit: int
 ) -> Iterator[tuple[str, dict[str, str | None]]]:
-    """The header is the first row below `skip_lines`, or else the first that has one of the `headings`."""
+    """The header is the row that has one of the `headings`. Where that is not one row, `skip_lines` says which."""
     csv.field_size_limit(limit)
     lines = StringIO(text.replace("\ufeff", ""))
     skipped, delimiter = _find_header(lines, path, headings, skip_lines)
@@ -30,7 +29,7 @@ def read(
     lines.seek(0)
     reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     names: list[str] = []
-    line, may_be_header = skipped + 1, skip_lines is None
+    line = skipped + 1
     try:
         for cells in reader:
             place, line = f"{path}:{line}", skipped + reader.line_num + 1
@@ -40,10 +39,6 @@ def read(
             if not names or (plain[0] in names and sorted(plain) == sorted(names)):
                 names = _names(plain, place)
                 continue
-            # The earlier a heading, the surer a sign it is.
-            if may_be_header and next((heading for heading in headings if heading in names + plain), None) in plain:
-                raise InputError(f"{place}: this line and the one above both look like the header. {SKIP_LINES}")
-            may_be_header = False
             yield place, _record(names, cells, place, delimiter, limit)
     except csv.Error as error:
         cause = f"this row is over the limit of {limit // 2**20} MiB, or " if "limit" in str(error) else ""
@@ -55,13 +50,21 @@ def read(
 def _find_header(lines: StringIO, path: Path, headings: Sequence[str], skip_lines: int | None) -> tuple[int, str]:
     """The lines above it, and its delimiter. With no heading anywhere, a message will list what the first row has."""
     delimiters = "\t" + DELIMITERS if ".tsv" in path.name.lower() else DELIMITERS
-    most, named, first = ROWS_BEFORE_HEADER + 1 if skip_lines is None else 1, [], []
+    named: dict[frozenset[str], tuple[int, str]] = {}  # by their cells, as files that were joined repeat the header
     for delimiter in delimiters:
-        rows = list(_first_rows(lines, delimiter, skip_lines or 0, True).items())[:most]
-        named += [(start, delimiter) for start, cells in rows if set(_plain(cells)) & set(headings)]
-        first += [(len(cells), delimiter) for _, cells in rows[:1]]
-    widest = max(first, key=itemgetter(0), default=(0, ","))[1]
-    return min(named, key=itemgetter(0), default=(skip_lines or 0, widest))
+        for start, cells in _first_rows(lines, delimiter, 0, True).items():
+            if not (names := frozenset(_plain(cells))).isdisjoint(headings):
+                named.setdefault(names, (start, delimiter))
+    if named and (skip_lines is None or len({start for start, _ in named.values()}) == 1):
+        names, (first, delimiter) = min(named.items(), key=lambda entry: entry[1][0])
+        as_sure = headings[: 1 + min(headings.index(name) for name in names if name in headings)]
+        if rivals := [start for other, (start, _) in named.items() if start > first and other & set(as_sure)]:
+            raise InputError(
+                f"{path}:{min(rivals) + 1}: this line and line {first + 1} both look like the header. {SKIP}"
+            )
+        return first, delimiter
+    rows = {d: next(iter(_first_rows(lines, d, skip_lines or 0, True).values()), []) for d in delimiters}
+    return skip_lines or 0, max(rows, key=lambda d: (not set(_plain(rows[d])).isdisjoint(headings), len(rows[d])))
 
 
 def _first_rows(lines: StringIO, delimiter: str, skipped: int, is_spaced: bool) -> dict[int, list[str]]:
@@ -70,7 +73,7 @@ def _first_rows(lines: StringIO, delimiter: str, skipped: int, is_spaced: bool) 
     reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=is_spaced)
     rows, start = dict[int, list[str]](), skipped
     with suppress(csv.Error):  # reading the rows will name it
-        while len(rows) <= 2 * ROWS_BEFORE_HEADER and (cells := next(reader, None)) is not None:
+        while len(rows) <= ROWS_BEFORE_HEADER and (cells := next(reader, None)) is not None:
             if "".join(cells).strip():
                 rows[start] = cells
             start = skipped + reader.line_num
@@ -94,7 +97,7 @@ def _record(names: list[str], cells: list[str], place: str, delimiter: str, limi
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(
                 f"{place}: this row has {len(cells)} cell(s), and the header has {width}. "
-                f"Put quotes round any cell that holds {delimiter!r} or a line break. {SKIP_LINES}"
+                f"Put quotes round any cell that holds {delimiter!r} or a line break. Or is the header wrong? {SKIP}"
             )
     if sum(map(len, cells)) > limit:
         raise InputError(f"{place}: this row is over the limit of {limit // 2**20} MiB")

@@ -42,8 +42,8 @@ class SamplingReporter:
             **{f"time/{phase}": value for phase, value in (times | self._rollouts.seconds).items()},
         }
 
-    def show(self, metrics: Metrics) -> None:
-        """The step itself measures the gap, but only on the groups that it trains and for all engines at once."""
+    def check_and_show(self, metrics: Metrics) -> None:
+        """Probes the engines when due: a step measures the gap only on what it trains, and for all engines at once."""
         step, metrics["dead_signal"] = metrics["step"], int(self._guard.is_dead(metrics))
         is_due = step == self._first or step % self._config.guard.probe_every == 0 or not metrics["trained_tokens"]
         if is_due and (gaps := self._rollouts.probe(step)):
@@ -81,7 +81,7 @@ class SftReporter:
     def summarise(self, reports: Sequence[GroupReport], result: StepResult, seconds: float) -> Metrics:
         return result.metrics
 
-    def show(self, metrics: Metrics) -> None:
+    def check_and_show(self, metrics: Metrics) -> None:
         self.display.sft_step(metrics, self.plan.tokenizer.tags)
 
     def evaluate(self, step: int) -> Metrics:
