@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from actors.engines import Context, EngineSettings, Request, create_engine, decoders
+from actors.engines import PREFILL_TOKENS, Context, EngineSettings, Request, create_engine, decoders
 from common.chat.conversation import Conversation
 from common.config import ModelConfig
 from common.errors import GapError, RunError
@@ -346,6 +346,14 @@ def test_more_prompts_than_one_prefill_takes(make_pair, frozen, engine):
         expected = own_logprobs(pair.trainer.policy.model, as_sequence(sample, request.prompt_ids), frozen.id_count)
         assert sample.finish_reason
         assert sample.logprobs == pytest.approx(expected.tolist(), abs=GAP)
+
+
+def test_the_torch_engine_prefills_no_more_than_its_limit_at_once(make_pair):
+    pair, passes = make_pair("torch"), []
+    embedding = pair.engine._model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].numel())):
+        pair.generate(*(Request((index, *range(230)), (index,), 1, 1.0) for index in range(40)))
+    assert max(passes) <= PREFILL_TOKENS < sum(passes) == 40 * 231
 
 
 def test_top_k_and_top_p_narrow_an_evaluations_samples(make_pair, frozen, engine):

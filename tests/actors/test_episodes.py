@@ -46,8 +46,10 @@ class Scripted:
 
     def __init__(self, tokenizer, scripts):
         self.tokenizer, self.unstarted, self.going = tokenizer, [list(script) for script in scripts], []
+        self.requests = []
 
     async def generate(self, request):
+        self.requests.append(request)
         heard = self.tokenizer.decode(request.prompt_ids)
         matches = [entry for entry in self.going if heard.startswith(entry[0]) or "Anew" in heard]
         if matches:
@@ -76,7 +78,7 @@ class Recorded:
 
 @pytest.fixture
 def play(project, tmp_path):
-    def run(scripts, *overrides, template=WITH_TOOLS, max_tokens=200, length=512):
+    def run(scripts, *overrides, template=WITH_TOOLS, max_tokens=200, length=512, **sampling):
         """With a number in place of scripts, so many episodes are sampled from the model."""
         (tmp_path / "template.jinja").write_text(template)
         write_rows(tmp_path / "train.jsonl", [{"prompt": "hi", "start": 5, "limit": 1}])
@@ -97,6 +99,7 @@ def play(project, tmp_path):
             task = GroupTask(
                 GroupId(1, 0), row, tuple(range(count)), max_tokens, 1, TrainerState(0, 1, 0), wants_answers=True
             )
+            task = replace(task, **sampling)
             group, report = await GroupRunner(inputs.groups, tokenizer, engine, length, rewards, loop).run(task)
             return SimpleNamespace(config=config, tokenizer=tokenizer, engine=engine, group=group, report=report)
 
@@ -147,9 +150,16 @@ def test_a_tool_that_kills_its_process_is_an_error_and_the_next_call_works(play)
 
 def test_limits_on_turns_and_tokens(play):
     scripts = [[call("add", a=1, b=1)] * 9, [call("obey", order="say " + "x" * 100)] * 9]
-    played = play(scripts, TOOLS, "episode.max_turns=2", length=250)
+    played = play(scripts, TOOLS, "episode.max_turns=2", "train.mask_truncated=true", length=250, top_p=0.9, top_k=5)
     assert [episode.finish_reason for episode in played.group.episodes] == ["max_turns", "length"]
     assert all(len(e.sequences[0].token_ids) <= 250 and e.sequences[0].loss_mask[-1] for e in played.group.episodes)
+    assert [episode.trainable for episode in played.group.episodes] == [True, False]
+    metrics, (whole, cut) = summarise([played.report], None), played.report.lengths
+    assert (metrics["completions/clipped_ratio"], metrics["completions/mean_terminated_length"]) == (0.5, whole)
+    assert whole != cut
+    requests = played.engine.requests
+    assert len({request.seeds for request in requests}) == len(requests) > 2
+    assert {(request.top_p, request.top_k) for request in requests} == {(0.9, 5)}
 
 
 def test_an_environment_as_in_trl(play):
@@ -157,7 +167,15 @@ def test_an_environment_as_in_trl(play):
     played = play(scripts, "environment=world.py:Counter", "rewards=[world.py:from_environment]")
     assert sorted(replies(played)) == [[], ["7", "10"]]
     assert sorted(episode.reward for episode in played.group.episodes) == [55, 110]
+    assert summarise([played.report], 110)["frac_reward_max"] == 0.5
     assert "hi Start at 5.<|im_end|>" in played.tokenizer.decode(played.group.episodes[0].sequences[0].token_ids)
+
+
+def test_a_reset_that_leaves_no_room_is_unscored_whatever_the_environment_pays(play):
+    played = play([["done"]], "environment=world.py:Counter", "rewards=[]", length=30)
+    [episode], [(_, error)] = played.group.episodes, played.report.errors
+    assert (episode.reward, episode.finish_reason) == (None, "stop")
+    assert "leaves no room for an answer" in error
 
 
 def test_user_turns_rewards_compaction_and_failures(play):

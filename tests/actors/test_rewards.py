@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import pytest
 
+from actors.rewards import builtin
 from actors.rewards.pool import RewardPool
 from actors.rewards.worker import Call, Score, TrainerState
 from actors.rollout.groups import total_reward
-from actors.user_code import gather
+from actors.user_code import UserCode, gather
 from common.config import ScoringConfig
 from common.errors import InputError
 from tests.tiny import ROOT
@@ -85,6 +86,20 @@ def test_code_reaches_a_node_that_lacks_the_files(score, tmp_path, reference):
     shutil.rmtree(folder)
     [[result]] = score("low_ids", ["a"], code=code, completion_ids=[[1, 9]], limit=[5])
     assert result.value == 0.5
+
+
+@pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.parametrize(
+    ("parameters", "are_copied"), [("environments", True), ("completions, **kwargs", True), ("completions", False)]
+)
+def test_environments_are_copied_only_for_a_users_reward_that_can_take_them(tmp_path, parameters, are_copied):
+    (tmp_path / "mine.py").write_text(f"def own({parameters}): ...\ndef verls(solution_str, ground_truth, **_): ...\n")
+    rewards = {name: gather(f"{tmp_path / 'mine.py'}:{name}", tmp_path) for name in ("own", "verls")}
+    rewards["f1"] = UserCode(builtin.__name__, "f1", tmp_path, {}, {}, is_built_in=True)
+    columns = ["answer", "ground_truth", "environments"]
+    pool = RewardPool(rewards, columns, ScoringConfig(workers=1), tmp_path / "scratch")
+    asyncio.run(pool.start())
+    assert pool.reads_environments is are_copied
 
 
 def test_a_local_module_with_one_of_our_names_is_refused(tmp_path):

@@ -104,6 +104,10 @@ def test_a_title_that_could_be_the_header_needs_skip_lines(tmp_path, title):
     assert records(read(tmp_path / "a.csv", skip_lines=title.count("\n") + 1)) == RECORDS
 
 
+def test_a_tsv_file_of_one_column_keeps_its_commas(tmp_path):
+    assert [row.prompt for row in read(tmp_path / "a.tsv", "prompt\na, b\nc")] == ["a, b", "c"]
+
+
 def test_with_skip_lines_a_row_may_look_like_the_header(tmp_path):
     [row] = read(tmp_path / "a.csv", "prompt;answer\nprompt;1", skip_lines=0)
     assert (row.prompt, row.columns) == ("prompt", {"answer": "1"})

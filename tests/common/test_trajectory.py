@@ -105,6 +105,11 @@ def test_a_table_of_another_format_is_refused(frozen):
         from_table(pa.table({"token_ids": [[1]]}), frozen)
 
 
+def test_a_table_of_two_groups_is_refused(frozen):
+    with pytest.raises(RunError, match="exactly one group"):
+        from_table(pa.concat_tables([table(frozen), table(frozen, slot=1)]), frozen)
+
+
 def test_a_step_is_its_own_groups_once_each_in_id_order(frozen):
     inbox = Inbox(frozen, 3, step=1, max_staleness=1)
     for step, slot, reward in [(2, 1, 0), (1, 2, 0), (1, 0, 1), (1, 2, 3)]:

@@ -95,6 +95,10 @@ def test_kl_is_measured_from_the_starting_policy_also_after_a_resume(make_traine
     moved = train(trainer).metrics["kl"]
     assert moved > 1e-3
     assert train(make_trainer(resume=tmp_path / "saved", **settings)).metrics["kl"] == pytest.approx(moved)
+    reference = min((tmp_path / "start").glob("*.safetensors"))
+    reference.write_bytes(reference.read_bytes()[:-1] + b"\x01")
+    with pytest.raises(InputError, match=r"start.* is damaged"):
+        make_trainer(resume=tmp_path / "saved", **settings)
 
 
 @BOTH_MODES
@@ -126,6 +130,8 @@ def test_tokens_from_older_weights_are_refused(make_trainer):
     train(trainer)
     with pytest.raises(RunError, match="sampled with version 0"):
         trainer.step([old])
+    with pytest.raises(RunError, match="sampled with version 0"):
+        trainer.probe([old], "it")
 
 
 def test_lagged_tokens_are_weighted_by_their_ratio_and_left_out_of_the_gap(make_trainer):
@@ -230,6 +236,11 @@ def test_resume_refuses_another_tokenizer_another_base_and_damage(make_trainer, 
     adapter.write_bytes(adapter.read_bytes()[:-1] + b"\x01")
     with pytest.raises(InputError, match=r"adapter_model\.safetensors is damaged"):
         make_trainer(resume=saved)
+
+
+def test_a_tokenizer_that_changed_on_its_way_is_refused(model_folder, frozen):
+    with pytest.raises(FingerprintError, match="this process's copy"):
+        new_trainer(make_config(model_folder()), replace(frozen, fingerprint="0" * 64), "cpu", 128)
 
 
 def test_a_misspelt_lora_target_is_named(make_trainer):

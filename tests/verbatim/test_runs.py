@@ -187,6 +187,8 @@ def test_a_run_without_signal_fails_and_long_prompts_are_counted(project, capsys
         with pytest.raises(RunError, match="learned nothing in 2 step"):
             verbatim.train(project, ["rewards=[rewards.py:constant]", "train.steps=2"])
     assert "skipped 1 of 7 prompts as over the limit of 504 tokens" in capsys.readouterr().out
+    steps = RunStore(project.parent / "run").metrics()
+    assert [(step["trained_tokens"], "sampling/probe_logp_difference/max" in step) for step in steps] == [(0, True)] * 2
 
 
 def test_resources_that_cannot_be_met_fail_after_the_deadline(project):

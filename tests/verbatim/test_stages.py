@@ -1,5 +1,6 @@
 """SFT, GRPO, merge, eval and check as whole commands, on the shared Ray cluster."""
 
+import asyncio
 import io
 import json
 import shutil
@@ -8,16 +9,26 @@ from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import verbatim
+from actors.rewards.pool import RewardPool
+from actors.rewards.worker import TrainerState
+from actors.rollout.groups import GroupRunner
+from actors.rollout.tasks import GroupTask
+from common.config.loading import load_config
 from common.errors import InputError, RunError
+from common.groups import GroupId
 from common.store import RunStore
 from common.tokenizer.frozen import FrozenTokenizer
+from common.tokenizer.tokenizer import Tokenizer
+from tests.actors.test_episodes import Scripted
 from tests.conftest import make_project
 from tests.elsewhere import greedy
-from tests.tiny import ANSWER, CHATML, ROOT, TAGS, make_model, make_tokenizer, write_rows
+from tests.tiny import ANSWER, CHATML, ROOT, TAGS, freeze, make_model, make_tokenizer, write_rows
 from verbatim.commands.eval.figures import interval, pass_at
+from verbatim.inputs import read_inputs
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -153,10 +164,43 @@ def test_each_recipe_runs_on_a_small_model_of_its_architecture(tmp_path, name, a
     short = ["train.steps=2", "train.groups_per_step=2", "eval.max_rows=2", "metrics.port=null", "scoring.workers=1"]
     sft = verbatim.sft(RECIPES / f"{name}.sft.yaml", [*short, f"model.name={base}", f"run.dir={tmp_path / 'sft'}"])
     assert sft.evaluations[1]["eval_loss"] < sft.evaluations[0]["eval_loss"]
-    # Two steps teach a random model no form, so its rewards are all 0.
-    overrides = [*short, f"model.name={sft.dir}", f"run.dir={tmp_path / 'grpo'}", "guard.dead_signal=warn"]
-    grpo = verbatim.train(RECIPES / f"{name}.grpo.yaml", overrides)
-    assert all(
-        step["frac_unscored"] == 0 and step["sampling/probe_logp_difference/max"] < 1e-3 for step in grpo.metrics
-    )
+    assert sft.evaluations[1]["rows"] == 2
+    # Two steps teach a random model no form, so the recipe's rewards are all 0, and one more must give the signal.
+    (tmp_path / "first.py").write_text("def first_id(completion_ids):\n    return [ids[0] for ids in completion_ids]\n")
+    recipe = RECIPES / f"{name}.grpo.yaml"
+    rewards = json.dumps([*yaml.safe_load(recipe.read_text())["rewards"], f"{tmp_path / 'first.py'}:first_id"])
+    overrides = [f"model.name={sft.dir}", f"run.dir={tmp_path / 'grpo'}", f"rewards={rewards}", "guard.probe_every=1"]
+    grpo = verbatim.train(recipe, [*short, *overrides])
+    assert [(step["frac_unscored"], step["grad_norm"] > 0) for step in grpo.metrics] == [(0, True)] * 2
+    assert max(step["sampling/probe_logp_difference/max"] for step in grpo.metrics) < 1e-3
     assert len(FrozenTokenizer.read(verbatim.merge(grpo.dir, tmp_path / "merged").dir).tags) == 6
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3-4b",
+        "smollm2-135m",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama-3.2-3b", "phi-4-mini", "minitron-4b")),
+    ],
+)
+def test_each_recipes_rewards_pay_for_what_its_sft_teaches(model_folder, tmp_path, name):
+    """The first row asks for a lighter CdTe, has tried V for Cd, and answers with Al."""
+    tags = json.dumps(yaml.safe_load((RECIPES / f"{name}.sft.yaml").read_text())["model"]["tags"])
+    config = load_config(RECIPES / f"{name}.grpo.yaml", [f"model.name={model_folder()}", f"model.tags={tags}"])
+    config = config.changed(scoring={"workers": 1})
+    inputs, tokenizer = read_inputs(config, RECIPES, "train"), Tokenizer(freeze(config.model))
+    good = json.loads((RECIPES / "train.jsonl").read_text().splitlines()[0])["completion"]
+    answers = [good, good.replace('"Al"', '"Au"'), good.replace('"Al"', '"V"'), f"So: {good}", good + " " * 200]
+
+    async def play():
+        rewards = RewardPool(inputs.groups.rewards, inputs.groups.columns, config.scoring, tmp_path)
+        await rewards.start()
+        engine = Scripted(tokenizer, [[answer] for answer in answers])
+        task = GroupTask(GroupId(1, 0), inputs.train[0], tuple(range(len(answers))), 200, 1, TrainerState(0, 1, 0))
+        return await GroupRunner(inputs.groups, tokenizer, engine, 512, rewards).run(task)
+
+    _, report = asyncio.run(play())
+    assert report.reward_values["tag_format"] == [1, 1, 1, 0, 0]
+    lighter, heavier, tried, *_ = report.reward_values["element_proxy"]
+    assert 1 > lighter > 0.5 > heavier > tried == 0

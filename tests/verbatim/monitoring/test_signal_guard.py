@@ -17,7 +17,7 @@ DECLARED = "rewards=[{function: 'rewards.py:zero', max: 1}]"
 
 @pytest.fixture
 def watch(project, capsys):
-    def run(history, *overrides, texts=("<a>x</a>", "<a>y</a>"), ending="stop"):
+    def run(history, *overrides, texts=("<a>x</a>", "<a>y</a>"), ending="stop", skipped=()):
         """Each step is (reward, variance) and perhaps the share of identical groups. Returns what was printed."""
         config = load_config(project, ["model.tags=[<a>, </a>, <asked>]", "guard.dead_signal_steps=3", *overrides])
         tokenizer = Tokenizer(freeze(config.model))
@@ -29,6 +29,7 @@ def watch(project, capsys):
             group = Group(GroupId(step, 0), 0, tuple(Episode((row,), reward, True, ending) for row in rows))
             inputs.store.write_archive(step, to_table(group, tokenizer.frozen.fingerprint))
             figures = {"reward": reward, "reward_variance_within_groups": variance, "grad_norm": variance}
+            figures |= {"skipped": "all were cut off", "grad_norm": None} if step in skipped else {}
             guard.after_step(
                 {"step": step, "skipped": None, "completions/frac_identical_groups": sum(identical), **figures}
             )
@@ -67,6 +68,19 @@ def test_it_can_warn_instead_and_does_so_once(watch):
 
 def test_one_step_with_a_signal_is_enough_to_go_on(watch):
     assert watch([(0, 0), (0, 0), (0.1, 0.1), (0, 0), (0, 0)]) == ""
+
+
+def test_each_flat_stretch_gets_its_own_warning(watch):
+    assert watch([(0.5, 0.1), *[(0.5, 0)] * 4] * 2).count("stuck at 0.5") == 2
+
+
+def test_rewards_that_differ_are_no_signal_without_a_gradient(watch):
+    with pytest.raises(RunError, match=r"learned nothing in 3 step\(s\): all were cut off"):
+        watch([(0.5, 0.1)] * 3, skipped=[1, 2, 3])
+
+
+def test_skipped_steps_add_up_only_in_a_row(watch):
+    assert watch([(0.5, 0.1)] * 12, skipped=range(2, 13, 2)) == ""
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from common.errors import GapError
 from common.store import RunStore
 from tests.hooks import after, in_each, kill_rollouts
 from tests.learner.test_guard import tokens_judged
+from verbatim.runtime.weight_transfer import WeightTransfer
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -53,3 +54,17 @@ def test_a_suspect_step_is_applied_only_if_its_engine_passes_the_second_probe(pr
     assert ["grad_norm" in step for step in store.metrics()] == [True, False, True]
     assert "an engine was lost before it was probed" in store.metrics()[1]["skipped"]
     assert (store.archive_steps(), store.checkpoint_steps()) == ([1, 2, 3], [3])
+
+
+def test_a_replacement_is_probed_before_it_samples(project, monkeypatch):
+    send = WeightTransfer.through_object_store
+
+    def spoil_replacements(transfer, names):
+        send(transfer, names)
+        if transfer._supervisor.losses:
+            add_noise(transfer._supervisor)
+
+    monkeypatch.setattr(WeightTransfer, "through_object_store", spoil_replacements)
+    after(monkeypatch, "train", {1: kill_rollouts})
+    with pytest.raises(GapError, match="the probe of rollout actor 0 after step 1"):
+        verbatim.train(project, ["data.eval=null"])

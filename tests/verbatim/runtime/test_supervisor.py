@@ -42,10 +42,11 @@ def test_a_run_that_loses_every_kind_of_actor_ends_with_the_same_bits(unbroken, 
             ray.kill(actor)
 
     kills = {1: kill_rollout_and_tokenizer, 4: lambda supervisor: ray.kill(supervisor.ranks["the learner"])}
+    kills[2] = kill_rollout_and_tokenizer  # with progress in between, so run.max_restarts counts from 0 again
     kills[7] = lambda supervisor: os.kill(os.getpid(), signal.SIGTERM)  # steps 3 and 4 run twice, so this is step 5
     after(monkeypatch, "train", kills)
     with pytest.raises(SystemExit, match="143"):
-        verbatim.train(config, [*SETTINGS, f"run.dir={tmp_path}"])
+        verbatim.train(config, [*SETTINGS, f"run.dir={tmp_path}", "run.max_restarts=1"])
     assert RunStore(tmp_path).checkpoint_steps() == [2, 4, 5]
     shown = capsys.readouterr().out
     for notice in ("rollout actor 0 was lost", "tokenizer actor was lost", "All actors start again, after step 2"):
@@ -107,6 +108,21 @@ def test_an_actor_that_keeps_dying_ends_the_run_with_its_training_saved(project,
     with pytest.raises(RunError, match=r"rollout actor 0 was restarted 1 time\(s\) with no progress"):
         verbatim.train(project, [*SETTINGS, "run.max_restarts=1"])
     assert RunStore(project.parent / "run").checkpoint_steps() == [1]
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_learner_that_fails_inside_a_step_is_not_saved(project, monkeypatch):
+    def break_the_optimiser(actor):
+        def step(version):
+            raise RunError("half of the weights have changed")
+
+        actor._trainer.optimizer.step = step
+
+    after(monkeypatch, "train", {1: lambda supervisor: in_each(supervisor.ranks, break_the_optimiser)})
+    with pytest.raises(RunError, match="half of the weights"):
+        verbatim.train(project, SETTINGS)
+    store = RunStore(project.parent / "run")
+    assert (len(store.metrics()), store.checkpoint_steps()) == (1, [])
 
 
 @pytest.mark.usefixtures("ray_cluster")

@@ -12,7 +12,7 @@ from tests.tiny import make_config
 from tests.verbatim.runtime.test_cache_loan import slots_with
 from verbatim.runtime import weight_transfer
 from verbatim.runtime.rollouts import Rollouts
-from verbatim.runtime.weight_transfer import sends_by_nccl
+from verbatim.runtime.weight_transfer import WeightTransfer, sends_by_nccl
 
 SETTINGS = ["model.lora=null", "train.lr=1e-3", "train.steps=2", "data.eval=null", "guard.probe_every=1"]
 FALL_BACK = "From now on the weights go through the object store"
@@ -44,6 +44,19 @@ def test_nccl_is_chosen_where_it_applies(changes, by_nccl):
     slots, answer = slots_with(case.learners, case.rollouts), lambda *_: [case.have_vllm]
     supervisor = SimpleNamespace(slots=slots, has_left_nccl=False, ranks={}, rollouts={}, call=answer)
     assert sends_by_nccl(config, supervisor) is by_nccl
+
+
+def test_nccl_that_was_asked_for_by_name_is_not_given_up():
+    def call(doing, actors, method, order):
+        if order != "pause":
+            raise RunError("the link is down")
+
+    supervisor = SimpleNamespace(losses=0, timeout_s=1, serving={}, rollouts={}, call=call)
+    config = make_config("unused", model={"lora": None}, rollout={"weight_transfer": "nccl"})
+    transfer = WeightTransfer(supervisor, None, config.rollout, by_nccl=True)
+    with pytest.raises(RunError, match="the link is down"):
+        transfer.to_all()
+    assert transfer.by_nccl
 
 
 def assert_fell_back(result, shown):
