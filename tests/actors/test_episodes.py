@@ -14,8 +14,8 @@ import verbatim
 from actors.engines import EngineSettings, Sample, create_engine
 from actors.rewards.pool import RewardPool
 from actors.rewards.worker import TrainerState
-from actors.rollout.groups import GroupRunner
 from actors.rollout.episodes import ToolLoop
+from actors.rollout.groups import GroupRunner
 from actors.rollout.tasks import GroupTask
 from actors.tools.pool import ToolPool
 from common.chat.parsing import Parser

@@ -96,12 +96,14 @@ def test_a_row_is_not_taken_for_the_header_and_keeps_its_spaces(tmp_path, conten
 
 
 @pytest.mark.parametrize(
-    "title", ["Prompt", "Prompt,", "Export,prompt", "Export, prompt, version 2", "Text\n\nof today"]
+    "title",
+    ["Prompt", "Prompt,", "Export,prompt", "Export, prompt, version 2", "Text\n\nof today", "Type,Text\nDate,May"],
 )
 def test_a_title_that_could_be_the_header_needs_skip_lines(tmp_path, title):
     with pytest.raises(InputError, match=r"a\.csv:\d: .*data\.skip_lines"):
         read(tmp_path / "a.csv", f"{title}\n{as_csv()}")
     assert records(read(tmp_path / "a.csv", skip_lines=title.count("\n") + 1)) == RECORDS
+    assert records(read(tmp_path / "plain.csv", as_csv(), skip_lines=title.count("\n") + 1)) == RECORDS
 
 
 def test_a_tsv_file_of_one_column_keeps_its_commas(tmp_path):

@@ -74,7 +74,7 @@ class Script:
     def summarise(self, reports, result, seconds):
         return {"skipped": result.skipped, "num_tokens": "a reward's own"}
 
-    def show(self, metrics):
+    def check_and_show(self, metrics):
         self.note(f"show {metrics['step']}")
 
     def evaluate(self, step):
