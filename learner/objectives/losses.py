@@ -75,9 +75,10 @@ def capped_weight(tokens: Tokens, config: TrainConfig) -> tuple[Tensor, Statisti
 
 
 def _clip(log_ratio: Tensor, rounding: Tensor, advantages: Tensor, config: TrainConfig) -> tuple[Tensor, Statistics]:
-    ratio, weight = (log_ratio - rounding).exp(), rounding.exp().clamp(max=MAX_ROUNDING_WEIGHT)
-    low = 1 - config.clip_low
-    high = 1 + (config.clip_low if config.clip_high is None else config.clip_high)
+    ratio, centre = log_ratio.exp(), rounding.exp()
+    low = centre * (1 - config.clip_low)
+    high = centre * (1 + (config.clip_low if config.clip_high is None else config.clip_high))
+    weight = (MAX_ROUNDING_WEIGHT / centre).clamp(max=1)
     below, above = (ratio < low) & (advantages < 0), (ratio > high) & (advantages > 0)
     clipped = {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below | above}
     return -weight * torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages), clipped
