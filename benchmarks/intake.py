@@ -9,15 +9,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
 
-from actors.tokenizer_actor import TokenizerActor
 from benchmarks.learner_step import SAMPLES, learner_config, random_groups
-from benchmarks.measuring import describe_machine, spread
+from benchmarks.measuring import describe_machine, freeze, spread
 from common.groups import GroupId
 from common.hardware import Hardware
+from common.model.source import Source
+from common.store import RunStore
 from common.trajectory import from_table, to_table
 from learner.actor import LearnerActor
+from learner.guard import lags
 from learner.model.packing import pack
-from learner.objectives.policy_gradient import examples_of, lags, totals_of
+from learner.objectives.advantages import with_advantages
+from learner.objectives.policy_gradient import totals_of
+from learner.settings import LearnerSettings
 from tests.tiny import make_model
 from verbatim.runtime import cluster
 
@@ -53,10 +57,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder, cluster.connected():
         model = {"name": str(make_model(folder))}
         config = learner_config(model, groups_per_step=count, max_staleness=repeats, micro_batch_tokens=16384)
-        source, learner = TokenizerActor.remote(), LearnerActor.remote(config, Hardware(), 0)
-        ray.get(source.start.remote(config.model, None))
-        tokenizer = ray.get(source.frozen.remote())
-        ray.get(learner.start.remote(source, None, 64, 0, False))
+        tokenizer, learner = freeze(config.model), LearnerActor.remote(Hardware(), 0, RunStore(config.run.dir))
+        settings = LearnerSettings.of(config, "train", Source.of(config.model), 64)
+        ray.get(learner.start.remote(settings, 0, None, tokenizer))
         actors = [Simulated.remote(tokenizer) for _ in range(ACTORS)]
 
         def deliver(step):
@@ -75,8 +78,8 @@ def main():
 
         def plan():
             lags(groups, 0, 0)
-            totals_of(groups, config)
-            pack(examples_of(groups, config.train), config.train.micro_batch_tokens, 64)
+            totals_of(groups, settings)
+            pack(with_advantages(groups, config.train), config.train.micro_batch_tokens, 64)
 
         def archive():
             pq.write_table(pa.concat_tables(tables), f"{folder}/step.parquet", compression="zstd")
