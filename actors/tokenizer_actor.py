@@ -31,7 +31,7 @@ class TokenizerActor:
     def __init__(self, models: Mapping[Role, Source], stored: Mapping[Role, FrozenTokenizer], history: History) -> None:
         """It serves the bytes that are `stored`, and freezes the tokenizer of a model that has none yet."""
         self._models, self._stored, self._history = models, stored, history
-        self._tokenizer = cache(self._load)
+        self._tokenizer, self._model_config = cache(self._load), cache(self._read_model_config)
 
     def frozen(self, role: Role) -> FrozenTokenizer:
         return self._tokenizer(role).frozen
@@ -76,7 +76,7 @@ class TokenizerActor:
 
         return Tokenizer(self._stored.get(role) or freeze(self._models[role]))
 
-    def _model_config(self, role: Role) -> Any:
+    def _read_model_config(self, role: Role) -> Any:
         from common.model.hub import read_model_config
 
         return read_model_config(self._models[role].base).get_text_config()

@@ -14,6 +14,7 @@ from common.hardware import GB
 LOW_TAG_PROBABILITY = 0.5
 # In bf16, a logprob gap stops a run only if it was measured on this many tokens.
 CONCLUSIVE_TOKENS = 1000
+GAP, PROBE_GAP = "sampling/sampling_logp_difference", "sampling/probe_logp_difference"  # names of metrics
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class StepResult:
 
     @property
     def metrics(self) -> dict[str, float | None]:
-        gap = self.gap.metrics("sampling/sampling_logp_difference") if self.gap else {}
+        gap = self.gap.metrics(GAP) if self.gap else {}
         times = {f"time/{phase}": seconds for phase, seconds in self.seconds.items()}
         own = {"loss": self.loss, "trained_tokens": self.trained_tokens, "memory/learner_peak_gb": self.peak_bytes / GB}
         return {**own, **self.figures, **gap, **times}

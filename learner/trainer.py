@@ -48,9 +48,7 @@ class Trainer:
         self.dtype: torch.dtype = getattr(torch, precision)
         self.gap_limit = guard.limit_for(precision, settings.max_gap)
         self._suspect_gaps: list[np.ndarray] = []
-        if not ranks.index:
-            source.verify()
-        self._base = ranks.gather("" if ranks.index else digest(source.base))[0]
+        self._base = ranks.gather("" if ranks.index else source.verify() or digest(source.base))[0]
         self.version = checkpoints.verify(resume, tokenizer, self._base, ranks) if resume else 0
 
         loader = Loader(settings, tokenizer, self.dtype, device, ranks.count > 1)

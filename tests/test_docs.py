@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 import verbatim
 from common.config.loading import load_config
+from tests.tiny import ROOT
 from verbatim.cli import app
 
-ROOT = next(folder for folder in Path(__file__).parents if (folder / "pyproject.toml").exists())
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

@@ -146,6 +146,11 @@ def freeze(model, today=None):
     return freezing.freeze(Source.of(model), today)
 
 
+def models_of(config):
+    models = {"student": config.model} | ({"teacher": config.teacher.model} if config.teacher else {})
+    return {role: Source.of(model) for role, model in models.items()}
+
+
 def new_trainer(config, frozen, device, max_length, resume=None, supervised=False, ranks=ALONE):
     kind = "sft" if supervised else "distill" if config.teacher else "train"
     return Trainer(LearnerSettings.of(config, kind, Source.of(config.model), max_length), frozen, device, resume, ranks)

@@ -127,7 +127,7 @@ def identity_of(config: Config, kind: RunKind, models: Mapping[Role, Source]) ->
     values["model"] |= _without_paths(models["student"])
     if config.teacher:
         values["teacher"] |= _without_paths(models["teacher"])
-        if (folder := Path(config.teacher.name)).is_absolute() and not models["teacher"].adapter:
+        if (folder := Path(config.teacher.name)).is_absolute() and not models["teacher"].is_adapter:
             values["teacher"]["name"] = f"weights {_sampled_hash(folder)[:16]}"
     values["tools"] = [Path(tool).name for tool in config.tools]
     values["environment"] = [f"{name}={Path(factory).name}" for name, factory in config.environments.items()]

@@ -71,7 +71,7 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
 def _inherited_tags(source: Source) -> Iterator[str]:
     if frozen := source.frozen():
         yield from frozen.tags
-    elif source.adapter:
+    elif source.is_adapter:
         from common.tokenizer.freezing import from_files  # here, as it loads transformers
 
         yield from from_files(source).tags

@@ -46,10 +46,10 @@ class EngineActor:
 
         if fixed:
             fixed.verify()
-        if fixed and fixed.adapter:
+        if fixed and fixed.is_adapter:
             Adapter.read(fixed, frozen.row_ids).write_for_engine(self._scratch / "adapter")
         self._engine = create_engine(replace(settings, hardware=self._hardware))
-        if fixed and fixed.adapter:
+        if fixed and fixed.is_adapter:
             await self._engine.load(self._scratch / "adapter", 0)
         self._watch = asyncio.create_task(self._end_with_the_engine())
         return self._engine.name

@@ -1,1 +1,1 @@
-"""From an example to a scored group: `recorder` keeps an episode's turns, and `rollouts` drive it."""
+"""From an example to a scored group: `recorder` keeps an episode's turns, and `episodes` drives it."""

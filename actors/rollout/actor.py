@@ -51,8 +51,9 @@ class RolloutActor(EngineActor):
         teacher_frozen: FrozenTokenizer | None = None,
     ) -> str:
         """Without a learner, it serves the model as it is. Returns the engine's name."""
+        # Here, so that the run loop loads no transformers.
         from actors.rollout.episodes import Rollout, ToolLoop, one_turn
-        from actors.rollout.groups import GroupRunner  # here, so that the run loop loads no transformers
+        from actors.rollout.groups import GroupRunner
         from actors.teacher.scorer import TeacherScorer
         from common.chat.parsing import Parser
         from common.tokenizer.tokenizer import Tokenizer

@@ -27,9 +27,13 @@ class Source:
     adapter_config: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def is_adapter(self) -> bool:
+        return self.model != self.base
+
+    @property
     def adapter(self) -> Path | None:
-        """Its folder on this node."""
-        if self.model == self.base:
+        """Its folder on this node. For an adapter from the hub, each use asks the hub."""
+        if not self.is_adapter:
             return None
         return (fetch(self.model, ADAPTER_FILE, required=True) or Path(self.model.name, ADAPTER_FILE)).parent
 
@@ -64,24 +68,30 @@ class Source:
         path = fetch(self.model, frozen.FILE_NAME)
         return FrozenTokenizer.read(path.parent) if path else None
 
-    def verify(self) -> None:
-        """If this is one of our checkpoints: that it is whole, and that its adapter was trained on this base."""
+    def verify(self) -> str | None:
+        """If this is one of our checkpoints: that it is whole, and that its adapter was trained on this base.
+
+        Returns the base's digest if it had to take it, as that reads all the weights.
+        """
         from common.model.weight_files import digest  # here, as it loads torch
 
         folder = Path(self.model.name)
         if not ((folder / manifest.FILE_NAME).exists() and (folder / frozen.FILE_NAME).exists()):
-            return
+            return None
         saved = Manifest.verified(folder, lambda name: not name.endswith(OPTIMIZER_SUFFIX))
-        if self.adapter and digest(self.base) != saved.base_model:
+        if not self.is_adapter:
+            return None
+        if (base := digest(self.base)) != saved.base_model:
             raise InputError(f"{folder} was trained on other weights than {self.base.name} has now")
+        return base
 
     def served(self) -> "Source":
         """As it is: with its own adapter or none, and with no tags added."""
-        return self._with(tags=[], lora=LoraConfig.model_validate({}) if self.adapter else None).continued()
+        return self._with(tags=[], lora=LoraConfig.model_validate({}) if self.is_adapter else None).continued()
 
     def continued(self) -> "Source":
         """For a stage that starts here. That trains the adapter on, so it has no say in its shape."""
-        if not self.adapter:
+        if not self.is_adapter:
             return self
         lora, rank, alpha = self.model.lora, self.adapter_config.get("r"), self.adapter_config.get("lora_alpha")
         targets = self.adapter_config.get("target_modules")

@@ -58,7 +58,7 @@ def is_structural(fields: dict[str, Any], special: Collection[str], text: str) -
 
 def from_files(source: Source, today: date | None = None) -> FrozenTokenizer:
     """The tokenizer as plain transformers loads it: the one beside an adapter, or else the base model's."""
-    own = source.adapter and (fetch(source.model, "tokenizer_config.json") or fetch(source.model, "tokenizer.json"))
+    own = source.is_adapter and (fetch(source.model, "tokenizer_config.json") or fetch(source.model, "tokenizer.json"))
     loaded = _load(source.model if own else source.base)
     backend = loaded.backend_tokenizer
     backend.no_truncation()

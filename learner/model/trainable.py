@@ -64,7 +64,7 @@ def make_trainable(model: Model, source: Source, tokenizer: FrozenTokenizer, see
     if not source.model.lora:
         return model
     rows = TagRows(model, tokenizer.row_ids) if tokenizer.row_ids else None
-    adapter = Adapter.read(source, tokenizer.row_ids) if source.adapter else None
+    adapter = Adapter.read(source, tokenizer.row_ids) if source.is_adapter else None
     model = add_lora(model, source.base, seed, adapter)
     model.tag_rows = rows
     if adapter:

@@ -7,16 +7,15 @@ import pytest
 
 from common.config import Config
 from common.errors import InputError
-from common.model.source import Source
 from common.store import RunStore
 from tests.later_release import LaterConfig
+from tests.tiny import models_of
 from verbatim import identity
 from verbatim.identity import FREE_SETTINGS
 
 
 def identity_of(config, kind):
-    models = {"student": config.model} | ({"teacher": config.teacher.model} if config.teacher else {})
-    return identity.identity_of(config, kind, {role: Source.of(model) for role, model in models.items()})
+    return identity.identity_of(config, kind, models_of(config))
 
 
 def write_marker(config, kind):

@@ -41,7 +41,7 @@ def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder; choose another, or remove it")
     source = Source.of(settings)
-    if not (source.adapter or source.frozen()):
+    if not (source.is_adapter or source.frozen()):
         raise InputError(f"{settings.name} is not a run, a checkpoint or an adapter, so there is nothing to merge")
     frozen = freeze(source)
     tokenizer = Tokenizer(frozen)
@@ -49,7 +49,7 @@ def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
     ids = [*tokenizer.start_ids, *list(frozen.tags.values())[:64], *tokenizer.encode(" ".join(PROBE_TEXTS))[:48]]
     model = load_plain(source, frozen, getattr(torch, dtype), "cpu")
     expected = _logprobs(model, ids)
-    if source.adapter:
+    if source.is_adapter:
         model = _fold(model)
 
     try:

@@ -15,7 +15,7 @@ from common.tokenizer.frozen import FrozenTokenizer
 def load_plain(source: Source, tokenizer: FrozenTokenizer, dtype: torch.dtype, device: str) -> Model:
     model = load_model(source.base, dtype, device, 0)
     source.verify()
-    if not source.adapter:
+    if not source.is_adapter:
         return model
     # Whole matrices in the adapter have the size that its author resized the model to, which may be smaller.
     if rows := max(map(len, Contents.of(source).matrices.values()), default=0):

@@ -77,7 +77,7 @@ def _introduce(plan: "RunPlan", supervisor: "Supervisor", loaded: "Loaded", url:
     config, slots, say, source = plan.config, supervisor.slots, supervisor.console.say, plan.models["student"]
     step, tags, device = loaded.learner.version, " ".join(plan.tokenizer.tags), slots.learners[0].hardware.device
     say(f"run       {plan.store.path}" + (f", resumed after step {step}" if step else ""))
-    say(f"model     {config.model.name}" + (f", an adapter on {source.base.name}" if source.adapter else ""))
+    say(f"model     {config.model.name}" + (f", an adapter on {source.base.name}" if source.is_adapter else ""))
     say(f"tokenizer {plan.tokenizer.fingerprint[:16]}" + (f", with {tags}" if tags else ""))
     if len(files := config.data.train.files) > 1:
         say(f"data      {len(files)} files: {shorten(', '.join(Path(file).name for file in files), 200)}")

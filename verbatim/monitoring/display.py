@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from rich import progress
 
+from common.messages import GAP, PROBE_GAP
 from verbatim.monitoring.console import Console, number
-from verbatim.monitoring.metrics import GAP, KL, PROBE_GAP, Metrics
+from verbatim.monitoring.metrics import KL, Metrics
 
 LABELS = {KL: "reverse KL per byte"}
 OPTIONAL = {"episodes/turns": "turns {:.1f}", "staleness/mean": "lag {:.1f}", "refilled_groups": "refilled {}"}

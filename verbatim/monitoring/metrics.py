@@ -11,7 +11,6 @@ from common.groups import REWARD_ROUNDING, is_flat
 from common.tokenizer.drift import Drift
 
 Metrics = dict[str, Any]  # by their names in metrics.jsonl
-GAP, PROBE_GAP = "sampling/sampling_logp_difference", "sampling/probe_logp_difference"
 KL = "distill/reverse_kl_per_byte"
 OF_REWARDS = "reward_variance_within_groups", "frac_reward_zero_std", "frac_unscored"
 

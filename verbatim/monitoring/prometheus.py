@@ -12,7 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from common.config import Config
 from common.errors import FingerprintError, GapError, InputError, VerbatimError
 from common.hardware import GB
-from verbatim.monitoring.metrics import GAP, KL, PROBE_GAP, Metrics
+from common.messages import GAP, PROBE_GAP
+from verbatim.monitoring.metrics import KL, Metrics
 
 # The name in Prometheus, less its prefix; the name in metrics.jsonl; the help text.
 GAUGES = (

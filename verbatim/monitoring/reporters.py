@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from actors.rollout.tasks import GroupReport
-from common.messages import LOW_TAG_PROBABILITY, Gap, StepResult
+from common.messages import LOW_TAG_PROBABILITY, PROBE_GAP, Gap, StepResult
 from verbatim.monitoring.console import number
 from verbatim.monitoring.display import Display
-from verbatim.monitoring.metrics import KL, PROBE_GAP, Metrics, summarise
+from verbatim.monitoring.metrics import KL, Metrics, summarise
 from verbatim.monitoring.signal_guard import SignalGuard
 from verbatim.plan import RunPlan
 from verbatim.runtime.demonstrations import Demonstrations

@@ -110,10 +110,8 @@ def _engine_settings(plan: RunPlan, supervisor: Supervisor) -> tuple[RolloutConf
         from verbatim.runtime.memory_plan import MemoryPlan, UnknownSizeError  # here, as it loads torch
 
         for section, actors in (("rollout", supervisor.rollouts), ("teacher", supervisor.teachers)):
-            if (
-                not all(supervisor.call("looking for vLLM", actors, "has_vllm"))
-                and getattr(config, section).engine == "auto"
-            ):
+            may_choose = actors and getattr(config, section).engine == "auto"
+            if may_choose and not all(supervisor.call("looking for vLLM", actors, "has_vllm")):
                 config = config.changed(**{section: {"engine": "torch"}})  # which does not size its cache itself
         try:
             planned = Sides(*(share or None for share in shares))  # a side that is on a CPU is not planned for

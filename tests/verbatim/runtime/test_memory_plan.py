@@ -11,10 +11,9 @@ from transformers import AutoConfig
 import verbatim
 from common.errors import InputError
 from common.hardware import GB
-from common.model.source import Source
 from learner.model.memory import Size
 from tests.fake_cuda import QWEN3, write_config
-from tests.tiny import make_config
+from tests.tiny import make_config, models_of
 from verbatim.monitoring.console import Console
 from verbatim.runtime.memory_plan import USABLE, MemoryPlan
 from verbatim.runtime.placement import Sides
@@ -47,12 +46,6 @@ def sizes_are_remembered():
 
 def cards(gb):
     return Sides(*[gb * GB] * 3)
-
-
-def models_of(config):
-    return {"student": Source.of(config.model)} | (
-        {"teacher": Source.of(config.teacher.model)} if config.teacher else {}
-    )
 
 
 def fitted(config, learner, engine, teacher, sizes, has_vllm=True):

@@ -89,7 +89,7 @@ def audit(
     measured = any(token.count for token in tokens)
     return AuditResult(
         model=source.model.name,
-        base=source.base.name if source.adapter else None,
+        base=source.base.name if source.is_adapter else None,
         verdict="fail" if any(finding.fails for finding in findings) else "pass" if measured else "unknown",
         ids=frozen.id_count,
         rows=vocabulary.rows,

@@ -25,7 +25,7 @@ class Vocabulary:
 
     def __init__(self, source: Source, tags: Collection[int]) -> None:
         self._base = read_matrices(source.base)
-        self._adapter = Contents.of(source) if source.adapter else None
+        self._adapter = Contents.of(source) if source.is_adapter else None
         self._saved_modules = source.adapter_config.get("modules_to_save") or []
         saved = self._adapter.matrices if self._adapter else {}
         self.is_tied = is_tied(source.base)

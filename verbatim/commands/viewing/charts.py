@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 from statistics import fmean
 
-from verbatim.monitoring.metrics import GAP, KL, Metrics
+from common.messages import GAP
+from verbatim.monitoring.metrics import KL, Metrics
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 350, 8, 150
 MOST_POINTS = 400
