@@ -20,7 +20,7 @@ from verbatim.inputs import Inputs
 # Each is a whole name, and frees all that is under it.
 FREE_SETTINGS = (
     *("scoring", "eval", "guard", "resources", "metrics"),
-    *("data.eval", "data.skip_lines", "episode.timeout_s", "episode.max_reward"),
+    *("data.eval", "data.skip_lines", "episode.timeout_s", "episode.workers", "episode.max_reward"),
     *("run.dir", "run.checkpoint_every", "run.timeout_s", "run.keep_checkpoints", "run.max_restarts"),
     *("model.base", "model.dtype", "model.trust_remote_code"),
     *("rollout.engine", "rollout.actors", "rollout.max_sequences", "rollout.cache_gb"),

@@ -281,6 +281,9 @@ class EpisodeConfig(Section):
     """A tool's or an environment's reply is truncated to this many tokens, and the model is told that it was."""
     timeout_s: Positive = 60
     """How many seconds one call of a tool or of an environment's method may take before it counts as failed."""
+    workers: PositiveInt = 1
+    """How many processes each rollout actor starts for tools and environments. Raise it if they [compute
+    much](episodes.md#where-tools-run). An episode stays in one process."""
     max_reward: float | None = None
     """The highest reward that the environment can give an episode. It serves the same purpose as `rewards.max`."""
 
