@@ -3,8 +3,8 @@
 import pyarrow as pa
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import RayActorError
 
+from actors.workers import LOST
 from common.errors import PeerLostError
 
 
@@ -12,5 +12,5 @@ async def push(learner: ActorHandle, table: pa.Table) -> None:
     reference = ray.put(table)  # held until the learner answers, as an object dies with its last reference
     try:
         await learner.push.remote(reference)
-    except RayActorError:
+    except LOST:
         raise PeerLostError("the learner was lost") from None

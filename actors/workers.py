@@ -4,13 +4,14 @@ from typing import Any
 
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from actors.user_code import Host
 from common.errors import InputError
 
 TRIES = 3  # one death may be chance
+LOST = RayActorError, OutOfMemoryError  # the second is for an actor that Ray's memory monitor killed
 
 
 async def start_worker(kind: type[Host], what: str, *setup: object, **options: object) -> tuple[ActorHandle, Any]:
@@ -23,6 +24,6 @@ async def start_worker(kind: type[Host], what: str, *setup: object, **options: o
             return worker, await worker.load.remote(*setup)
         except RayTaskError as error:
             raise error.cause from None
-        except RayActorError:
+        except LOST:
             ray.kill(worker)
     raise InputError(f"a process died {TRIES} times while it imported the {what}")

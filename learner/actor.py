@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import GetTimeoutError, RayActorError
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError
 
 from common.errors import InputError, LostError, RunError, SuspectGapError
 from common.hardware import Hardware
@@ -141,7 +141,7 @@ class LearnerActor:
                 ray.get(calls, timeout=patience_s)
             except GetTimeoutError:
                 raise RunError(f"the engines did not answer `{method}` within {patience_s:g} s") from None
-            except (RayActorError, LostError):
+            except (RayActorError, OutOfMemoryError, LostError):
                 raise LostError("a rollout actor or its engine was lost") from None
 
         if not self._nccl:

@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayTaskError
 
 from actors.engines import Context
 from actors.rollout.recorder import Recorder
 from actors.rollout.tasks import Distance, TeacherPool
+from actors.workers import LOST
 from common.chat.conversation import Conversation
 from common.chat.overlap import shared
 from common.chat.prompts import prompt_ids
@@ -91,7 +92,7 @@ class TeacherScorer:
         self._open[index] += 1
         try:
             return await self._pool.actors[index].score.remote(rows, self._teacher.frozen.fingerprint)
-        except (RayActorError, LostError):
+        except (*LOST, LostError):
             raise PeerLostError("the teacher was lost") from None
         except RayTaskError as error:
             if "OutOfMemory" not in type(error.cause).__name__:
