@@ -10,9 +10,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 from common.errors import InputError
 
@@ -27,6 +28,7 @@ class UserCode:
     files: dict[Path, bytes]  # relative to the root
     options: dict[str, Any] = field(default_factory=dict)  # more keywords for each call
     is_built_in: bool = False
+    imports_itself: bool = False  # through its local modules, so that it needs its own name
 
 
 class Host:
@@ -42,6 +44,7 @@ def gather(reference: str, folder: Path) -> UserCode:
     root = Path(source).parent if source.endswith(".py") else folder
     pending = [Path(source)] if source.endswith(".py") else list(_files(root, source))
     files: dict[Path, bytes] = {}
+    imported: set[Path] = set()
     while pending:
         path = pending.pop()
         if (relative := path.relative_to(root)) in files:
@@ -58,7 +61,8 @@ def gather(reference: str, folder: Path) -> UserCode:
             if found and (name := module.partition(".")[0]) in OUR_PACKAGES:
                 raise InputError(f"{found[0]} cannot be imported, as Verbatim has a package called {name}; rename it")
             pending += found
-    return UserCode(source, function, root, files)
+            imported.update(found if path != Path(source) else [])
+    return UserCode(source, function, root, files, imports_itself=Path(source) in imported)
 
 
 def _imports(tree: ast.AST, package: tuple[str, ...]) -> Iterator[str]:
@@ -76,19 +80,44 @@ def _files(root: Path, module: str) -> Iterator[Path]:
         yield from (path for path in (root.with_name(f"{part}.py"), root / "__init__.py") if path.is_file())
 
 
-def load(code: UserCode, scratch: Path) -> Callable[..., Any]:
-    """Imports from the user's own folder if this node has it unchanged, so that data files beside it are found."""
-    root = code.root
-    if not all((root / path).is_file() and (root / path).read_bytes() == text for path, text in code.files.items()):
-        root = scratch / str(os.getpid()) / root.relative_to(root.anchor)  # no process imports what another writes
-        for path, text in code.files.items():
-            (root / path).parent.mkdir(parents=True, exist_ok=True)
-            (root / path).write_bytes(text)
-    if code.files and str(root) not in sys.path:
-        sys.path.insert(0, str(root))
+class _Gathered(SourceFileLoader):
+    """Imports the bytes that start-up read, under the file's own path, so that data files beside it are found."""
+
+    modules: ClassVar[dict[str, tuple[Path, bytes]]] = {}
+
+    @classmethod
+    def find_spec(cls, name: str, *_: object) -> ModuleSpec | None:
+        if name not in cls.modules:
+            return None
+        return spec_from_file_location(name, path := str(cls.modules[name][0]), loader=cls(name, path))
+
+    def get_data(self, path: str) -> bytes:
+        return self.modules[self.name][1] if path == self.path else super().get_data(path)
+
+    def path_stats(self, path: str) -> NoReturn:
+        raise OSError("cached bytecode may be that of another version")
+
+
+def _offer(code: UserCode) -> None:
+    """Makes the local modules importable, whatever has become of their files."""
+    if _Gathered not in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Gathered)
+    if code.files and str(code.root) not in sys.path:  # for an import whose name is computed
+        sys.path.insert(0, str(code.root))
+    packages = {folder / "__init__.py": b"" for path in code.files for folder in path.parents[:-1]}
+    for path, text in (packages | code.files).items():
+        if code.root / path == Path(code.source) and not code.imports_itself:
+            continue
+        name = ".".join(path.with_suffix("").parts).removesuffix(".__init__")
+        first, first_text = _Gathered.modules.setdefault(name, (code.root / path, text))
+        if first != code.root / path and (text != first_text or b"__file__" in text):
+            raise InputError(f"{first} and {code.root / path} would both be imported as {name}; rename one")
+
+
+def load(code: UserCode, scratch: Path | None = None) -> Callable[..., Any]:
+    _offer(code)
     try:
-        is_file = code.source.endswith(".py")
-        module = _import_file(root / Path(code.source).name) if is_file else importlib.import_module(code.source)
+        module = importlib.import_module(_name_of(code) if code.source.endswith(".py") else code.source)
     except (Exception, SystemExit) as error:
         raise InputError(f"{code.source}: importing it failed: {describe(error)}") from None
     if not callable(function := getattr(module, code.function, None)):
@@ -97,18 +126,15 @@ def load(code: UserCode, scratch: Path) -> Callable[..., Any]:
     return function
 
 
-def _import_file(path: Path) -> Any:
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get("__file__") == str(path):
-            return module
-    name = path.stem
-    while name in sys.modules:  # such as a user's `math.py`, or a second folder's `rewards.py`
+def _name_of(code: UserCode) -> str:
+    """The file's own, unless that is taken: it may be a user's `math.py`, or a second folder's `rewards.py`."""
+    path = Path(code.source)
+    name, entry = path.stem.replace(".", "_"), (path, code.files[Path(path.name)])
+    while getattr(sys.modules.get(name), "__file__", None) != str(path):
+        if name not in sys.modules and _Gathered.modules.setdefault(name, entry) == entry:
+            break
         name += "_"
-    spec = spec_from_file_location(name, path)
-    assert spec and spec.loader
-    sys.modules[name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return name
 
 
 def finite(value: Any) -> float | None:

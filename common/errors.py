@@ -29,6 +29,14 @@ class SuspectGapError(GapError):
     """A gap above the limit on so few tokens that it may be rounding. A run does not stop for this alone."""
 
 
+class GradientError(RunError):
+    """A gradient that is not finite, and so was not applied."""
+
+
+class StallError(RunError):
+    """A process gave no answer in time."""
+
+
 class LostError(RunError):
     """A process died. A new one may do better."""
 

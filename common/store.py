@@ -96,7 +96,9 @@ class RunStore:
 
     def begin(self, settings: Record, tokenizers: Mapping[Role, FrozenTokenizer]) -> None:
         """Drops the records of steps after the checkpoint, which has loaded by now. Those steps are trained again."""
-        step = self.saved_step
+        step, began_from = self.saved_step, self.settings().get("model", {}).get("name")
+        if began_from and self.stands_in_for(Path(began_from)):
+            settings = settings | {"model": settings["model"] | {"name": began_from}}
         self._write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
         for name in (METRICS, EVALUATIONS):
             self._write(name, json_lines(record for record in self._read(name) if step and record["step"] <= step))
@@ -107,12 +109,35 @@ class RunStore:
             for role, tokenizer in tokenizers.items():
                 self._write(f"{TOKENIZERS[role]}/{FILE_NAME}", tokenizer.data)
 
+    def keep_code(self, files: Mapping[Path, bytes]) -> list[Path]:
+        """Stores the user's code for the steps to come. Returns the files that differ from the checkpoint's code."""
+        step, root = self.saved_step, Path(os.path.commonpath([path.parent for path in files] or ["."]))
+        for unused in (first for first in _steps(self.path / "code", "") if first > step):
+            shutil.rmtree(self.code(unused))
+        folder = self.code(max(_steps(self.path / "code", ""), default=0))
+        before = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.py")}
+        now = {path.relative_to(root): text for path, text in files.items()}
+        if now and now != before:
+            with self._writing(), atomically(self.code(step + 1)) as partial:
+                for path, text in now.items():
+                    write_atomically(partial / path, text)
+        return sorted(path for path in before | now if before and before.get(path) != now.get(path))
+
+    def code(self, first_step: int) -> Path:
+        return self.path / "code" / f"step-{first_step:06d}"
+
     # Checkpoints
 
     @property
     def start(self) -> Path:
         """What trains, as it was before the first step."""
         return self.path / "start"
+
+    def stands_in_for(self, model: Path) -> bool:
+        """Whether `start` is a copy of this checkpoint, or of one of this run's, and the original is gone."""
+        began_from = Path(self.settings().get("model", {}).get("name", ""))
+        is_gone = began_from.is_relative_to(model.resolve()) and not began_from.exists()
+        return is_gone and self.start.is_dir() and self.saved_step > 0
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06d}"

@@ -1,9 +1,10 @@
 """What was sampled, and the same in Arrow: a table for each group, a row for each sequence. See docs/formats.md."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +36,31 @@ PER_CHUNK = "teacher_ranked"  # the one column that has no entry for each token,
 
 # By name, arrays whose entry i, a number or a vector, describes token i. Nothing that carries them needs their names.
 Columns = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Prefix(Sequence[int]):
+    """The start of a list that grows, so that the turns of an episode hold the context that they share only once."""
+
+    ids: list[int]
+    length: int
+
+    @classmethod
+    def of(cls, context: Sequence[int], earlier: Sequence[int]) -> "Prefix":
+        ids = earlier.ids if isinstance(earlier, Prefix) else []
+        if list(context[: len(ids)]) != ids:
+            ids = []
+        ids += context[len(ids) :]
+        return cls(ids, len(context))
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[int]:
+        return islice(self.ids, self.length)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.ids[: self.length][index]
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,10 @@ class LearnerActor:
     def save_start(self) -> None:
         self._trainer.save_start()
 
-    def save(self) -> None:
+    def save(self, after: int) -> None:
         """It copies tensors to the host as they are, a file at a time, so the engines may keep their caches."""
-        self._trainer.save(self._store.checkpoint(self._trainer.version))
-        self.release_memory()
+        for _ in self._buckets or ():  # of a weight update that failed, whose end the other ranks are waiting for
+            pass
+        if self._trainer.version > after:
+            self._trainer.save(self._store.checkpoint(self._trainer.version))
+            self.release_memory()

@@ -10,13 +10,13 @@ from safetensors import safe_open
 from torch import Tensor
 
 from common.config import TrainConfig
-from common.errors import RunError
+from common.errors import GradientError, RunError
 from common.model.loading import Model, vocabulary_layers
 from learner.model.sharding import ALONE, Ranks, laid_out_like, local
 from learner.offload import OffloadedAdamW, zeros_on_host
 
 MOMENTS = "exp_avg", "exp_avg_sq"
-TAG_SPEED = 10  # a tag's row has much further to go than any other weight
+TAG_SPEED = 10  # a new tag's row has much further to go than any other weight
 
 
 def learning_rate(step: int, config: TrainConfig) -> float:
@@ -33,7 +33,7 @@ class Optimizer:
     """It works on this rank's rows, as plain tensors."""
 
     def __init__(self, model: Model, config: TrainConfig, tag_ids: Sequence[int] = (), ranks: Ranks = ALONE) -> None:
-        self._config, self._ranks = config, ranks
+        self._config, self._ranks, self._is_half_applied = config, ranks, False
         self._parameters = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         self._parts = {name: local(tensor) for name, tensor in self._parameters.items()}
         self._tag_speed = config.tag_lr / config.lr if config.tag_lr else TAG_SPEED
@@ -69,21 +69,25 @@ class Optimizer:
             gradients.append(part.grad)
         norm = math.hypot(*self._ranks.gather(float(torch.nn.utils.get_total_norm(gradients))))
         if not math.isfinite(norm):
-            raise RunError(f"step {step}: the gradient is {norm}, so it was not applied. Try a lower train.lr")
+            raise GradientError(f"step {step}: the gradient is {norm}, so it was not applied. Try a lower train.lr")
         if norm > (limit := self._config.max_grad_norm or math.inf):
             torch.nn.utils.clip_grads_with_norm_(self._parts.values(), limit, torch.tensor(norm))
         rate = learning_rate(step, self._config)
         for group in self._adam.param_groups:
             group["lr"] = rate * group["speed"]
         before = [matrix[ids] for matrix, ids in self._holders]
+        self._is_half_applied = True
         self._adam.step()
         for (matrix, ids), rows in zip(self._holders, before, strict=True):  # AdamW's step is proportional to its rate
             decayed = rows * (1 - rate * self._config.weight_decay)
             matrix[ids] = rows + (matrix[ids] - decayed) * self._tag_speed
+        self._is_half_applied = False
         self._adam.zero_grad(set_to_none=False)
         return {"grad_norm": norm, "learning_rate": rate}
 
     def state(self) -> dict[str, Tensor]:
+        if self._is_half_applied:
+            raise RunError("the optimiser failed when it had changed only some of the weights")
         return {
             f"{name}/{key}": laid_out_like(self._parameters[name], value) if key in MOMENTS else value
             for name, part in self._parts.items()

@@ -86,10 +86,10 @@ class Trainer:
     def settle(self, result: StepResult) -> StepResult:
         """Applies the step's gradient, or drops it if the result says that the step is skipped."""
         started = time.perf_counter()
-        self.version += 1
         if result.skipped:
             self.policy.zero_grad(set_to_none=False)
-        applied = {} if result.skipped else self.optimizer.step(self.version)
+        applied = {} if result.skipped else self.optimizer.step(self.version + 1)
+        self.version += 1
         if self.policy.device.type == "cuda":
             torch.cuda.synchronize()
         seconds = {**result.seconds, "optimizer": time.perf_counter() - started}

@@ -45,7 +45,10 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
             "the working directory, and be deleted with it. Add run.dir=/an/absolute/path"
         )
     sources = compared or [Source.of(config.model).continued()]
-    tags = list(dict.fromkeys([*(tag for source in sources for tag in _inherited_tags(source)), *config.model.tags]))
+    inherited = [tag for source in sources for tag in _inherited_tags(source)]
+    tags = list(dict.fromkeys([*inherited, *config.model.tags]))
+    if inherited and kind in ("train", "distill"):
+        config = _with_learned_tags(config)
     models: dict[Role, Source] = {"student": sources[0]}
     # The config now names the checkpoints that the names of runs stand for, and the shape of a continued adapter.
     config = config.changed(run={"dir": config.run.dir.resolve()}).model_copy(update={"model": sources[0].model})
@@ -75,6 +78,14 @@ def _inherited_tags(source: Source) -> Iterator[str]:
         from common.tokenizer.freezing import from_files  # here, as it loads transformers
 
         yield from from_files(source).tags
+
+
+def _with_learned_tags(config: Config) -> Config:
+    """At the faster rate for new tags, a policy unlearns them. A run that began at that rate keeps it, though."""
+    store = RunStore(config.run.dir)
+    if config.train.tag_lr or (store.is_run and store.saved_step and not store.identity().get("train.tag_lr")):
+        return config
+    return config.changed(train={"tag_lr": config.train.lr})
 
 
 def _in_environment(row: Example, config: Config) -> Example:

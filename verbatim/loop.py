@@ -29,12 +29,13 @@ def run(rollouts: GroupSource, learner: "Learner", progress: Progress, max_stale
             rollouts.admit(through=step + max_staleness)
             reports = rollouts.collect(step)
 
-            with stopping.deferred():  # Ctrl-C and SIGTERM wait, as the learner is about to be ahead of the log
+            with stopping.deferred():  # a signal to stop waits until the step is trained
                 # Rewards become advantages, then a loss, a gradient and one optimiser step: learner/trainer.py.
                 result = learner.train(step)
                 if result.suspicion:  # the sampler's and the learner's logprobs may differ, so the gradient is held
                     result = learner.settle(result, apply=rollouts.vouch(step, result.suspicion))
+                progress.keep(step, reports, result)  # from here on, any ending logs and saves this step
                 rollouts.load_weights()
 
             # Logs the step. When they are due, it also probes the engines, evaluates and saves a checkpoint.
-            progress.record(step, reports, result)
+            progress.record()

@@ -1,9 +1,6 @@
 """Resolves all that a run needs to know before it loads any weights: the tokenizer, the rows that fit, the limits."""
 
-import tempfile
-import uuid
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import ray
@@ -99,9 +96,8 @@ def resolve(inputs: Inputs, supervisor: Supervisor) -> RunPlan:
 def _describe_tools(inputs: Inputs, supervisor: Supervisor) -> dict[str, ToolSpec]:
     """By environment."""
     groups, worker = inputs.groups, {"the tool worker": spawn(ray.remote(ToolWorker), {"num_cpus": 0})}
-    scratch = Path(tempfile.gettempdir(), f"verbatim-tools-{uuid.uuid4().hex}")  # for a node without the user's files
     try:
-        supervisor.call("importing the tools", worker, "load", groups.toolkit, scratch, groups.episode.timeout_s)
+        supervisor.call("importing the tools", worker, "load", groups.toolkit, groups.episode.timeout_s)
         return supervisor.call("describing the tools", worker, "describe", groups.columns)[0]
     finally:
         ray.kill(*worker.values())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from actors.rollout.tasks import GroupReport
 from common.config import Config
-from common.errors import LostError, VerbatimError
+from common.errors import VerbatimError
 from common.messages import StepResult
 from common.store import RunStore
 from verbatim.monitoring.console import Console
@@ -35,29 +35,29 @@ class Progress:
     ) -> None:
         self._config, self._learner, self._reporter, self._console = config, learner, reporter, console
         self._store, self._sinks = RunStore(config.run.dir), sinks
-        self._logged = self._saved = self._store.saved_step
+        self._unlogged: tuple[int, Sequence[GroupReport], StepResult] | None = None
         self._tokens = max((record["num_tokens"] for record in self._store.metrics()), default=0)
 
     def remaining_steps(self) -> Iterator[int]:
+        done = self._store.saved_step
         if self._store.lacks_evaluation(self._config.evaluates_after):
-            self._publish({"step": self._logged} | self._evaluate(self._logged))
-        for step in range(self._logged + 1, self._config.train.steps + 1):
+            self._publish({"step": done} | self._evaluate(done))
+        for step in range(done + 1, self._config.train.steps + 1):
             self._started = time.perf_counter()
             yield step
         self._reporter.finish()
 
-    def record(self, step: int, reports: Sequence[GroupReport], result: StepResult) -> None:
-        seconds = time.perf_counter() - self._started
-        self._tokens += result.tokens + sum(report.tokens for report in reports)
-        metrics = {"step": step} | self._reporter.summarise(reports, result, seconds)
-        metrics |= {"step": step, "num_tokens": self._tokens, "step_time": seconds}  # whatever a reward has logged
+    def keep(self, step: int, reports: Sequence[GroupReport], result: StepResult) -> None:
+        self._unlogged = step, reports, result
+
+    def record(self) -> None:
+        step = (metrics := self._summarise())["step"]
         try:
             self._reporter.check_and_show(metrics)
             if self._config.evaluates_after(step):
                 metrics |= self._evaluate(step)
         finally:  # a failed probe or evaluation must not cost the training that came before it
             self._store.record_step(metrics)
-            self._logged = step
             self._publish(metrics)
         if step == self._config.train.steps or step % self._config.run.checkpoint_every == 0:
             self._save()
@@ -65,21 +65,36 @@ class Progress:
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
-        """However the run ends, its last logged step is saved, if the learner still has those weights."""
+        """However the run ends, the learner saves the last step that it finished, if it still can."""
         try:
             yield
-        except (VerbatimError, stopping.Stopped) as error:
-            with suppress(LostError):
-                if self._saved < self._logged and self._learner.can_save(self._logged):
+        except BaseException as error:
+            if not stopping.is_urgent() and self._learner.can_save():
+                with suppress(Exception):  # the weights matter more than a line of the log
+                    if self._unlogged:
+                        self._store.record_step(self._summarise())
+                try:
                     self._save()
+                except VerbatimError as failure:
+                    self._console.warn(f"the steps after {self._store.saved_step} could not be saved: {failure}")
             if isinstance(error, stopping.Stopped):
-                self._console.warn(f"stopped on request; the same command resumes after step {self._saved}")
+                with suppress(OSError):  # the terminal may be gone
+                    self._console.warn(
+                        f"stopped on request; the same command resumes after step {self._store.saved_step}"
+                    )
             raise
+
+    def _summarise(self) -> Metrics:
+        assert self._unlogged
+        (step, reports, result), self._unlogged = self._unlogged, None
+        seconds = time.perf_counter() - self._started
+        self._tokens += result.tokens + sum(report.tokens for report in reports)
+        metrics = {"step": step} | self._reporter.summarise(reports, result, seconds)
+        return metrics | {"step": step, "num_tokens": self._tokens, "step_time": seconds}  # whatever a reward logged
 
     @stopping.deferred()
     def _save(self) -> None:
-        self._learner.save()
-        self._saved = self._logged
+        self._learner.save(after=self._store.saved_step)
         self._store.prune(self._config.run.keep_checkpoints)
 
     def _evaluate(self, step: int) -> Metrics:

@@ -36,7 +36,7 @@ class RolloutActor(EngineActor):
         self._replaced: list[str] = []  # workers, since the last report
         columns = [*settings.columns, "environments"] if settings.toolkit.environments else settings.columns
         self._rewards = RewardPool(settings.rewards, columns, settings.scoring, scratch, self._replaced)
-        self._tools = ToolPool(settings.toolkit, settings.episode.timeout_s, scratch, self._replaced)
+        self._tools = ToolPool(settings.toolkit, settings.episode, self._replaced)
         pools = (self._rewards, settings.rewards), (self._tools, settings.toolkit)
         await asyncio.gather(*(pool.start() for pool, is_used in pools if is_used))
 

@@ -57,9 +57,9 @@ class ToolLoop:
             await _reset(example, recorder, session, result)
         while await self._play_turn(example, recorder, session, result):
             pass
-        closed = await session.ask("close", self.copies_environment)
+        reward, copy = await session.close(self.copies_environment)
         if self.tools.toolkit.environments:
-            reward, result.environment = (closed, None) if isinstance(closed, Failure) else closed
+            result.environment = copy
             result.earn(reward)
         return result
 

@@ -9,7 +9,7 @@ from common.chat.template import Message
 from common.config import History
 from common.data.examples import Example
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import Turn
+from common.trajectory import Prefix, Turn
 
 Sampler = Callable[[Sequence[int], int, int], Awaitable[Sample]]  # the context, the turn's number, the room left
 
@@ -51,9 +51,10 @@ class Recorder:
     async def generate(self) -> Turn:
         """Samples the next turn, and appends it."""
         sample = await self.sample(self.context, len(self.turns), self.max_length - len(self.context))
-        self.turns.append(sample.as_turn(self.context))
+        self.turns.append(sample.as_turn(Prefix.of(self.context, self.turns[-1].context if self.turns else ())))
         self.messages.append({"role": "assistant", "content": self.tokenizer.text(sample.token_ids)})
-        self.finish_reason = sample.finish_reason or "stop"
+        if self.finish_reason != "length":  # an episode is cut if any of its turns is
+            self.finish_reason = sample.finish_reason or "stop"
         return self.turns[-1]
 
     def append_to_prompt(self, text: str) -> bool:

@@ -20,14 +20,14 @@ from common.errors import LostError, PeerLostError, RunError
 from common.tokenizer.alignment import Aligner, Alignment, Chunk, Opening
 from common.tokenizer.spelling import Spelling
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import TEACHER_COLUMNS, Columns
+from common.trajectory import TEACHER_COLUMNS, Columns, Prefix
 
 
 @dataclass(frozen=True)
 class AlignedTurn:
     """A turn in the teacher's tokens."""
 
-    context: tuple[int, ...]
+    context: Sequence[int]
     alignment: Alignment
     chunks: list[Chunk]  # those that count
 
@@ -70,8 +70,10 @@ class TeacherScorer:
             return
         with suppress(RenderError):
             conversation = Conversation(teacher, example.prompt, example.tools, recorder.history, recorder.appended)
+            context: Sequence[int] = ()
             for index, turn in enumerate(recorder.turns):
-                yield (aligned := self._aligned(conversation.context, turn.ids, self._opening))
+                context = Prefix.of(conversation.context, context)
+                yield (aligned := self._aligned(context, turn.ids, self._opening))
                 ids = aligned.alignment.teacher_ids or self._aligner.teacher.end_ids[:1]
                 if index + 1 < len(recorder.turns):
                     recorder.exchanges[index].continues(conversation, ids)
@@ -83,7 +85,7 @@ class TeacherScorer:
             for (start, end), theirs in alignment.chunks
             if theirs[1] <= room and self._own_tags.isdisjoint(ids[start:end])
         ]
-        return AlignedTurn(tuple(context), alignment, chunks)
+        return AlignedTurn(context, alignment, chunks)
 
     async def _ask(self, rows: list[Context]) -> list[np.ndarray]:
         if not rows:
@@ -123,7 +125,7 @@ def _runs(turns: Sequence[AlignedTurn]) -> list[list[int]]:
     so_far: tuple[int, ...] = ()
     for index, turn in enumerate(turns):
         if turn.chunks:
-            if not runs or turn.context[: len(so_far)] != so_far:
+            if not runs or tuple(turn.context[: len(so_far)]) != so_far:
                 runs.append([])
             runs[-1].append(index)
             so_far = (*turn.context, *turn.answer)
@@ -133,7 +135,7 @@ def _runs(turns: Sequence[AlignedTurn]) -> list[list[int]]:
 def _passages(turns: Sequence[AlignedTurn]) -> Iterator[Context]:
     for run in _runs(turns):
         first, last = turns[run[0]], turns[run[-1]]
-        yield Context(first.context, [*last.context, *last.answer][len(first.context) :])
+        yield Context(tuple(first.context), [*last.context, *last.answer][len(first.context) :])
 
 
 def _shares(turns: Sequence[AlignedTurn], scores: Iterator[np.ndarray]) -> dict[int, np.ndarray]:

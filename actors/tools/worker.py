@@ -1,15 +1,16 @@
 """Runs users' tools and environments, in a process that can be replaced. Each episode has a thread of its own."""
 
 import asyncio
+import ctypes
 import inspect
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +20,8 @@ from actors.user_code import UserCode
 from common.chat.template import Schema
 from common.data.chats import check_messages
 from common.errors import InputError
+
+STOPPING_S = 0.5  # for a function that was interrupted to return
 
 
 @dataclass(frozen=True)
@@ -50,14 +53,16 @@ class _Session:
     instance: Any = None
     is_sound: bool = True  # false once a call was abandoned, and may still be running
     thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    thread_id: int = 0
 
 
 class ToolWorker(user_code.Host):
-    async def load(self, toolkit: Toolkit, scratch: Path, timeout: float) -> None:
-        load = partial(user_code.load, scratch=scratch)
+    async def load(self, toolkit: Toolkit, timeout: float) -> None:
+        load = user_code.load
         self._tools = {code.function: await asyncio.to_thread(load, code) for code in toolkit.tools}
         self._factories = {kind: await asyncio.to_thread(load, code) for kind, code in toolkit.environments.items()}
         self._timeout = timeout
+        self._interrupted: list[Future[Any]] = []
         self._sessions: dict[str, _Session] = {}
         self._idle: dict[str, list[Any]] = defaultdict(list)
 
@@ -130,8 +135,8 @@ class ToolWorker(user_code.Host):
         except (InputError, TypeError) as error:
             return _wrong(str(error))
 
-    async def close(self, episode: str, wants_copy: bool) -> tuple[float | Failure | None, bytes | None]:
-        """The environment's own reward, and a copy of it for reward functions."""
+    async def close(self, episode: str, wants_copy: bool) -> tuple[float | Failure | None, bytes | None, bool]:
+        """The environment's reward, its copy, and whether this process has a call that it could not stop."""
         session = self._sessions.pop(episode, None) or _Session("")
         instance, reward = session.instance, None
         if callable(getattr(instance, "get_reward", None)):
@@ -146,25 +151,36 @@ class ToolWorker(user_code.Host):
         elif instance is not None and session.is_sound:  # TRL's are made once and reset often
             self._idle[session.kind].append(instance)
         session.thread.shutdown(wait=False)
-        return reward, copy
+        interrupted = self._interrupted[:]
+        if not all(call.done() for call in interrupted):
+            await asyncio.sleep(STOPPING_S)
+        self._interrupted = [call for call in self._interrupted if not call.done()]
+        return reward, copy, not all(call.done() for call in interrupted)
 
     async def _run(self, session: _Session, function: Callable[[], Any]) -> Any:
         """The function's result, or a `Failure`."""
 
         def guarded() -> Any:
             try:
+                session.thread_id = threading.get_ident()
                 return function()
-            except (SystemExit, StopIteration) as error:  # neither can pass through a future
+            except (SystemExit, KeyboardInterrupt, StopIteration) as error:  # none can pass through a future
                 raise RuntimeError(repr(error)) from None
 
+        call = session.thread.submit(guarded)
         try:
             async with asyncio.timeout(self._timeout) as deadline:
-                result = await asyncio.wrap_future(session.thread.submit(guarded))
+                result = await asyncio.wrap_future(call)
                 return await result if inspect.isawaitable(result) else result
-        except (Exception, SystemExit, asyncio.CancelledError) as error:  # nothing of ours cancels a call
+        except BaseException as error:  # nothing of ours cancels a call
             if not deadline.expired():
                 return Failure(str(error), user_code.describe(error))
-            session.thread.shutdown(wait=False)  # a thread cannot be stopped, so the episode goes on with another
+            if call.running():  # Python code stops at this exception, but a call that sleeps or is in C may not
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(session.thread_id), ctypes.py_object(SystemExit)
+                )
+                self._interrupted.append(call)
+            session.thread.shutdown(wait=False)
             session.thread, session.is_sound = ThreadPoolExecutor(1), False
             return _wrong(f"no answer within {self._timeout:g} s")
 

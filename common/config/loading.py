@@ -18,6 +18,7 @@ from common.config.yaml_file import Key, dotted
 from common.data.places import resolved
 from common.errors import InputError
 from common.files import expanded
+from common.store import RunStore
 
 TRUNCATING_SAMPLERS = {"top_p", "top_k", "min_p", "repetition_penalty"}
 # What TRL and verl call the keys that users are likeliest to bring. docs/migrating.md has more.
@@ -81,6 +82,8 @@ def load_config(
     def model(key: Key, name: str) -> str:
         # An earlier stage's `run.dir` was relative to the current folder, so it is looked for there as well.
         for path in (locate(key, name), Path(name)):
+            if key == ("model", "name") and (store := RunStore(expanded(config.run.dir))).stands_in_for(path):
+                return str(store.start.resolve())
             if path.is_dir():
                 return str(path.resolve())
         if not could_be_on_hub(name):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import pytest
 
@@ -17,9 +18,12 @@ from actors.rewards.worker import TrainerState
 from actors.rollout.episodes import ToolLoop
 from actors.rollout.groups import GroupRunner
 from actors.rollout.tasks import GroupTask
-from actors.tools.pool import ToolPool
+from actors.tools.pool import Session, ToolPool
+from actors.tools.worker import Toolkit
+from actors.user_code import gather
 from common.chat.parsing import Parser
 from common.chat.prefixes import TOOL
+from common.config import EpisodeConfig
 from common.config.loading import load_config
 from common.errors import InputError
 from common.groups import GroupId
@@ -28,7 +32,7 @@ from common.tokenizer.drift import Drift
 from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import from_table, to_table
 from learner.model.packing import WeightedEpisode, pack
-from tests.tiny import CHATML, FORGETFUL, WITH_TOOLS, freeze, new_trainer, write_rows
+from tests.tiny import CHATML, FORGETFUL, ROOT, WITH_TOOLS, freeze, new_trainer, write_rows
 from verbatim.inputs import read_inputs
 from verbatim.monitoring.metrics import summarise
 
@@ -86,7 +90,7 @@ def play(project, tmp_path):
         inputs, tokenizer = read_inputs(config, tmp_path, "train"), Tokenizer(freeze(config.model))
 
         async def main():
-            tools = ToolPool(inputs.groups.toolkit, config.episode.timeout_s, tmp_path / "scratch")
+            tools = ToolPool(inputs.groups.toolkit, config.episode)
             rewards = RewardPool(inputs.groups.rewards, ["limit", "environments"], config.scoring, tmp_path / "scratch")
             await asyncio.gather(tools.start(), *[rewards.start() for _ in config.rewards[:1]])
             if isinstance(scripts, int):
@@ -146,6 +150,50 @@ def test_a_tool_that_kills_its_process_is_an_error_and_the_next_call_works(play)
     script = [call("obey", order="die"), call("obey", order="overflow"), call("add", a=1, b=1), "2"]
     [[lost, unprintable, result]] = replies(play([script], TOOLS, length=2000))
     assert ("was lost" in lost, "4300 digits" in unprintable, result) == (True, True, "2")
+
+
+def test_a_tool_that_spins_is_stopped_and_one_that_cannot_be_ends_with_its_process(tmp_path):
+    async def main():
+        toolkit = Toolkit([gather(f"{ROOT}/tests/user_files/world.py:obey", ROOT)])
+        await (pool := ToolPool(toolkit, EpisodeConfig(timeout_s=1), replaced := [])).start()
+
+        async def episode(*orders, session=None):
+            own = session or Session(pool)
+            answers = [await own.ask("call", "obey", {"order": order}) for order in orders]
+            if not session:
+                await own.close(False)
+            return [getattr(answer, "message", answer) for answer in answers]
+
+        pid, *failures = await episode("pid", f"spin {tmp_path / 'busy'}", "interrupt")
+        assert failures == ["no answer within 1 s", "KeyboardInterrupt()"]
+        (tmp_path / "busy").unlink()
+        assert (await episode("pid"), replaced, (tmp_path / "busy").exists()) == ([pid], [], False)
+
+        await episode("pid", session=(bystander := Session(pool)))
+        await episode("hang")
+        assert (await episode("pid") != [pid], replaced) == (True, ["tool"])
+        assert await episode("pid", session=bystander) == [pid]
+        process = psutil.Process(int(pid))
+        await bystander.close(False)
+        process.wait(30)
+
+    asyncio.run(main())
+
+
+def test_episodes_are_spread_over_the_tool_workers_and_each_stays_in_one(play):
+    script = [call("obey", order="pid"), call("obey", order="pid"), "done"]
+    played = play(
+        [[call("nap", seconds=seconds), *script] for seconds in (0.1, 0.2)], TOOLS, "episode.workers=2", length=2000
+    )
+    [[_, first, first_again], [_, second, second_again]] = replies(played)
+    assert first == first_again != second == second_again
+
+
+def test_an_episode_is_cut_if_any_of_its_turns_was(play):
+    settings = "environment=world.py:Patient", "rewards=[]", "train.mask_truncated=true"
+    played = play([["a long answer", "a"]], *settings, max_tokens=3)
+    assert [(episode.finish_reason, episode.trainable) for episode in played.group.episodes] == [("length", False)]
+    assert (played.report.tool_use.turns, played.report.truncated) == (2, [True])
 
 
 def test_limits_on_turns_and_tokens(play):

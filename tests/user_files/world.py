@@ -5,6 +5,7 @@ import os
 import random
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import verbatim
@@ -36,8 +37,15 @@ def obey(order: str) -> str:
         "raise": lambda: 1 / 0,
         "touch": Path(what).touch,
     }
-    actions["overflow"] = lambda: 10**5000
+    while verb == "spin":
+        with suppress(Exception):
+            Path(what).write_text("busy")
+    actions |= {"overflow": lambda: 10**5000, "pid": os.getpid, "interrupt": _interrupt}
     return actions[verb]() if verb in actions else what
+
+
+def _interrupt():
+    raise KeyboardInterrupt
 
 
 async def nap(seconds: float) -> str:
@@ -109,3 +117,11 @@ class Obedient(verbatim.Environment):
 
     def step(self, text):
         obey(self._order)
+
+
+class Patient(verbatim.Environment):
+    def reset(self, **row):
+        self._replies = ["Go on."]
+
+    def step(self, text):
+        return self._replies.pop() if self._replies else None

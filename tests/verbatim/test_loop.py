@@ -64,12 +64,13 @@ class Script:
         self.version += 1
         return replace(held, suspicion=None, skipped=None if apply else "nobody vouched")
 
-    def save(self):
-        self.note(f"save {self.version}")
-        self.store.checkpoint(self.version).mkdir(parents=True)
+    def save(self, after):
+        if self.version > after:
+            self.note(f"save {self.version}")
+            self.store.checkpoint(self.version).mkdir(parents=True)
 
-    def can_save(self, step):
-        return step == self.version
+    def can_save(self):
+        return True
 
     def summarise(self, reports, result, seconds):
         return {"skipped": result.skipped, "num_tokens": "a reward's own"}
@@ -130,28 +131,39 @@ def test_a_suspect_gradient_waits_for_the_engines_to_be_probed(tmp_path, is_vouc
         ("collect 1", RunError, [], []),
         ("collect 2", LostError, [1], [1]),
         ("train 2", GapError, [1], [1]),
-        ("load 2", RunError, [1], []),  # the learner is ahead of the log
+        ("load 2", RunError, [1, 2], [2]),
+        ("show 2", ZeroDivisionError, [1, 2], [2]),
         ("show 2", GapError, [1, 2], [2]),
         ("evaluate 2", RunError, [1, 2], [2]),
         ("judge 2", RunError, [1, 2], [2]),
     ],
 )
-def test_a_failure_keeps_each_step_that_was_logged(tmp_path, event, error, logged, saved):
+def test_a_failure_keeps_each_step_that_was_finished(tmp_path, event, error, logged, saved):
     script = Script(tmp_path, {event: error("it failed")}, data={"eval": "rows.jsonl"}, eval={"every": 2})
     with pytest.raises(error, match="it failed"):
         script.run()
     assert (script.logged(), script.store.checkpoint_steps()) == (logged, saved)
 
 
-def test_a_learner_that_is_lost_while_saving_does_not_hide_the_first_failure(tmp_path):
+def test_a_learner_that_is_lost_while_saving_does_not_hide_the_first_failure(tmp_path, capsys):
     with pytest.raises(RunError, match="the first"):
         Script(tmp_path, {"collect 2": RunError("the first"), "save 1": LostError("the second")}).run()
+    assert "the steps after 0 could not be saved: the second" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("event", "saved"), [("collect 2", 1), ("train 2", 2), ("load 2", 2), ("show 2", 2)])
-def test_sigterm_lets_a_step_that_is_training_finish_and_saves_it(tmp_path, capsys, event, saved):
-    script = Script(tmp_path, {event: signal.SIGTERM})
-    with pytest.raises(SystemExit, match="143"):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, "143"), (signal.SIGHUP, "129")])
+def test_a_signal_lets_a_step_that_is_training_finish_and_saves_it(tmp_path, capsys, event, saved, number, status):
+    script = Script(tmp_path, {event: number})
+    with pytest.raises(SystemExit, match=status):
         script.run()
     assert (script.logged()[-1], script.store.checkpoint_steps()) == (saved, [saved])
     assert f"resumes after step {saved}" in capsys.readouterr().out
+
+
+def test_a_run_under_nohup_goes_on(tmp_path):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert Script(tmp_path, {"train 1": signal.SIGHUP}).run().logged() == [1, 2, 3]
+    finally:
+        signal.signal(signal.SIGHUP, before)

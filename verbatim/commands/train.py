@@ -56,6 +56,12 @@ def _attempt(inputs: Inputs, supervisor: "Supervisor", display: Display, exporte
     require_shared_folder(supervisor)
     learner, rollouts, _ = loaded = load_models(plan, supervisor, step)
     plan.store.begin(config.model_dump(mode="json"), plan.tokenizers)
+    codes = [*plan.groups.rewards.values(), *plan.groups.toolkit.tools, *plan.groups.toolkit.environments.values()]
+    if changed := plan.store.keep_code({code.root / path: text for code in codes for path, text in code.files.items()}):
+        display.warn(
+            f"your code has changed since step {step} ({', '.join(map(str, changed))}), so later figures may not "
+            f"compare with earlier ones. {plan.store.code(1).parent} has each version"
+        )
     if not step:
         learner.save_start()
     _introduce(plan, supervisor, loaded, exporter.url)

@@ -6,6 +6,7 @@ from rich import progress
 
 from common.messages import GAP, PROBE_GAP
 from verbatim.monitoring.console import Console, number
+from verbatim.monitoring.held_out import comparable
 from verbatim.monitoring.metrics import KL, Metrics
 
 LABELS = {KL: "reverse KL per byte"}
@@ -43,7 +44,7 @@ class Display(Console):
             parts.append(f"masked {metrics['distill/frac_masked']:4.0%}")
         if "frac_unscored" in metrics:
             parts.append(f"reward {number(metrics['reward'])}{_unscored(metrics['frac_unscored'])}")
-            parts.append(f"flat {metrics['frac_reward_zero_std']:4.0%}")
+            parts.append(f"flat {number(metrics['frac_reward_zero_std'], '4.0%')}")
         parts += [
             f"length {metrics['completions/mean_length']:5.1f}",
             f"cut {metrics['completions/clipped_ratio']:4.0%}",
@@ -74,11 +75,12 @@ class Display(Console):
         self._bar.update(self._task, description="training")
 
     def change(self, names: Sequence[str], evaluations: Sequence[Metrics]) -> None:
-        for name in names if len(evaluations) > 1 else ():
-            first, last = (
-                f"{number(e[f'eval_{name}'])} after step {e['step']}" for e in (evaluations[0], evaluations[-1])
-            )
+        alike = comparable(evaluations)
+        for name in names if len(alike) > 1 else ():
+            first, last = (f"{number(e[f'eval_{name}'])} after step {e['step']}" for e in (alike[0], alike[-1]))
             self.say(f"held-out {LABELS.get(name, name)}: {first}, {last}", "bold")
+        if others := [str(record["step"]) for record in evaluations if record not in alike]:
+            self.say(f"not compared, as its rows or settings differ: the evaluation after step {', '.join(others)}")
 
     def _step(self, metrics: Metrics, figures: str) -> None:
         step = metrics["step"]

@@ -21,14 +21,15 @@ def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metri
     lengths = [length for report in reports for length in report.lengths]
     truncated = [flag for report in reports for flag in report.truncated]
     terminated = [length for length, flag in zip(lengths, truncated, strict=True) if not flag]
+    groups = [report for report in reports if len(report.rewards) > 1]  # one sample cannot differ from itself
     metrics = {
         "reward": _of(fmean, rewards),
         "reward_std": _of(stdev, rewards, least=2),
         "reward_variance_within_groups": _of(fmean, (_of(variance, report.rewards, least=2) for report in reports)),
-        "frac_reward_zero_std": fmean(bool(is_flat(report.rewards)) for report in reports),
+        "frac_reward_zero_std": _of(fmean, (bool(is_flat(group.rewards)) for group in groups)),
         "frac_unscored": fmean(reward is None for reward in rewards),
         "completions/clipped_ratio": fmean(truncated),
-        "completions/frac_identical_groups": fmean(report.distinct == 1 for report in reports),
+        "completions/frac_identical_groups": _of(fmean, (group.distinct == 1 for group in groups)),
         "completions/distinct_bigrams": _of(fmean, (share for report in reports for share in report.distinct_bigrams)),
     }
     if distances := [report.distance for report in reports if report.distance]:

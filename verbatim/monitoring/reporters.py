@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from actors.rollout.tasks import GroupReport
 from common.messages import LOW_TAG_PROBABILITY, PROBE_GAP, Gap, StepResult
+from verbatim.monitoring import held_out
 from verbatim.monitoring.console import number
 from verbatim.monitoring.display import Display
 from verbatim.monitoring.metrics import KL, Metrics, summarise
@@ -21,6 +22,7 @@ class SamplingReporter:
 
     def __init__(self, plan: RunPlan, rollouts: Rollouts, display: Display) -> None:
         self._config, self._store, self._rollouts, self._display = plan.config, plan.store, rollouts, display
+        self._basis = held_out.basis(plan)
         self._guard, self._first = SignalGuard(plan, display), plan.store.saved_step + 1
         # What an evaluation is summed up by.
         self._figures = [
@@ -59,9 +61,12 @@ class SamplingReporter:
             for task, report in zip(tasks, reports, strict=True)
             for a in report.answers[:1]
         ]
-        record = {"rows": len(tasks), **summary, "examples": examples}
+        record = {"rows": len(tasks), "basis": self._basis, **summary, "examples": examples}
         self._display.reward_errors(reports)
         self._display.held_out(self._figures, step, record, self._config.max_reward)
+        start, *_ = held_out.comparable([*self._store.evaluations(), record])
+        if warning := held_out.fall(start, record, self._config.reward_weights):
+            self._display.warn(warning)
         return record
 
     def judge(self, metrics: Metrics) -> None:
@@ -86,7 +91,8 @@ class SftReporter:
 
     def evaluate(self, step: int) -> Metrics:
         found = self.demonstrations.measure(self.plan.held_out).metrics(self.plan.tokenizer.tags)
-        record = {"rows": len(self.plan.held_out)} | {f"eval_{name}": value for name, value in found.items()}
+        record: Metrics = {"rows": len(self.plan.held_out), "basis": held_out.basis(self.plan)}
+        record |= {f"eval_{name}": value for name, value in found.items()}
         self.display.held_out(["loss"], step, record)
         return record
 

@@ -40,7 +40,7 @@ class Signal:
             is_untaught=step.get("distill/frac_masked") == 1,
             has_teacher_scores=taught is not None,
             at_maximum=step.get("frac_reward_max"),
-            identical=step.get("completions/frac_identical_groups", 0),
+            identical=step.get("completions/frac_identical_groups") or 0,
         )
 
 

@@ -11,7 +11,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 from rich.text import Text
 
-from common.errors import LostError, RunError, VerbatimError
+from common.errors import LostError, RunError, StallError, VerbatimError
 from verbatim.runtime import stopping
 
 POLL_S = 0.5  # for a request to stop
@@ -44,7 +44,7 @@ class Deadline:
             stopping.check()
             if done := ray.wait(awaited, timeout=min(left, POLL_S), fetch_local=False)[0]:
                 return done[0]
-        raise RunError(f"{self._doing}: no answer from {names} within run.timeout_s ({self._timeout_s:g} s)")
+        raise StallError(f"{self._doing}: no answer from {names} within run.timeout_s ({self._timeout_s:g} s)")
 
 
 @contextmanager

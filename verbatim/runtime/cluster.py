@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import tempfile
 from collections.abc import Iterator
@@ -55,8 +56,13 @@ def _start_local(stack: ExitStack) -> None:
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verbatim-ray-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     for_workers = {"env_vars": {"HOME": str(Path.home())}}
-    with _environment(HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
-        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=for_workers)
+    # A closed terminal signals the whole process group. Ray's processes inherit this mask, and so live to save the run.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+    try:
+        with _environment(HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, runtime_env=for_workers)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextmanager

@@ -26,13 +26,14 @@ class Learner:
         self.loan.to_learner()
         self.supervisor.call("storing the starting weights", self.supervisor.ranks, "save_start")
 
-    def save(self) -> None:
-        self.supervisor.call("saving a checkpoint", self.supervisor.ranks, "save")
+    def save(self, after: int) -> None:
+        """Unless it has finished no step since that one."""
+        self.supervisor.call("saving a checkpoint", self.supervisor.ranks, "save", after)
 
-    def can_save(self, step: int) -> bool:
+    def can_save(self) -> bool:
         """For a run that is ending, which listens for no more groups from here on."""
         self.supervisor.dispatcher.abandon()
-        return self.version == step and self.supervisor.ranks_are_in_step
+        return self.supervisor.ranks_are_in_step
 
     def _step(self, step: int, method: str, *arguments: object) -> StepResult:
         self.loan.to_learner()

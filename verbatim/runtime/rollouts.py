@@ -90,6 +90,8 @@ class Rollouts:
             calls = {name: serving[name].evaluate.remote([tasks[i] for i in own]) for name, own in shares.items()}
             for name, found in self.supervisor.wait("evaluation", calls).items():
                 reports.update(zip(shares[name], found, strict=True))
+                if shares[name]:
+                    self.supervisor.note_progress([name])
         return [reports[index] for index in range(len(tasks))]
 
     def _make_ready(self) -> bool:

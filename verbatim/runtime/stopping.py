@@ -1,14 +1,14 @@
-"""SIGTERM and Ctrl-C ask a run to stop. It does so at its next wait that can be left without losing anything."""
+"""Ctrl-C, SIGTERM and SIGHUP ask a run to stop. It does so at its next wait that can be left without losing a step."""
 
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 _received: list[int] = []
-_is_deferred = ContextVar("deferred", default=False)
+_postponed: ContextVar[list[Exception] | None] = ContextVar("postponed", default=None)  # a list while deferred
 
 
 class Stopped(BaseException):
@@ -17,18 +17,24 @@ class Stopped(BaseException):
 
 @contextmanager
 def on_signals() -> Iterator[None]:
-    """Ends as the signal would have: with `KeyboardInterrupt`, or status 143. A second signal does not wait."""
+    """Ends as the signal would have: with `KeyboardInterrupt`, or a status of 128 and its number."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def note(number: int, frame: object) -> None:
+        if number == signal.SIGHUP and _received:  # a terminal and its shell each send one
+            return
         _received.append(number)
-        if len(_received) > 1:
+        if is_urgent():
             raise _ending()
-        os.write(2, b"stopping: a step that is training will finish and be saved. Signal again to stop at once\n")
+        with suppress(OSError):  # the terminal may be gone
+            os.write(2, b"stopping: a step that is training will finish and be saved. Signal again to stop at once\n")
 
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield
     except Stopped:
@@ -41,17 +47,35 @@ def on_signals() -> Iterator[None]:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    token = _is_deferred.set(True)
+    """A request to stop, and any failure given to `fail`, waits until the outermost of these blocks is over."""
+    if _postponed.get() is not None:
+        yield
+        return
+    failures: list[Exception] = []
+    token = _postponed.set(failures)
     try:
         yield
     finally:
-        _is_deferred.reset(token)
+        _postponed.reset(token)
+    if failures:
+        raise failures[0]
+
+
+def fail(error: Exception) -> None:
+    if (failures := _postponed.get()) is None:
+        raise error
+    failures.append(error)
 
 
 def check() -> None:
-    if _received and not _is_deferred.get():
+    if _received and _postponed.get() is None:
         raise Stopped
 
 
+def is_urgent() -> bool:
+    """A second signal does not wait for anything."""
+    return len(_received) > 1
+
+
 def _ending() -> BaseException:
-    return KeyboardInterrupt() if _received[-1] == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+    return KeyboardInterrupt() if _received[-1] == signal.SIGINT else SystemExit(128 + _received[-1])

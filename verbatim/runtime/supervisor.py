@@ -21,11 +21,22 @@ from actors.rollout.actor import RolloutActor
 from actors.teacher.actor import TeacherActor
 from actors.tokenizer_actor import TokenizerActor
 from common.config import Role
-from common.errors import DamagedError, GapError, LostError, PeerLostError, RunError, TransferError, VerbatimError
+from common.errors import (
+    DamagedError,
+    GapError,
+    GradientError,
+    LostError,
+    PeerLostError,
+    RunError,
+    StallError,
+    TransferError,
+    VerbatimError,
+)
 from common.tokenizer.frozen import FrozenTokenizer
 from learner.actor import LearnerActor
 from verbatim.inputs import Inputs
 from verbatim.monitoring.console import Console
+from verbatim.runtime import stopping
 from verbatim.runtime.calls import Actors, Calls, Deadline, each, explained, spawn
 from verbatim.runtime.dispatch import Dispatcher
 from verbatim.runtime.placement import Slots
@@ -106,21 +117,24 @@ class Supervisor:
         Any other failure ends the wait, also that of a `watched` call, which is not waited for. Groups go on meanwhile.
         """
         deadline, pending, results = Deadline(doing, timeout_s or self.timeout_s), {**calls, **(watched or {})}, {}
-        involves_ranks = not self.ranks.keys().isdisjoint(pending)
-        try:
-            while missing := [name for name in calls if name in pending]:
-                if name := self.next_answer(deadline, pending, " and ".join(missing)):
-                    call, peers = pending.pop(name), {rank: pending[rank] for rank in self.ranks if rank in pending}
-                    try:
-                        with explained(f"{doing}: {name}", peers):
-                            results[name] = ray.get(call)
-                    except LostError as error:
-                        self._lose(name, error)
-        except VerbatimError as error:
-            if involves_ranks:
-                self.ranks_are_in_step = isinstance(error, GapError)  # which they all raise together
-            raise
-        self.ranks_are_in_step |= involves_ranks
+        while missing := [name for name in calls if name in pending]:
+            try:
+                name = self.next_answer(deadline, pending, " and ".join(missing))
+            except StallError:
+                self.ranks_are_in_step &= self.ranks.keys().isdisjoint(missing)
+                raise
+            if not name:
+                continue
+            call, peers = pending.pop(name), {rank: pending[rank] for rank in self.ranks if rank in pending}
+            try:
+                with explained(f"{doing}: {name}", peers):
+                    results[name] = ray.get(call)
+            except VerbatimError as error:
+                self._note_failure(name, error)
+                if not isinstance(error, LostError):
+                    raise
+                self._lose(name, error)
+        self.ranks_are_in_step |= self.ranks.keys() <= calls.keys()
         return {name: results[name] for name in calls if name in results}
 
     def next_answer(self, deadline: Deadline, calls: Calls, awaited: str) -> str | None:
@@ -130,12 +144,22 @@ class Supervisor:
             return next(name for name, call in calls.items() if call == ready)
         name = self.dispatcher.actor_of(ready)
         try:
-            self.dispatcher.read(ready)
-        except LostError as error:
-            self._lose(name, error)
+            try:
+                self.dispatcher.read(ready)
+            except LostError as error:
+                self._lose(name, error)
+        except VerbatimError as error:  # a later step's group must not cost the step that is training
+            self.dispatcher.abandon()
+            stopping.fail(error)
         return None
 
     # Losses
+
+    def _note_failure(self, name: str, error: VerbatimError) -> None:
+        """A rank that fails alone leaves the others waiting for it, and then none of them can save."""
+        is_shared = len(self.ranks) == 1 or isinstance(error, GapError | GradientError)
+        if name in self.ranks and (isinstance(error, LostError) or not is_shared):
+            self.ranks_are_in_step = False
 
     def _lose(self, name: str, error: LostError) -> None:
         if isinstance(error, PeerLostError):  # this actor only brings the news of the learner's or a teacher's death

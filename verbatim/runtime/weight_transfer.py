@@ -50,13 +50,10 @@ class WeightTransfer:
         (first, learner), *others = supervisor.ranks.items()
         self._loan.to_learner()
         lending, receiving, is_last = each(dict(others), "lend_shards"), dict[str, ObjectRef](), False
-        try:
-            while not is_last:
-                made, bucket = each({first: learner}, "next_bucket")[first]
-                is_last = supervisor.wait(UPDATING, {first: made} | receiving, watched=lending)[first]
-                receiving = each(supervisor.living(names), "receive", bucket)
-        finally:
-            supervisor.ranks_are_in_step |= not others  # a single rank can leave a transfer at any point, and save
+        while not is_last:
+            made, bucket = each({first: learner}, "next_bucket")[first]
+            is_last = supervisor.wait(UPDATING, {first: made} | receiving, watched=lending)[first]
+            receiving = each(supervisor.living(names), "receive", bucket)
         supervisor.wait(UPDATING, receiving | lending)
 
     def end_trial(self) -> bool:

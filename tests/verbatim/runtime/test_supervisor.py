@@ -18,11 +18,12 @@ from common.model.manifest import Manifest
 from common.store import RunStore
 from tests import faults
 from tests.conftest import make_project
-from tests.hooks import after, in_each
+from tests.hooks import after, in_each, kill_rollouts
 from tests.nodes import ROOT, Nodes
 from verbatim.monitoring import trackers
 from verbatim.monitoring.console import Console
 from verbatim.runtime.dispatch import Dispatcher
+from verbatim.runtime.supervisor import Supervisor
 
 SETTINGS = ["train.steps=7", "run.checkpoint_every=2", "data.eval=null"]
 ADAPTER = "adapter_model.safetensors"
@@ -111,18 +112,36 @@ def test_an_actor_that_keeps_dying_ends_the_run_with_its_training_saved(project,
 
 
 @pytest.mark.usefixtures("ray_cluster")
-def test_a_learner_that_fails_inside_a_step_is_not_saved(project, monkeypatch):
+def test_a_learner_that_fails_inside_the_optimiser_is_not_saved(project, monkeypatch):
     def break_the_optimiser(actor):
-        def step(version):
+        def step():
             raise RunError("half of the weights have changed")
 
-        actor._trainer.optimizer.step = step
+        actor._trainer.optimizer._adam.step = step
 
     after(monkeypatch, "train", {1: lambda supervisor: in_each(supervisor.ranks, break_the_optimiser)})
     with pytest.raises(RunError, match="half of the weights"):
         verbatim.train(project, SETTINGS)
     store = RunStore(project.parent / "run")
     assert (len(store.metrics()), store.checkpoint_steps()) == (1, [])
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_evaluating_is_progress_after_which_restarts_count_from_zero(project, monkeypatch):
+    wait, slices = Supervisor.wait, []
+
+    def kill_after_each_slice(supervisor, doing, *arguments, **options):
+        if doing == "evaluation":
+            slices.append(answers := wait(supervisor, doing, *arguments, **options))
+            if answers:
+                kill_rollouts(supervisor)
+            return answers
+        return wait(supervisor, doing, *arguments, **options)
+
+    monkeypatch.setattr(Supervisor, "wait", kill_after_each_slice)
+    settings = ["run.max_restarts=1", "rollout.max_sequences=2", "eval.max_rows=3"]
+    assert verbatim.evaluate(project, settings).models[0]["rows"] == 3
+    assert list(map(len, slices)) == [1, 0, 1, 0, 1]
 
 
 @pytest.mark.usefixtures("ray_cluster")
