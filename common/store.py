@@ -41,6 +41,11 @@ class RunStore:
     def is_run(self) -> bool:
         return (self.path / MARKER).is_file()
 
+    @property
+    def has_begun(self) -> bool:
+        """If not, it is new, or an attempt that has nothing to lose."""
+        return self.is_run and bool(self.saved_step or self.archive_steps())
+
     def require_usable(self) -> None:
         try:
             names = {child.name for child in self.path.iterdir()} if self.path.exists() else set()

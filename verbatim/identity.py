@@ -41,7 +41,7 @@ def claimed(inputs: Inputs) -> Iterator[int]:
     with (store := inputs.store).locked():
         step = resumed_step(inputs)
         store.prune()  # before anything is written, as unfinished checkpoints may be what filled the disk
-        if not (step or store.archive_steps()):  # new, or an attempt that has nothing to lose
+        if not store.has_begun:
             store.write_identity(identity_of(inputs.config, inputs.kind, inputs.models))
         yield step
 
@@ -51,7 +51,7 @@ def resumed_step(inputs: Inputs) -> int:
     (store := inputs.store).require_usable()
     if not store.saved_step and Path(name := inputs.config.model.name).is_relative_to(store.path):
         raise InputError(f"model.name: {name} is inside run.dir; each stage needs a folder of its own")
-    if store.saved_step or store.archive_steps():
+    if store.has_begun:
         require_same_run(inputs.config, identity_of(inputs.config, inputs.kind, inputs.models))
     return store.saved_step
 

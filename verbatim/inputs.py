@@ -83,7 +83,7 @@ def _inherited_tags(source: Source) -> Iterator[str]:
 def _with_learned_tags(config: Config) -> Config:
     """At the faster rate for new tags, a policy unlearns them. A run that began at that rate keeps it, though."""
     store = RunStore(config.run.dir)
-    if config.train.tag_lr or (store.is_run and store.saved_step and not store.identity().get("train.tag_lr")):
+    if config.train.tag_lr or (store.has_begun and not store.identity().get("train.tag_lr")):
         return config
     return config.changed(train={"tag_lr": config.train.lr})
 

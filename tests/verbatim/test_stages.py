@@ -125,6 +125,17 @@ def test_one_tokenizer_goes_through_grpo_merge_and_eval(taught, model_folder):
         verbatim.train(taught.config, [*taught.grpo, f"model.name={RunStore(taught.sft.dir).checkpoint(28)}"])
 
 
+def test_grpo_trains_inherited_tags_at_the_plain_rate_and_sft_at_the_fast_one(taught, tmp_path):
+    def rate(kind, *settings):
+        config = load_config(taught.config, [*settings, f"run.dir={tmp_path}"], kind)
+        return read_inputs(config, taught.folder, kind).config.train.tag_lr
+
+    assert rate("train", *taught.grpo) == 1e-3
+    assert rate("train", *taught.grpo, "train.tag_lr=0.5") == 0.5
+    assert rate("train", "model.tags=[<new>]") is None
+    assert rate("sft", *taught.grpo, "rewards=[]") is None
+
+
 def test_pass_at_k_and_the_interval():
     assert [pass_at(k, 4, 1) for k in (1, 2, 4)] == [0.25, 0.5, 1]
     assert interval([0, 1] * 200) == pytest.approx([0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025], abs=0.005)
