@@ -12,6 +12,7 @@ from common.chat import call_syntax
 from common.chat.call_syntax import ARGUMENTS, MARKER, NAME, OTHER_NAME, CallSyntax
 from common.chat.prefixes import reasoning_key
 from common.chat.template import Message, RenderError, Schema, tool_call
+from common.nesting import MAX_DEPTH, is_too_deep
 from common.tokenizer.tokenizer import Tokenizer
 
 TRIAL = {"text": 'a "b" {c}', "number": 3, "items": [1, {"d": 2}]}
@@ -67,21 +68,7 @@ class Parser:
 
     def _parse_text(self, text: str, tools: Sequence[Schema]) -> Parsed:
         reasoning, text = self._without_reasoning(text)
-        if not (tools and (syntax := self._syntax)):
-            return _checked(reasoning | {"content": text})
-        message = parse_response(text, syntax.response_template, prefix="", tools=list(tools))
-        content = message.get("content", "")
-        for wrapper in syntax.wrappers if message.get("tool_calls") else ():
-            content = content.replace(wrapper, "", 1)
-        names = {tool.get("function", tool).get("name") for tool in tools}
-        is_meant = any(match["name"] in names for match in re.finditer(syntax.start, content))
-        if (
-            is_meant
-            or (syntax.sign and syntax.sign in content)
-            or not syntax.is_whole(text, len(message.get("tool_calls", [])))
-        ):
-            raise ValueError("it does not have the form of a call")
-        return _checked(reasoning | message | {"content": content.strip() if message.get("tool_calls") else content})
+        return _checked(reasoning | (self._syntax.read(text, tools) if tools and self._syntax else {"content": text}))
 
     def _without_reasoning(self, text: str) -> tuple[dict[str, str], str]:
         """A call that the model only thinks about is not made."""
@@ -137,6 +124,8 @@ def _checked(message: Message) -> Parsed:
         name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
         if not (isinstance(name, str) and isinstance(arguments, dict)):
             raise ValueError("it needs a name, and an object of arguments")
+        if is_too_deep(arguments):
+            raise ValueError(f"its arguments are nested more than {MAX_DEPTH} deep")
         calls.append(tool_call(name, arguments, len(calls)))
     plain = {"role": "assistant", "content": ""} | {k: v for k, v in message.items() if k != "tool_calls"}
     return Parsed(plain | {"tool_calls": calls} if calls else plain)
