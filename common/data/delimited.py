@@ -1,7 +1,8 @@
 """Reads CSV as spreadsheets save it. Every value stays text."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from io import StringIO
 from itertools import islice
@@ -12,6 +13,7 @@ from common.errors import InputError
 ROWS_BEFORE_HEADER = 20
 DELIMITERS = ",;\t|"
 SKIP = "Set data.skip_lines to the number of lines above the header"
+TOTALS = {"total", "totals", "subtotal", "grand total"}
 
 
 def read(
@@ -28,23 +30,46 @@ def read(
     is_spaced = bool(later) and all(cell.startswith(" ") for cell in later)  # a space follows each delimiter
     lines.seek(0)
     reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    header: list[str] = []
     names: list[str] = []
-    line = skipped + 1
+    line, title, last = skipped + 1, "", ("", header)
     try:
         for cells in reader:
             place, line = f"{path}:{line}", skipped + reader.line_num + 1
-            plain = _plain(cells)
-            if not any(plain) or (names and plain in titles):  # files that were joined repeat title and header
+            if not (plain := _plain(cells)):
                 continue
-            if not names or (plain[0] in names and sorted(plain) == sorted(names)):
-                names = _names(plain, place)
-                continue
-            yield place, _record(names, cells, place, delimiter, limit)
+            is_like_header = not names or (plain[0] in names and sorted(plain) == sorted(names))
+            if is_like_header and (
+                not names or title or cells[: len(plain)] == header
+            ):  # files that were joined repeat it
+                header, names, title = cells[: len(plain)], _names(plain, place), ""
+            elif plain in titles:
+                title = title or place
+            elif is_like_header and skip_lines != skipped:
+                raise InputError(
+                    f"{place}: this line has the header's names in another order or spelling. If it begins another "
+                    f"table, put that in a file of its own. If it is a row, set data.skip_lines: {skipped}"
+                )
+            elif title:
+                break
+            else:
+                last = place, plain
+                yield place, _record(names, cells, place, delimiter, limit)
     except csv.Error as error:
         cause = f"this row is over the limit of {limit // 2**20} MiB, or " if "limit" in str(error) else ""
         raise InputError(
             f'{path}:{line}: {cause}a quote in it is not closed where its cell ends. Inside quotes, write " as ""'
         ) from None
+    if title:
+        raise InputError(f"{title}: this line repeats the title. Delete it, or if it is a row, delete the title")
+    if _is_total(last[1]):
+        raise InputError(f"{last[0]}: this last row looks like a sheet's total. Delete it, or move it up to keep it")
+
+
+def _is_total(cells: list[str]) -> bool:
+    """The word, and beside it only figures."""
+    worded = [cell.rstrip(": ") for cell in cells if any(map(str.isalpha, cell))]
+    return len(worded) == 1 and worded[0] in TOTALS
 
 
 def _find_header(lines: StringIO, path: Path, headings: Sequence[str], skip_lines: int | None) -> tuple[int, str]:
@@ -81,24 +106,29 @@ def _first_rows(lines: StringIO, delimiter: str, skipped: int, is_spaced: bool) 
 
 
 def _plain(cells: list[str]) -> list[str]:
-    return [cell.strip().lower() for cell in cells]
+    """Without the empty cells with which a spreadsheet pads a row."""
+    plain = [cell.strip().lower() for cell in cells]
+    while plain and not plain[-1]:
+        plain.pop()
+    return plain
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def _names(names: list[str], place: str) -> list[str]:
-    if len(set(names) - {""}) < len(names) - names.count(""):
-        twice = next(name for name in names if name and names.count(name) > 1)
+    if twice := repeated(filter(None, names)):
         raise InputError(f"{place}: the header has {twice!r:.80} twice; keep one")
     return names
 
 
 def _record(names: list[str], cells: list[str], place: str, delimiter: str, limit: int) -> dict[str, str | None]:
-    if len(cells) != len(names) or not names[-1]:
-        width = max(index for index, name in enumerate(names, 1) if name)  # a spreadsheet may pad its rows
-        if len(cells) < width or "".join(cells[width:]).strip():
-            raise InputError(
-                f"{place}: this row has {len(cells)} cell(s), and the header has {width}. "
-                f"Put quotes round any cell that holds {delimiter!r} or a line break. Or is the header wrong? {SKIP}"
-            )
+    if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
+        raise InputError(
+            f"{place}: this row has {len(cells)} cell(s), and the header has {len(names)}. "
+            f"Put quotes round any cell that holds {delimiter!r} or a line break. Or is the header wrong? {SKIP}"
+        )
     if sum(map(len, cells)) > limit:
         raise InputError(f"{place}: this row is over the limit of {limit // 2**20} MiB")
     return {name: cell or None for name, cell in zip(names, cells, strict=False) if name}

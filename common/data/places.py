@@ -11,7 +11,9 @@ from common.files import expanded
 
 SUFFIXES = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"
 PACKED = ".zst", ".bz2", ".xz", ".lz4", ".zip"
-SPLIT = re.compile(r"(train|test|eval|val|dev)(?:ing|id|idation|uation)?(?![a-z])")
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+SPLIT = re.compile(r"(train|test|eval|val|dev|heldout|holdout)(?:ing|id|idation|uation|set)?")
+TOPICS = {"testing", "dev", "evaluation"}  # as in web-dev
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # `datasets` writes these
 
 
@@ -64,20 +66,30 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _of_one_split(found: list[Path], name: str, split: str) -> list[Path]:
-    """A file's name begins with its split, or else the nearest folder's does. With none, it is training data."""
+    """Refuses files whose names suggest several splits. One that suggests none is training data."""
     shared = os.path.commonpath([path.parent for path in found])
+    words = {path: _words(path) for path in (path.relative_to(shared) for path in found)}
+    stems = set(words.values())
+    has_train = any(word.startswith("train") for stem in stems for word in stem)
     splits = {}
-    for path in (path.relative_to(shared) for path in found):
-        named = [match[1] for part in reversed(path.parts) if (match := SPLIT.match(part.lower()))]
+    for path, own in words.items():
+        # A topic names a split too where it begins a name, stands beside "train", or alone tells two names apart.
+        begins = {word for part in path.parts for word in _words(Path(part))[:1]}
+        topics = set() if has_train or tuple(word for word in own if word not in TOPICS) in stems else TOPICS - begins
+        named = frozenset(match[1] for word in set(own) - topics if (match := SPLIT.fullmatch(word)))
         if named or split == "train":
-            splits[named[0] if named else split] = path
+            splits[named or frozenset([split])] = path
     if len(splits) > 1:
         first, second, *_ = splits.values()
         raise ValueError(
             f"{name} holds several splits, such as {first} and {second}, which would be mixed. "
-            "List the files, or write a glob such as 'train*'"
+            "List the files that you mean, or write a glob such as '*train*'"
         )
     return found
+
+
+def _words(path: Path) -> tuple[str, ...]:
+    return tuple(word.lower() for word in WORD.findall(str(path)) if f".{word.lower()}" not in (*SUFFIXES, ".gz"))
 
 
 def _is_data(path: Path) -> bool:

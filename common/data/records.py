@@ -15,11 +15,11 @@ from common.config import DataConfig, DataSource
 from common.data import delimited
 from common.data.places import PACKED, SUFFIXES, kind_of
 from common.errors import InputError
+from common.nesting import MAX_DEPTH, is_too_deep
 
 Record = tuple[str, dict[str, Any]]
 
 MAX_ROW_BYTES = 16 * 2**20
-MAX_DEPTH = 64
 TOO_LARGE = f"this row is over the limit of {MAX_ROW_BYTES // 2**20} MiB"
 TOO_DEEP = f"this row is nested more than {MAX_DEPTH} deep"
 ADVICE = dict.fromkeys((".xlsx", ".xls", ".ods"), "; save the sheet as CSV") | dict.fromkeys(PACKED, "; unpack it")
@@ -59,6 +59,8 @@ def _text(path: Path, encoding: str | None) -> str:
             f"{path}:{line}: the file is not {encoding.removesuffix('-sig').upper()}. Save it as UTF-8, or name its "
             "encoding, as in data.encoding: cp1252"
         ) from None
+    if text.startswith("```"):  # it was copied from a chat, with Markdown's fence
+        text = re.sub(r"\A```\w*|```\s*\Z", "", text)
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -105,11 +107,7 @@ def _after_space(text: str, at: int) -> int:
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
-        seen: set[str] = set()
-        for name, _ in pairs:
-            if name in seen:
-                raise ValueError(f"the key {name!r:.80} is there twice; keep one")
-            seen.add(name)
+        raise ValueError(f"the key {delimited.repeated(name for name, _ in pairs)!r:.80} is there twice; keep one")
     return found
 
 
@@ -120,7 +118,8 @@ def _unwrapped(value: object, headings: Collection[str]) -> list[Any] | None:
     if not (own := [column for name, column in value.items() if name.lower() in headings]):
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
         return lists[0] if len(lists) == 1 else None
-    if isinstance(own[0], dict) and all(isinstance(c, dict) and c.keys() == own[0].keys() for c in value.values()):
+    is_indexed = isinstance(own[0], dict) and "content" not in own[0]  # and not one message
+    if is_indexed and all(isinstance(c, dict) and c.keys() == own[0].keys() for c in value.values()):
         return [{name: column[index] for name, column in value.items()} for index in own[0]]
     is_column = isinstance(own[0], list) and own[0] and not isinstance(own[0][0], dict)
     if is_column and all(isinstance(column, list) and len(column) == len(own[0]) for column in value.values()):
@@ -133,11 +132,7 @@ def _checked(value: object, spelt: str, place: str) -> dict[str, Any]:
         raise InputError(f'{place}: a row must be one JSON object, such as {{"prompt": "..."}}, not {spelt!r:.80}')
     if len(spelt) > MAX_ROW_BYTES // 4 and len(spelt.encode(errors="replace")) > MAX_ROW_BYTES:
         raise InputError(f"{place}: {TOO_LARGE}")
-    level: list[Any] = [value] if spelt.count("{") + spelt.count("[") > MAX_DEPTH else []
-    for _ in range(MAX_DEPTH if level else 0):
-        items = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in items if isinstance(item, dict | list)]
-    if level:
+    if spelt.count("{") + spelt.count("[") > MAX_DEPTH and is_too_deep(value):
         raise InputError(f"{place}: {TOO_DEEP}")
     return value
 
@@ -147,14 +142,16 @@ def _batches(path: Path, kind: str) -> Iterable[pa.RecordBatch]:
         return pq.ParquetFile(path).iter_batches(1024)
     with path.open("rb") as file:
         is_stream = file.read(6) != b"ARROW1"
-    return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(str(path)).read_all().to_batches(1024)
+    table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(str(path)).read_all()
+    table.validate(full=True)  # Arrow trusts a file's offsets, and damaged ones would crash the process
+    return table.to_batches(1024)
 
 
 def _from_batches(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[Record]:
     done = 0
     for batch in batches:
-        if twice := {column for column in batch.column_names if batch.column_names.count(column) > 1}:
-            raise InputError(f"{name}: the column {min(twice)!r} is there twice; keep one")
+        if (twice := delimited.repeated(batch.column_names)) is not None:
+            raise InputError(f"{name}: the column {twice!r} is there twice; keep one")
         for index in range(len(batch)) if batch.nbytes > MAX_ROW_BYTES else ():
             if batch.slice(index, 1).nbytes > MAX_ROW_BYTES:
                 raise InputError(f"{name}, row {done + index + 1}: {TOO_LARGE}")

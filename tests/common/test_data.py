@@ -15,9 +15,10 @@ import pytest
 
 import verbatim
 from common.chat.demonstrations import demonstration
-from common.config import DataConfig
+from common.config import DataConfig, DataSource
 from common.config.loading import load_config
 from common.data.examples import read_examples
+from common.data.places import resolved
 from common.errors import InputError
 from common.tokenizer.tokenizer import Tokenizer
 from tests.tiny import ROOT, assistant, user, write_rows
@@ -68,6 +69,9 @@ FORMS = {
     "case.csv": as_csv(header=("PROMPT ", "Answer")),
     "index.csv": as_csv(header=("", "prompt", "answer"), lead=[0]),
     "joined.csv": as_csv().replace("NA,", "\ufeffprompt,answer\nNA,"),
+    "padded.csv": as_csv(header=("prompt", "answer", "", "")).replace("NA,", "prompt,answer,\nNA,,,"),
+    "fenced.csv": f"```csv\n{as_csv()}```\n",
+    "fenced.jsonl": f"```\n{JSONL}```",
     "joined-titles.csv": "Export\n" + as_csv().replace("NA,", "Export\nAnswer,Prompt\n,NA"),
 }
 
@@ -113,6 +117,65 @@ def test_a_tsv_file_of_one_column_keeps_its_commas(tmp_path):
 def test_with_skip_lines_a_row_may_look_like_the_header(tmp_path):
     [row] = read(tmp_path / "a.csv", "prompt;answer\nprompt;1", skip_lines=0)
     assert (row.prompt, row.columns) == ("prompt", {"answer": "1"})
+
+
+@pytest.mark.parametrize("row", [["Answer", "Prompt"], ["answer", "prompt"], ["Prompt", "Answer"]])
+def test_a_row_with_the_headers_names_is_refused_until_skip_lines_says_that_it_is_a_row(tmp_path, row):
+    with pytest.raises(InputError, match=r"a\.csv:2: .*header's names.*data\.skip_lines: 0"):
+        read(tmp_path / "a.csv", f"prompt,answer\n{','.join(row)}\nOpposite of hot?,cold")
+    rows = read(tmp_path / "a.csv", skip_lines=0)
+    assert [[own.prompt, own.columns["answer"]] for own in rows] == [row, ["Opposite of hot?", "cold"]]
+
+
+@pytest.mark.parametrize("last", ["Total,17,", "TOTAL:,,", 'Grand total,"1,200.50",3', ",Total,17\n,,\n"])
+def test_a_sheets_total_does_not_train(tmp_path, last):
+    with pytest.raises(InputError, match=r"a\.csv:3: .*total"):
+        read(tmp_path / "a.csv", f"prompt,answer,level\na,17,3\n{last}")
+
+
+@pytest.mark.parametrize("rows", ["Total,17\na,1", "a,1\nTotal 3 and 4,7", "a,1\ntotal,gesamt"])
+def test_a_row_may_say_total(tmp_path, rows):
+    found = read(tmp_path / "a.csv", f"prompt,answer\n{rows}")
+    assert "\n".join(f"{row.prompt},{row.columns['answer']}" for row in found) == rows
+
+
+@pytest.mark.parametrize(
+    ("names", "is_refused"),
+    [
+        ("math unit-testing", False),
+        ("math web-dev", False),
+        ("latest contest values devices", False),
+        ("a_train b_train more", False),
+        ("a_test b_test", False),
+        ("train test", True),
+        ("x_train x_test", True),
+        ("x.train y.dev", True),
+        ("mathTrain mathTest", True),
+        ("trainset testset", True),
+        ("math gsm8k_test", True),
+        ("math math-dev", True),
+        ("math dev-0", True),
+        ("math math_holdout", True),
+        ("x_train/a x_val/a", True),
+        ("eval_sets/train eval_sets/test eval", True),
+    ],
+)
+def test_a_folder_is_refused_if_its_names_suggest_several_splits(tmp_path, names, is_refused):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_rows(tmp_path / f"{name}.jsonl", [{"prompt": name}])
+
+    def prompts(*files):
+        source = resolved(DataSource(files=list(files)), tmp_path.joinpath, "train")
+        return sorted(row.prompt for row in read_examples(source, DataConfig(train=source)))
+
+    assert prompts(*(f"{name}.jsonl" for name in names.split())) == sorted(names.split())
+    for whole in (".", "**/*.jsonl"):
+        if is_refused:
+            with pytest.raises(ValueError, match=r"several splits.*List the files"):
+                prompts(whole)
+        else:
+            assert prompts(whole) == sorted(names.split())
 
 
 def test_names_that_differ_in_case_are_one_column_unless_a_row_has_both(tmp_path):
@@ -205,6 +268,9 @@ def test_columns_are_mapped_and_strings_become_chats(tmp_path):
         ("a.csv", 'prompt,answer\n"a\nb",1\nc, d,2', "a.csv:4: this row has 3 cell"),
         ("a.csv", "prompt,answer\na,1\nTotal: 1 row", "a.csv:3: this row has 1 cell"),
         ("a.csv", 'prompt,answer\n"a,1\nb,2', "a.csv:2: a quote"),
+        ("a.csv", "Hello\nprompt\na\nHello\nb", "a.csv:4: this line repeats the title"),
+        ("a.csv", "Hello\nprompt\na\nHello", "a.csv:4: this line repeats the title"),
+        ("a.jsonl", '{"prompt": {"role": "user", "content": "a"}}', "a.jsonl:1: .*a string or a list"),
         ("a.csv", "prompt,Prompt\na,b", "a.csv:1: the header has 'prompt' twice"),
         ("a.csv", "q;a\n1;2", "the data has 'q', 'a'"),
         pytest.param("a.jsonl", '{"prompt": "' + "a" * 2**24 + '"}', "a.jsonl:1: .*limit of 16 MiB", id="large"),
@@ -238,7 +304,7 @@ def test_folders_globs_and_lists(project):
         "ab",
         "cb",
     ]
-    (folder / "my_test_rows.csv").write_text("prompt\ne")
+    (folder / "more_rows.csv").write_text("prompt\ne")
     assert prompts("parts") == "eabc"
     (folder / "test.csv").write_text("prompt\nd")
     (folder / "train-2" / "more.jsonl.zst").write_bytes(b"")
