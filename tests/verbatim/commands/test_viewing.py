@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import verbatim
+from benchmarks.report import episodes_of, write_run
 from common.groups import GroupId
 from common.store import RunStore
 from common.tokenizer.tokenizer import Tokenizer
@@ -96,6 +97,32 @@ def test_mistakes_are_named_and_no_file_is_lost(run, tmp_path):
     assert "<img" not in pages[1] and "<b>one" not in pages[1] and not re.search("https?:", pages[1])
 
 
+@pytest.mark.parametrize(
+    ("steps", "episodes", "rows", "length"),
+    [(3, 2, 1, 50_000), (30, 2, 40, 500), (13, 4, 1, 240), (1, 600, 1, 6)],
+    ids=["long", "many rows", "near a step's share", "short"],
+)
+def test_the_page_keeps_to_its_budget(tmp_path, frozen, steps, episodes, rows, length):
+    write_run(tmp_path, frozen, steps, episodes, rows, length)
+    for budget in (5, 3000):
+        shown = episodes_of(verbatim.report(tmp_path, out=tmp_path / "a.html", tokens=budget))
+        sizes = [sum(map(len, episode["rows"])) for episode in shown]
+        assert 0.8 * budget <= sum(sizes) <= budget
+        assert len({episode["step"] for episode in shown}) == min(steps, 12, budget)
+        for size, episode in zip(sizes, shown, strict=True):
+            assert size + episode.get("left_out", {"tokens": 0})["tokens"] == rows * length
+
+
+def test_an_episode_that_is_cut_shows_its_ends_as_they_are_in_the_whole(tmp_path, frozen):
+    write_run(tmp_path, frozen, 1, 1, 3, 400)
+    [whole] = episodes_of(verbatim.report(tmp_path, out=tmp_path / "a.html"))
+    first, second, third = whole["rows"]
+    for half in range(100, 110):
+        [cut] = episodes_of(verbatim.report(tmp_path, out=tmp_path / "a.html", tokens=2 * (400 + half)))
+        assert cut["rows"] == [first, second[:half], second[-half:], third]
+        assert cut["left_out"] == {"after_rows": 2, "tokens": 400 - 2 * half}
+
+
 @pytest.mark.tools
 def test_the_page_in_chromium(run, tmp_path):
     other = shutil.copytree(run, tmp_path / "two")
@@ -118,3 +145,6 @@ def test_the_page_in_chromium(run, tmp_path):
     [drifted] = view("run=1&step=1&only=drift&text=ab+%E4%BD%A0")[1]
     assert "group 1-1-0" in drifted and drifted.count("own drift") == 3 and "own tag" in drifted
     assert [re.search(r"reward (\S+)", a)[1] for a in view("only=varied&order=worst")[1]] == ["0.000", "1.000", "none"]
+    verbatim.report(run, out=page, tokens=12)
+    [cut] = view("")[1]
+    assert re.search(r'"tokens">.*"facts">… \d+ tokens are left out here.*"tokens">', cut, re.DOTALL)

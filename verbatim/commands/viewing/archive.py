@@ -2,10 +2,10 @@
 
 import codecs
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,8 @@ from common.tokenizer.frozen import FrozenTokenizer
 
 if TYPE_CHECKING:
     from common.tokenizer.tokenizer import Tokenizer
+
+MARGIN = 64  # tokens read beyond a cut, so that it shows no drift and splits no character
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,18 @@ class Filter:
         return is_above and not self.unscored and (self.max_reward is None or reward <= self.max_reward)
 
 
+def lengths(table: pa.Table) -> list[int]:
+    return [len(ids) for ids in table["token_ids"]]
+
+
+def _row(table: pa.Table, index: int, tokens: slice) -> dict[str, Any]:
+    cells = {name: table[name][index] for name in table.column_names}
+    return {
+        name: cell.values[tokens].to_pylist() if isinstance(cell, pa.ListScalar) and cell.is_valid else cell.as_py()
+        for name, cell in cells.items()
+    }
+
+
 class Archive:
     def __init__(self, run: Path) -> None:
         self.store = RunStore(run)
@@ -80,8 +94,9 @@ class Archive:
 
     def episodes(self, steps: Iterable[int], wanted: Filter) -> Iterator[Viewed]:
         for step in steps:
-            for rows in self.groups(step):
-                yield from self.of_group(rows, wanted)
+            for rows, flat in self.stored(step, wanted):
+                if (found := self.viewed(rows, flat, 0, sum(lengths(rows)))).has_drift or not wanted.drifted:
+                    yield found
 
     def groups(self, step: int) -> Iterator[pa.Table]:
         path, table = self.store.archive(step), self.store.read_archive(step)
@@ -93,22 +108,27 @@ class Archive:
             yield table.slice(start, count := len(list(rows)))
             start += count
 
-    def of_group(self, table: pa.Table, wanted: Filter) -> Iterator[Viewed]:
-        facts = table.select(["group_id", "episode_id", "reward"]).to_pylist()
-        flat = bool(is_flat({fact["episode_id"]: fact["reward"] for fact in facts}.values()))
-        if wanted.flat not in (None, flat) or (
-            wanted.group and not f"{facts[0]['group_id']}-".startswith(f"{wanted.group}-")
-        ):
-            return
-        for _, indices in groupby(range(len(facts)), lambda index: facts[index]["episode_id"]):
-            first, *others = indices
-            if wanted.takes(facts[first]["reward"]):
-                found = self._viewed(table.slice(first, 1 + len(others)).to_pylist(), flat)
-                if found.has_drift or not wanted.drifted:
-                    yield found
+    def stored(self, step: int, wanted: Filter) -> Iterator[tuple[pa.Table, bool]]:
+        """Each episode's rows, and whether its group is flat."""
+        for table in self.groups(step):
+            facts = table.select(["group_id", "episode_id", "reward"]).to_pylist()
+            flat = bool(is_flat({fact["episode_id"]: fact["reward"] for fact in facts}.values()))
+            is_named = not wanted.group or f"{facts[0]['group_id']}-".startswith(f"{wanted.group}-")
+            if is_named and wanted.flat in (None, flat):
+                for _, ((first, fact), *others) in groupby(enumerate(facts), lambda entry: entry[1]["episode_id"]):
+                    if wanted.takes(fact["reward"]):
+                        yield table.slice(first, 1 + len(others)), flat
 
-    def _viewed(self, rows: Sequence[dict[str, Any]], is_flat: bool) -> Viewed:
-        row = rows[0]
+    def viewed(self, table: pa.Table, is_flat: bool, start: int, stop: int) -> Viewed:
+        """An episode with only its tokens from `start` to `stop`, counted through all of its rows."""
+        rows = []
+        for index, length in enumerate(lengths(table)):
+            if (first := max(start, 0)) < min(stop, length):
+                lead = min(first, MARGIN)
+                tokens = self._tokens(_row(table, index, slice(first - lead, stop + MARGIN)))
+                rows.append(list(islice(tokens, lead, lead + stop - first)))
+            start, stop = start - length, stop - length
+        row = _row(table, 0, slice(0))
         return Viewed(
             step=row["step"],
             group=row["group_id"],
@@ -120,7 +140,7 @@ class Archive:
             trainable=row["trainable"],
             is_flat=is_flat,
             extras=json.loads(row["extras"] or "{}"),
-            rows=[list(self._tokens(row)) for row in rows],
+            rows=rows,
         )
 
     def _tokens(self, row: dict[str, Any]) -> Iterator[Token]:

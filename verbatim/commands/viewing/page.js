@@ -54,6 +54,10 @@ function article(episode) {
     const line = whole.appendChild(element("div", "tokens"));
     for (const fields of row) line.append(token(fields));
   }
+  if (episode.left_out) {
+    const note = `… ${episode.left_out.tokens} tokens are left out here to keep this page small. “verbatim inspect” shows all.`;
+    whole.children[episode.left_out.after_rows].after(element("div", "facts", note));
+  }
   return whole;
 }
 

@@ -4,8 +4,8 @@ import base64
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
-from itertools import islice
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
@@ -14,7 +14,7 @@ from common.errors import InputError
 from common.files import write_atomically
 from common.store import RunStore
 from verbatim.commands.viewing import charts
-from verbatim.commands.viewing.archive import Archive, Filter, Viewed
+from verbatim.commands.viewing.archive import Archive, Filter, Viewed, lengths
 from verbatim.identity import flattened
 from verbatim.monitoring.console import number
 from verbatim.monitoring.metrics import KL, Metrics
@@ -82,17 +82,24 @@ def _summary(paths: Sequence[Path], logs: Sequence[tuple[list[Metrics], list[Met
 
 
 def _sampled(archive: Archive, tokens: int) -> list[dict[str, object]]:
-    """Evenly spread steps, each with the first episodes that fit its share of the tokens, and at least one."""
+    """Evenly spread steps, each with its first episodes. One that overruns the step's share loses its middle."""
     every = archive.steps
-    count = min(STEPS_SHOWN, len(every)) if tokens else 0
+    count = min(STEPS_SHOWN, len(every), tokens)
     steps = [every[-1 - round(index * (len(every) - 1) / max(1, count - 1))] for index in range(count)]
     found = []
-    for step in steps:
-        room = tokens // count
-        for episode in islice(archive.episodes([step], Filter()), 256):
-            found.append(_compact(episode))
-            if (room := room - sum(map(len, episode.rows))) <= 0:
+    for index, step in enumerate(steps):
+        room = share = tokens // (count - index)
+        for rows, flat in archive.stored(step, Filter()):
+            if (size := sum(lengths(rows))) <= room:
+                found.append(_compact(archive.viewed(rows, flat, 0, size)))
+            else:
+                start, stop = (room + 1) // 2, size - room // 2
+                head, tail = archive.viewed(rows, flat, 0, start), archive.viewed(rows, flat, stop, size)
+                left_out = {"after_rows": len(head.rows), "tokens": stop - start}
+                found.append(_compact(replace(head, rows=head.rows + tail.rows)) | {"left_out": left_out})
+            if (room := max(0, room - size)) <= share // 10:  # too little to show much of another
                 break
+        tokens -= share - room
     return found
 
 
