@@ -80,7 +80,8 @@ def parse(content: bytes, key: Key, place: Callable[[int], str]) -> tuple[Any, d
     except yaml.MarkedYAMLError as error:
         began = f" that starts on line {error.context_mark.line + 1}" if error.context_mark else ""
         cause = f"{error.context}{began}, {error.problem}" if error.context else error.problem
-        advice = ". Indent with spaces" if "'\\t'" in str(cause) else ""
+        advice = ". The file has no-break spaces; type plain ones" if "\xa0".encode() in content else ""
+        advice = ". Indent with spaces" if "'\\t'" in str(cause) else advice
         raise InputError(
             f"{place(error.problem_mark.line + 1 if error.problem_mark else 0)}: not valid YAML: {cause}{advice}"
         ) from None

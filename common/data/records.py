@@ -42,7 +42,7 @@ def read_records(source: DataSource, config: DataConfig, headings: Sequence[str]
                 )
             else:
                 yield from _from_json(_text(path, config.encoding), path, headings)
-        except pa.ArrowException as error:
+        except (pa.ArrowException, UnicodeError) as error:
             raise InputError(f"{path}: not a readable {kind[1:].title()} file: {error}") from None
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{path}: cannot read the data: {error}") from None

@@ -95,6 +95,15 @@ def test_a_damaged_file_is_read_or_refused(tmp_path):
     assert outcomes == {True, "refused"}
 
 
+def test_an_arrow_file_with_a_damaged_name_or_offset_is_refused(tmp_path):
+    table = pa.table({"prompt": ["x" * 77]})
+    with pa.ipc.new_stream(sink := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    for old, new in [(b"prompt", b"pr\xffmpt"), (b"\0\0\0\0M\0\0\0x", b"\0\0\0\x7fM\0\0\0x")]:
+        with pytest.raises(InputError, match="not a readable Arrow file"):
+            read(tmp_path / "a.arrow", sink.getvalue().replace(old, new))
+
+
 @pytest.mark.parametrize("form", ['{"prompt": "a", "b": %s}', '{"data": [{"prompt": "a", "b": %s}]}'])
 def test_nesting_near_pythons_own_limit_is_refused(tmp_path, form):
     for depth in range(sys.getrecursionlimit() - 100, sys.getrecursionlimit()):
@@ -125,6 +134,11 @@ def test_time_is_linear_in_the_file(tmp_path, name, content, outcome):
     else:
         with pytest.raises(InputError, match=outcome):
             read(tmp_path / name, content())
+
+
+def test_a_no_break_space_in_a_config_is_named():
+    with pytest.raises(InputError, match=r"3: not valid YAML.*no-break spaces"):
+        yaml_file.parse("model:\n  name:\xa0a\n  lora: {}".encode(), (), str)
 
 
 def test_a_config_gives_back_what_was_written_and_a_damaged_one_is_read_or_refused():
