@@ -1,6 +1,7 @@
 """What must stay the same within a run, so that a resume never continues another one."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,8 @@ from verbatim.inputs import Inputs
 # Each is a whole name, and frees all that is under it.
 FREE_SETTINGS = (
     *("scoring", "eval", "guard", "resources", "metrics"),
+    *("rewards.max_concurrency", "rewards.retries", "rewards.backoff_s"),
+    *("rewards.options.base_url", "rewards.options.api_key_env", "rewards.options.device"),
     *("data.eval", "data.skip_lines", "episode.timeout_s", "episode.workers", "episode.max_reward"),
     *("run.dir", "run.checkpoint_every", "run.timeout_s", "run.keep_checkpoints", "run.max_restarts"),
     *("model.base", "model.dtype", "model.trust_remote_code"),
@@ -104,7 +107,7 @@ def _is_under(key: str, *names: str) -> bool:
 
 
 def _is_free(key: str) -> bool:
-    return _is_under(key, *FREE_SETTINGS)
+    return _is_under(re.sub(r"^rewards\.\d+", "rewards", key), *FREE_SETTINGS)
 
 
 def _has(identity: Identity, name: str) -> bool:

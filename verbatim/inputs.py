@@ -11,7 +11,8 @@ from pydantic import ValidationError
 
 from actors import user_code
 from actors.rewards import builtin
-from actors.rewards.worker import PROVIDED
+from actors.rewards.retries import Limits
+from actors.rewards.worker import MODEL_REWARDS, PROVIDED
 from actors.rollout.tasks import GroupSettings
 from actors.tools.worker import Toolkit
 from actors.user_code import UserCode
@@ -20,6 +21,9 @@ from common.data.examples import Example, read_examples
 from common.errors import InputError
 from common.model.source import Source
 from common.store import RunStore
+from verbatim.gold_answers import check_answers
+
+JUDGE_CONCURRENCY = 32
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,12 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
         train, held_out = ([_in_environment(row, config) for row in rows] for rows in (train, held_out))
     columns = [name for name in (train or held_out)[0].columns if name in (held_out or train)[0].columns]
     sections = config.scoring, config.episode, config.rollout.stop, config.train.mask_truncated
-    groups = GroupSettings(rewards, config.reward_weights, toolkit, columns, *sections)
-    return Inputs(kind, config, models, tags, groups, train, held_out[: config.eval.max_rows])
+    limits = {reward.name: _limits(reward, config.rollout.actors) for reward in config.rewards}
+    groups = GroupSettings(rewards, config.reward_weights, toolkit, columns, *sections, limits)
+    held_out = held_out[: config.eval.max_rows]
+    for reward in config.rewards:
+        check_answers(reward, [*train, *held_out])
+    return Inputs(kind, config, models, tags, groups, train, held_out)
 
 
 def _inherited_tags(source: Source) -> Iterator[str]:
@@ -87,19 +95,26 @@ def _in_environment(row: Example, config: Config) -> Example:
     return replace(row, environment=name)
 
 
+def _limits(reward: RewardConfig, actors: int) -> Limits:
+    """Each rollout actor gets an equal share, so the limit holds with no state that a lost actor could take along."""
+    most = reward.max_concurrency or (JUDGE_CONCURRENCY if reward.function == "judge" else None)
+    return Limits(most and max(1, most // actors), reward.retries, reward.backoff_s)
+
+
 def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:
     if not reward.is_built_in:
         return replace(user_code.gather(reward.function, folder), options=reward.options)
-    function = getattr(builtin, reward.function)
+    function = MODEL_REWARDS.get(reward.function) or getattr(builtin, reward.function)
     options = {"tags": tags} | reward.options if reward.function == "tag_format" else reward.options
-    known = inspect.signature(function).parameters.keys() - {*PROVIDED, "answer", "_"}
+    known = inspect.signature(function).parameters.keys() - {*PROVIDED, "answer", "others"}
     try:
         if unknown := options.keys() - known:
             raise ValueError(f"it has no option {min(unknown)!r}; use {', '.join(sorted(known))}")
         inside = options.get("inside")
         if isinstance(inside, str) and inside not in tags and (close := get_close_matches(inside, tags, 1, 0.8)):
             raise ValueError(f"options.inside: {inside} is not one of the model's tags; did you mean {close[0]}?")
-        function(completions=[], answer=[], **options)  # on no completions, it only checks its options
+        nothing: dict[str, list] = {} if reward.function in MODEL_REWARDS else {"completions": [], "answer": []}
+        function(**nothing, **options)  # with nothing to score, it only checks its options
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(f"reward {reward.name}: options.{fault['loc'][0]}: {fault['msg']}") from None

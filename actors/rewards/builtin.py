@@ -4,12 +4,14 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from pydantic import validate_call
 
+from actors.rewards.mathematics import is_equivalent
+from actors.rewards.reasoning import MARKERS, without_reasoning
 from actors.rewards.tag_format import JsonKind, between, closer, format_error
 from common.data.examples import Prompt
 
@@ -24,7 +26,7 @@ def tag_format(
     text_outside: bool = True,
     finish_reasons: list[str] | None = None,
     log_extra: Callable[[str, list[str | None]], None] | None = None,
-    **_: object,
+    **others: Any,
 ) -> list[float]:
     """1 if each tag is there once and in order, no pair is empty, and the completion ended by itself."""
     if not tags:
@@ -32,10 +34,12 @@ def tag_format(
     for tag in json or {}:
         if tag not in tags or closer(tag) not in tags:
             raise ValueError(f"options.json names {tag!r}, which opens no pair among {', '.join(tags)}")
-    errors = [
-        format_error(text_of(completion), tags, reason == "length", json or {}, text_outside)
-        for completion, reason in zip(completions, finish_reasons or ["stop"] * len(completions), strict=True)
-    ]
+    errors, reasons = [], finish_reasons or ["stop"] * len(completions)
+    for completion, tail, reason in zip(completions, _tails(completions, others), reasons, strict=True):
+        # With thinking turned off, the prompt has written the whole block.
+        written = next((pair for pair in MARKERS.items() if tail.rstrip().endswith(pair[1])), ())
+        text, due = without_reasoning(text_of(completion), tail, tags), [tag for tag in tags if tag not in written]
+        errors.append(format_error(text, due, reason == "length", json or {}, text_outside))
     if log_extra:
         log_extra(FORMAT_ERROR, errors)
     return [float(error is None) for error in errors]
@@ -43,54 +47,71 @@ def tag_format(
 
 @validate_call
 def exact_match(
-    completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: object
+    completions: list[Prompt], answer: list[Any], inside: str | None = None, **others: Any
 ) -> list[float | None]:
     """1 if the words are the answer's, apart from case, articles and the punctuation round them."""
-    return _best(lambda said, truth: float(_words(said, truth) == _words(truth, truth)), completions, answer, inside)
+    return _best(lambda said, truth: _words(said, truth) == _words(truth, truth), completions, answer, inside, others)
 
 
 @validate_call
-def f1(completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: object) -> list[float | None]:
+def f1(completions: list[Prompt], answer: list[Any], inside: str | None = None, **others: Any) -> list[float | None]:
     """The harmonic mean of precision and recall, over the same words as `exact_match`."""
 
     def score(said: str, truth: str) -> float:
         ours, theirs = Counter(_words(said, truth)), Counter(_words(truth, truth))
         return 2 * (ours & theirs).total() / (ours.total() + theirs.total()) if ours or theirs else 1.0
 
-    return _best(score, completions, answer, inside)
+    return _best(score, completions, answer, inside, others)
 
 
 @validate_call
 def math_equivalence(
-    completions: list[Prompt], answer: list[Any], inside: str | None = None, **_: object
+    completions: list[Prompt], answer: list[Any], inside: str | None = None, **others: Any
 ) -> list[float | None]:
     """1 if math-verify finds the completion's final answer equal to the row's."""
-
-    def score(said: str, truth: str) -> float:
-        from math_verify import verify  # here, as it takes a second to import
-
-        if not (gold := _mathematics(truth)):
-            raise ValueError(f"math-verify finds no mathematics in the answer {truth!r:.80}")
-        return float(verify(gold, _mathematics(said)))
-
-    return _best(score, completions, answer, inside)
+    return _best(is_equivalent, completions, answer, inside, others)
 
 
 def text_of(completion: Prompt) -> str:
     return completion if isinstance(completion, str) else completion[-1].get("content") or ""
 
 
+def answered(completion: Prompt, prompt_tail: str) -> list[dict[str, Any]]:
+    """Its messages without their reasoning, or none if the last has nothing else."""
+    messages = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+    *earlier, last = messages
+    earlier = [m | {"content": without_reasoning(m["content"])} if m["role"] == "assistant" else m for m in earlier]
+    text = without_reasoning(text_of(messages), prompt_tail).strip()
+    return [*earlier, last | {"content": text}] if text or last.get("tool_calls") else []
+
+
+def truths_of(answer: object) -> list[str]:
+    """A row may list several right answers."""
+    listed = answer if isinstance(answer, list) else [answer]
+    return [_spelt(truth) for truth in listed if truth is not None]
+
+
+def _tails(completions: Sequence[Prompt], others: Mapping[str, Any]) -> list[str]:
+    """A caller other than Verbatim gives at most the prompts."""
+    prompts = others.get("prompt_tails") or others.get("prompts") or [""] * len(completions)
+    return [prompt if isinstance(prompt, str) else "" for prompt in prompts]
+
+
 def _best(
-    score: Callable[[str, str], float], completions: Sequence[Prompt], answers: Sequence[object], inside: str | None
+    score: Callable[[str, str], float],
+    completions: Sequence[Prompt],
+    answers: Sequence[object],
+    inside: str | None,
+    others: Mapping[str, Any],
 ) -> list[float | None]:
-    """A row may list several right answers. With none, the reward abstains."""
+    """With no right answer, the reward abstains."""
     if inside and not re.fullmatch(r"<[^/].*>|\[[^/].*\]", inside):
         raise ValueError(f"options.inside must be an opening tag such as <answer>, not {inside!r}")
     results = []
-    for completion, answer in zip(completions, answers, strict=True):
-        said = between(text_of(completion), inside) if inside else text_of(completion)
-        truths = [_spelt(truth) for truth in (answer if isinstance(answer, list) else [answer]) if truth is not None]
-        results.append(max((0.0 if said is None else score(said, truth) for truth in truths), default=None))
+    for completion, tail, answer in zip(completions, _tails(completions, others), answers, strict=True):
+        text = without_reasoning(text_of(completion), tail, [inside] if inside else [])
+        said = between(text, inside) if inside else text
+        results.append(max((0.0 if said is None else float(score(said, t)) for t in truths_of(answer)), default=None))
     return results
 
 
@@ -99,7 +120,7 @@ def _spelt(answer: object) -> str:
         return format(Decimal(repr(answer)).normalize(), "f")
     if isinstance(answer, dict):
         raise ValueError(f"an answer must be text, a number or a list of those, not {answer!r:.80}")
-    return str(answer)
+    return without_reasoning(str(answer))  # a worked solution may have some
 
 
 def _words(text: str, truth: str) -> list[str]:
@@ -114,15 +135,3 @@ def _words(text: str, truth: str) -> list[str]:
     # Where the answer is a choice such as B, "A" is no article.
     articles = () if sum(map(str.isalnum, truth)) == 1 else ("a", "an", "the")
     return [word for word in words if word and word not in articles] or list(filter(None, words)) or text.split()
-
-
-def _mathematics(text: str) -> list[Any]:
-    from math_verify import parse
-
-    text = text.strip()
-    if (last := re.search(r"^####(.*)\Z", text, re.MULTILINE)) and "\\boxed" not in text:  # GSM8K's final answer
-        text = last[1].strip()
-    # math-verify reads LaTeX only between delimiters, and would take the 2 out of a bare `2\sqrt{3}`.
-    is_prose = re.search(r"(?<![\\a-zA-Z{])([a-zA-Z]{3}|[a-zA-Z]{2} +[-\d])|[a-zA-Z]:", text)
-    is_bare = not (is_prose or re.search(r"\$|\\boxed|\\\(|\\\[|\n", text))
-    return (parse(f"${text.rstrip('.')}$", fallback_mode="no_fallback") if is_bare else []) or parse(text)

@@ -3,16 +3,17 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import ray
 from ray.actor import ActorHandle
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayTaskError
 
+from actors.rewards.retries import Failure, Limits, Throttle
 from actors.rewards.worker import Call, Outcome, RewardWorker, Score
 from actors.user_code import UserCode
-from actors.workers import start_worker
+from actors.workers import LOST, start_worker
 from common.config import ScoringConfig
 
 ASYNC_GRACE_S = 5  # an async function is timed by its worker, unless it blocks the loop
@@ -26,12 +27,15 @@ class RewardPool:
         config: ScoringConfig,
         scratch: Path,
         replaced: list[str] | None = None,
+        limits: Mapping[str, Limits] | None = None,
     ) -> None:
         self._setup = rewards, columns, scratch
         self._config, self._replaced = config, [] if replaced is None else replaced
+        self._throttles = {name: Throttle((limits or {}).get(name, Limits())) for name in rewards}
         self._async: set[str] = set()
+        self._called_singly: set[str] = set()
         self.reads_environments = False  # if so, each episode's is copied for them, which takes time
-        self._waiting: deque[tuple[Call, asyncio.Future[Outcome | str]]] = deque()
+        self._waiting: deque[tuple[Call, asyncio.Future[Outcome | Failure]]] = deque()
         self._idle: list[ActorHandle] = []
         self._serving: set[asyncio.Task[None]] = set()
 
@@ -40,18 +44,22 @@ class RewardPool:
 
     async def score(self, call: Call) -> Outcome:
         """If a group's call fails, its completions are tried one by one, so that a bad one costs only itself."""
-        future: asyncio.Future[Outcome | str] = asyncio.get_running_loop().create_future()
+        if call.size == 1 or call.reward not in self._called_singly:
+            outcome = await self._throttles[call.reward].run(partial(self._attempt, call))
+            if isinstance(outcome, Outcome):
+                return outcome
+            if call.size == 1:
+                return Outcome([Score(error=outcome.cause)])
+        parts = await asyncio.gather(*map(self.score, call.singles()))
+        return Outcome([part.scores[0] for part in parts], [entry for part in parts for entry in part.logged])
+
+    async def _attempt(self, call: Call) -> Outcome | Failure:
+        future: asyncio.Future[Outcome | Failure] = asyncio.get_running_loop().create_future()
         self._waiting.append((call, future))
         if self._idle:
             self._serving.add(task := asyncio.create_task(self._serve(self._idle.pop())))
             task.add_done_callback(self._serving.discard)
-        if isinstance(outcome := await future, Outcome):
-            return outcome
-        if call.size == 1:
-            return Outcome([Score(error=outcome)])
-        singles = ({name: [values[index]] for name, values in call.columns.items()} for index in range(call.size))
-        parts = await asyncio.gather(*(self.score(replace(call, columns=columns)) for columns in singles))
-        return Outcome([part.scores[0] for part in parts], [entry for part in parts for entry in part.logged])
+        return await future
 
     async def _serve(self, worker: ActorHandle) -> None:
         while self._waiting:
@@ -68,28 +76,28 @@ class RewardPool:
                     future.set_exception(error.cause if isinstance(error, RayTaskError) else error)
         self._idle.append(worker)
 
-    async def _run(self, worker: ActorHandle, calls: list[Call]) -> tuple[ActorHandle, list[Outcome | str]]:
+    async def _run(self, worker: ActorHandle, calls: list[Call]) -> tuple[ActorHandle, list[Outcome | Failure]]:
         timeout = self._config.timeout_s
         grace = ASYNC_GRACE_S if calls[0].reward in self._async else 0
         try:
             return worker, await asyncio.wait_for(worker.score.remote(calls, timeout), timeout + grace)
         except TimeoutError:
             cause = f"no answer within {timeout:g} s"
-        except RayActorError:
+        except LOST:
             cause = "its process died"
         ray.kill(worker)
         self._replaced.append("reward")
         worker = await self._new_worker()
         if len(calls) == 1:
-            return worker, [cause]
-        outcomes: list[Outcome | str] = []
+            return worker, [Failure(cause)]
+        outcomes: list[Outcome | Failure] = []
         for call in calls:  # any of them may have been the cause
             worker, outcome = await self._run(worker, [call])
             outcomes += outcome
         return worker, outcomes
 
     async def _new_worker(self) -> ActorHandle:
-        worker, (self._async, self.reads_environments) = await start_worker(
+        worker, (self._async, self._called_singly, self.reads_environments) = await start_worker(
             RewardWorker, "reward functions", *self._setup
         )
         return worker

@@ -3,19 +3,31 @@
 import asyncio
 import inspect
 import json
+import math
 import pickle
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from actors import user_code
 from actors.rewards import verl
+from actors.rewards.judge import Judge
+from actors.rewards.retries import Failure
+from actors.rewards.reward_model import RewardModel
 from actors.user_code import UserCode
+from common.config import LARGEST_REWARD
 from common.errors import InputError
 
 COPIES = "\0environments"  # a name that no column of the data has
-PROVIDED = ("prompts", "completions", "completion_ids", "finish_reasons", "trainer_state", "log_extra", "log_metric")
+PROVIDED = (
+    *("prompts", "prompt_tails", "completions", "completion_ids", "finish_reasons"),
+    *("trainer_state", "log_extra", "log_metric"),
+)
+# The built-in rewards that are classes. Their fields are their options, and a worker calls `load` once.
+MODEL_REWARDS: dict[str, type[Judge | RewardModel]] = {"judge": Judge, "reward_model": RewardModel}
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,10 @@ class Call:
     def size(self) -> int:
         return len(self.columns["completions"])
 
+    def singles(self) -> list["Call"]:
+        parts = ({name: [values[index]] for name, values in self.columns.items()} for index in range(self.size))
+        return [Call(self.reward, columns, self.state) for columns in parts]
+
 
 @dataclass(frozen=True)
 class Score:
@@ -46,6 +62,12 @@ class Score:
     error: str | None = None
     extras: dict[str, object] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        """Here, so that it holds for an environment's reward too."""
+        if self.value is not None and abs(self.value) > LARGEST_REWARD:
+            object.__setattr__(self, "error", f"returned {self.value:g}, which is beyond ±{LARGEST_REWARD:g}")
+            object.__setattr__(self, "value", None)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -53,12 +75,25 @@ class Outcome:
     logged: list[tuple[str, float]] = field(default_factory=list)
 
 
+class Loaded(NamedTuple):
+    """What a pool needs to know about the functions."""
+
+    awaited: set[str]
+    called_singly: set[str]  # those that make a request for each completion
+    reads_environments: bool
+
+
 class RewardWorker(user_code.Host):
-    def load(self, rewards: Mapping[str, UserCode], columns: Sequence[str], scratch: Path) -> tuple[set[str], bool]:
-        """Returns the names of the async functions, and whether any function takes `environments`."""
-        self._runner = asyncio.Runner()  # one loop for good, as a function may keep a client that is bound to it
-        self._functions = {name: user_code.load(code, scratch) for name, code in rewards.items()}
-        self._options = {name: code.options for name, code in rewards.items()}
+    def load(self, rewards: Mapping[str, UserCode], columns: Sequence[str], scratch: Path) -> Loaded:
+        self._loop = asyncio.new_event_loop()  # one for good, as a function may keep a client that is bound to it
+        asyncio.set_event_loop(self._loop)
+        self._functions, self._options = {}, {}
+        for name, code in rewards.items():
+            if code.is_built_in and code.function in MODEL_REWARDS:
+                self._functions[name], self._options[name] = _with_model(name, code), {}
+            else:
+                self._functions[name], self._options[name] = user_code.load(code, scratch), deepcopy(code.options)
+        singly = {name for name, f in self._functions.items() if verl.is_for_verl(f) or isinstance(f, Judge)}
         own = [name for name, f in self._functions.items() if not (rewards[name].is_built_in or verl.is_for_verl(f))]
         for name, function in self._functions.items():
             if verl.is_for_verl(function):
@@ -67,30 +102,45 @@ class RewardWorker(user_code.Host):
         self._accepted = {name: _accepted(name, f, columns, self._options[name]) for name, f in self._functions.items()}
         is_async = inspect.iscoroutinefunction
         waiting = {name for name, f in self._functions.items() if is_async(f) or is_async(type(f).__call__)}
-        return waiting, any(names is None or "environments" in names for names in map(self._accepted.get, own))
+        reads = any(names is None or "environments" in names for names in map(self._accepted.get, own))
+        return Loaded(waiting, singly & waiting, reads)
 
-    def score(self, calls: Sequence[Call], timeout: float) -> list[Outcome | str]:
+    def score(self, calls: Sequence[Call], timeout: float) -> list[Outcome | Failure]:
         """An outcome for each call, or why it has none."""
         # Sync functions run before the loop does, so that they may start a loop of their own.
-        started = [self._start(call) for call in calls]
-
-        async def finish_all() -> list[Outcome | str]:
-            pairs = zip(calls, started, strict=True)
-            return await asyncio.gather(*(_finish(call, *begun, timeout) for call, begun in pairs))
-
-        return self._runner.run(finish_all())
+        started = [_finish(call, *self._start(call), timeout) for call in calls]
+        finished = asyncio.gather(*map(self._loop.create_task, started))
+        while not finished.done():
+            # From a task that a function started, these stop the loop before they reach the function.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_until_complete(finished)
+        return finished.result()
 
     def _start(self, call: Call) -> tuple[Any, "_Log"]:
         log = _Log(call.size)
-        given = call.columns | {"trainer_state": call.state, "log_extra": log.extra, "log_metric": log.metric}
         accepted = self._accepted[call.reward]
         try:
+            given: dict[str, Any] = {name: _own_copies(name, values) for name, values in call.columns.items()}
+            given |= {"trainer_state": call.state, "log_extra": log.extra, "log_metric": log.metric}
             if given.pop(COPIES, None):  # made by the tool worker
                 given["environments"] = [copy and pickle.loads(copy) for copy in call.columns[COPIES]]
             given = {name: value for name, value in given.items() if accepted is None or name in accepted}
             return self._functions[call.reward](**given | self._options[call.reward]), log
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             return error, log
+
+
+def _own_copies(column: str, values: list[Any]) -> list[Any]:
+    """A row's value arrives as one object for the whole group, and for all of the rewards."""
+    return [list(value) if column == "completion_ids" else deepcopy(value) for value in values]
+
+
+def _with_model(name: str, code: UserCode) -> Judge | RewardModel:
+    try:
+        (reward := MODEL_REWARDS[code.function](**code.options)).load()
+    except InputError as error:
+        raise InputError(f"reward {name}: {error}".replace("model.trust_remote", "options.trust_remote")) from None
+    return reward
 
 
 class _Log:
@@ -103,20 +153,20 @@ class _Log:
             extras[str(column)] = json.loads(json.dumps(value, default=str))  # the user's classes stay here
 
     def metric(self, name: str, value: float) -> None:
-        self.metrics.append((str(name), float(value)))
+        self.metrics.append((str(name), float(value) if abs(float(value)) < 1e300 else math.inf))  # or a sum overflows
 
 
-async def _finish(call: Call, result: Any, log: _Log, timeout: float) -> Outcome | str:
+async def _finish(call: Call, result: Any, log: _Log, timeout: float) -> Outcome | Failure:
     if inspect.isawaitable(result):
         try:
             async with asyncio.timeout(timeout) as deadline:
                 result = await result
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             if deadline.expired():
-                return f"no answer within {timeout:g} s"
+                return Failure(f"no answer within {timeout:g} s")
             result = error
     if isinstance(result, BaseException):
-        return user_code.describe(result)
+        return Failure.of(result)
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple) or len(values) != call.size:
         raise InputError(

@@ -35,7 +35,9 @@ class RolloutActor(EngineActor):
         self._settings, scratch = settings, self._scratch / "code"
         self._replaced: list[str] = []  # workers, since the last report
         columns = [*settings.columns, "environments"] if settings.toolkit.environments else settings.columns
-        self._rewards = RewardPool(settings.rewards, columns, settings.scoring, scratch, self._replaced)
+        self._rewards = RewardPool(
+            settings.rewards, columns, settings.scoring, scratch, self._replaced, settings.limits
+        )
         self._tools = ToolPool(settings.toolkit, settings.episode.timeout_s, scratch, self._replaced)
         pools = (self._rewards, settings.rewards), (self._tools, settings.toolkit)
         await asyncio.gather(*(pool.start() for pool, is_used in pools if is_used))

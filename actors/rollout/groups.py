@@ -23,6 +23,7 @@ from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, to_sequences
 
 EPISODES_FOR_DRIFT = 2  # of each group
+TAIL_TOKENS = 32  # enough to spell any tag that a prompt ends with
 
 T = TypeVar("T")
 
@@ -121,6 +122,7 @@ def _reward_columns(task: GroupTask, recorders: Sequence[Recorder], results: Seq
     is_chat = not isinstance(task.example.prompt, str)
     columns: dict[str, list] = {name: [value] * len(recorders) for name, value in shared.items()} | {
         "completions": [recorder.messages if is_chat else recorder.messages[0]["content"] for recorder in recorders],
+        "prompt_tails": [r.tokenizer.decode(r.turns[-1].context[-TAIL_TOKENS:]) for r in recorders],
         "completion_ids": [recorder.sampled for recorder in recorders],
         "finish_reasons": [recorder.finish_reason for recorder in recorders],
     }

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from actors.rewards.retries import Limits
 from actors.rewards.worker import TrainerState
 from actors.tools.worker import Toolkit
 from actors.user_code import UserCode
@@ -28,6 +29,7 @@ class GroupSettings:
     episode: EpisodeConfig
     stop: Sequence[str]
     mask_truncated: bool
+    limits: Mapping[str, Limits]  # by reward
 
 
 @dataclass(frozen=True)

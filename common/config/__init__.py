@@ -23,7 +23,8 @@ Role = Literal["student", "teacher"]
 History = Literal["buffer", "template"]
 
 ENVIRONMENT = "environment"  # the name of its reward
-BUILT_IN_REWARDS = ("tag_format", "exact_match", "f1", "math_equivalence")
+BUILT_IN_REWARDS = ("tag_format", "exact_match", "f1", "math_equivalence", "judge", "reward_model")
+LARGEST_REWARD = 1e15  # its square must fit in a gradient's norm
 
 
 class Section(BaseModel):
@@ -165,13 +166,21 @@ class RewardConfig(Section):
     """The function to call: `file.py:name`, `package.module:name` or [a built-in](rewards.md#built-in-rewards)."""
     name: Text
     """What this reward is called in the metrics and in the stored trajectories."""
-    weight: float = 1.0
+    weight: Annotated[float, Field(ge=-LARGEST_REWARD, le=LARGEST_REWARD)] = 1.0
     """The function's value is multiplied by this before the values of all reward functions are added up."""
     max: float | None = None
     """The highest value that the function can return, which lets a run tell a solved task from one that gives no
-    signal. If not set, it is 1 for a built-in reward and unknown for any other."""
+    signal. If not set, it is 1 for each built-in reward but `reward_model`, and unknown for any other."""
     options: dict[str, Any] = {}
     """Further keyword arguments that are passed to the function on each call."""
+    max_concurrency: PositiveInt | None = None
+    """The most calls of this function that [run at once](rewards.md#rate-limits-and-retries) in the whole run. If not
+    set, it is 32 for `judge`, and there is no limit for any other."""
+    retries: NonNegativeInt | None = None
+    """How many times a failed call is tried again. If not set, it is 5 after a `ConnectionError` or an HTTP status of
+    429 or 5xx, and 0 after any other failure."""
+    backoff_s: Positive = 1
+    """About how many seconds pass before the first retry. The wait doubles with each further one."""
 
     @property
     def is_built_in(self) -> bool:
@@ -179,7 +188,7 @@ class RewardConfig(Section):
 
     @property
     def maximum(self) -> float | None:
-        return 1.0 if self.max is None and self.is_built_in else self.max
+        return 1.0 if self.max is None and self.is_built_in and self.function != "reward_model" else self.max
 
     @model_validator(mode="before")
     @classmethod
@@ -206,7 +215,8 @@ class ScoringConfig(Section):
     workers: PositiveInt = 2
     """How many processes each rollout actor starts to run the reward functions."""
     timeout_s: Positive = 60
-    """How many seconds one call of a reward function may take before it counts as failed."""
+    """How many seconds one call of a reward function may take before it counts as failed. The wait for its turn is
+    not counted."""
 
 
 class EngineConfig(Section):

@@ -109,6 +109,8 @@ def load_config(
         values["eval"]["models"] = [model(("eval", "models", i), name) for i, name in enumerate(config.eval.models)]
     for index, reward in enumerate(values.get("rewards", [])):
         reward["function"] = code(("rewards", index), reward["function"])
+        if reward["function"] == "reward_model" and isinstance(given := reward.get("options", {}).get("model"), str):
+            reward["options"]["model"] = model(("rewards", index, "options", "model"), given)
     values["tools"] = [code(("tools", index), tool) for index, tool in enumerate(config.tools)]
     if environments := {name: code(("environment",), factory) for name, factory in config.environments.items()}:
         values["environment"] = environments.get("", environments)
@@ -129,6 +131,12 @@ def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
         yield ("rewards",), f"`verbatim sft` uses none. {remedy}"
     if command in ("train", "distill") and config.reward_weights and config.rollout.group_size == 1:
         yield ("rollout", "group_size"), "rewards are compared within a group, so it must be at least 2"
+    for index, reward in enumerate(config.rewards):
+        if reward.max_concurrency and reward.max_concurrency < config.rollout.actors:
+            yield (
+                ("rewards", index, "max_concurrency"),
+                "rollout actors share it, so it must be at least rollout.actors",
+            )
     if command == "distill" and config.train.max_refills and not config.reward_weights:
         yield ("train", "max_refills"), "it replaces groups whose rewards are equal, and this run has no rewards"
 

@@ -5,11 +5,15 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
+from ray.exceptions import OutOfMemoryError
 
 from actors.rewards import builtin
 from actors.rewards.pool import RewardPool
+from actors.rewards.retries import Limits
 from actors.rewards.worker import Call, Score, TrainerState
 from actors.rollout.groups import total_reward
 from actors.user_code import UserCode, gather
@@ -22,10 +26,11 @@ FILES = ROOT / "tests/user_files"
 
 @pytest.fixture
 def score(ray_cluster, tmp_path):
-    def run(name, *groups, timeout=30, code=None, **columns):
+    def run(name, *groups, timeout=30, code=None, limits=None, **columns):
         async def main():
             rewards = {name: code or gather(f"{FILES / 'rewards.py'}:{name}", FILES)}
-            pool = RewardPool(rewards, list(columns), ScoringConfig(workers=1, timeout_s=timeout), tmp_path / "scratch")
+            config = ScoringConfig(workers=1, timeout_s=timeout)
+            pool = RewardPool(rewards, list(columns), config, tmp_path / "scratch", None, limits and {name: limits})
             await pool.start()
             calls = [Call(name, {"completions": group, **columns}, TrainerState(0, 1, 0)) for group in groups]
             return [outcome.scores for outcome in await asyncio.gather(*map(pool.score, calls))]
@@ -43,6 +48,67 @@ def test_an_exception_or_nan_costs_one_row_and_is_never_zero(score):
     assert "rewards.py:" in scores[1].error
     [(_, loads)] = {tuple(s.extras["process"]) for s in scores if s.extras}
     assert loads == "1"
+
+
+def test_a_reward_that_would_overflow_is_unscored(score):
+    [scores] = score("obedient", ["1e200", "0", "-1e30", "1e12"])
+    assert [s.value for s in scores] == [None, 0, None, 1e12]
+    assert "1e+200" in scores[0].error
+
+
+def scored_together(folder, names, columns, prepare=lambda pool: None):
+    """By several rewards in one worker. Also returns the workers that were replaced."""
+
+    async def main():
+        rewards, replaced = {name: gather(f"{FILES / 'rewards.py'}:{name.strip()}", FILES) for name in names}, []
+        await (pool := RewardPool(rewards, list(columns), ScoringConfig(workers=1), folder, replaced)).start()
+        prepare(pool)
+        outcomes = await asyncio.gather(*(pool.score(Call(name, columns, TrainerState(0, 1, 0))) for name in names))
+        return [outcome.scores for outcome in outcomes], replaced
+
+    return asyncio.run(main())
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_each_completion_and_each_reward_has_its_own_copy_of_a_row(tmp_path):
+    columns = {"completions": ["a"] * 4, "steps": [[1, 2, 3, 4]] * 4}
+    scores, _ = scored_together(tmp_path, ["popping", "popping_later", "popping_later "], columns)
+    assert scores == [[Score(4)] * 4] * 3
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_an_exit_or_an_interrupt_is_a_failed_call(tmp_path):
+    columns = {"completions": ["exit", "interrupt", "cancel", "fine"]}
+    outcomes, replaced = scored_together(tmp_path, ["leaving", "leaving_later", "leaving_from_a_task"], columns)
+    for *failed, fine in outcomes:
+        assert [s.error.partition(":")[0] for s in failed] == ["SystemExit", "KeyboardInterrupt", "CancelledError"]
+        assert fine == Score(1)
+    assert not replaced
+
+
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_worker_that_the_memory_monitor_kills_is_replaced(tmp_path):
+    """Filling the machine's memory is not safe, so the real worker's next call raises what Ray would."""
+
+    async def killed(*_):
+        raise OutOfMemoryError("the node is low on memory")
+
+    def prepare(pool):
+        pool._idle[0].score = SimpleNamespace(remote=killed)
+
+    assert scored_together(tmp_path, ["zero"], {"completions": ["a", "b"]}, prepare) == ([[Score(0)] * 2], ["reward"])
+
+
+def test_calls_keep_to_their_limit_and_the_wait_is_not_timed(score):
+    scores = score("patient", *[["0.2"]] * 7, timeout=1, limits=Limits(max_concurrency=1))
+    assert [s.value for [s] in scores] == [1] * 7
+    assert all(first[1] <= second[0] for first, second in pairwise(sorted(s.extras["span"] for [s] in scores)))
+
+
+def test_a_failed_call_is_tried_as_often_as_the_settings_say(score):
+    [twice], [thrice] = score("flaky", ["2"], ["3"], limits=Limits(retries=2, backoff_s=0.01))
+    assert twice == Score(3)
+    assert "not yet" in thrice.error
 
 
 def test_verls_compute_score_runs_unchanged(score):

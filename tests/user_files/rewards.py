@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 
 from helpers.shares import share_below
@@ -47,6 +48,40 @@ async def patient(completions, log_extra, **kwargs):
     await asyncio.sleep(max(map(float, completions)))
     log_extra("span", [(started, time.time())] * len(completions))
     return [1.0] * len(completions)
+
+
+def popping(steps):
+    return [float(own.pop()) for own in steps]
+
+
+async def popping_later(steps):
+    return popping(steps)
+
+
+def leaving(completions):
+    errors = {"exit": SystemExit, "interrupt": KeyboardInterrupt, "cancel": asyncio.CancelledError}
+    for text in set(completions) & errors.keys():
+        raise errors[text]
+    return [1.0] * len(completions)
+
+
+async def leaving_later(completions):
+    return leaving(completions)
+
+
+async def leaving_from_a_task(completions):
+    return await asyncio.create_task(leaving_later(completions))
+
+
+TRIES = Counter()
+
+
+def flaky(completions):
+    """Fails as many times as its completion says."""
+    TRIES.update(completions)
+    if TRIES[completions[0]] <= int(completions[0]):
+        raise ValueError("not yet")
+    return [TRIES[completions[0]]]
 
 
 def scalar(completions, **kwargs):

@@ -125,8 +125,16 @@ def test_a_stored_setting_that_has_become_free_may_change(plain, monkeypatch):
     require_same_run(faster, "train")
 
 
+def test_a_resume_may_change_how_a_judge_is_reached_but_not_what_it_is_asked(resume):
+    first = reward(function="judge", options={"base_url": "http://127.0.0.1:1", "model": "a"})
+    moved = {"base_url": "http://127.0.0.1:2", "model": "a"}
+    resume(first, reward(function="judge", options=moved, max_concurrency=4, retries=2, backoff_s=3))
+    with pytest.raises(InputError, match=r"rewards\.0\.options\.model"):
+        resume(first, reward(function="judge", options=moved | {"model": "b"}))
+
+
 @pytest.mark.parametrize("name", FREE_SETTINGS)
 def test_each_free_name_is_a_whole_setting(name):
     section, _, key = name.partition(".")
     kind = Config.model_fields[section].annotation
-    assert not key or key in (get_args(kind) or [kind])[0].model_fields
+    assert not key or key.partition(".")[0] in (get_args(kind) or [kind])[0].model_fields
