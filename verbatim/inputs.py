@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from actors import user_code
 from actors.rewards import builtin
+from actors.rewards.judge import Judge
 from actors.rewards.retries import Limits
-from actors.rewards.worker import MODEL_REWARDS, PROVIDED
+from actors.rewards.reward_model import RewardModel
+from actors.rewards.worker import PROVIDED
 from actors.rollout.tasks import GroupSettings
 from actors.tools.worker import Toolkit
 from actors.user_code import UserCode
@@ -23,6 +26,8 @@ from common.model.source import Source
 from common.store import RunStore
 from verbatim.gold_answers import check_answers
 
+# The built-in rewards that are classes. Their fields are their options, and a worker calls `load` once.
+MODEL_REWARDS: dict[str, Any] = {"judge": Judge, "reward_model": RewardModel}
 JUDGE_CONCURRENCY = 32
 
 
@@ -106,7 +111,7 @@ def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:
         return replace(user_code.gather(reward.function, folder), options=reward.options)
     function = MODEL_REWARDS.get(reward.function) or getattr(builtin, reward.function)
     options = {"tags": tags} | reward.options if reward.function == "tag_format" else reward.options
-    known = inspect.signature(function).parameters.keys() - {*PROVIDED, "answer", "others"}
+    known = inspect.signature(function).parameters.keys() - {*PROVIDED, "answer", "others", "_"}
     try:
         if unknown := options.keys() - known:
             raise ValueError(f"it has no option {min(unknown)!r}; use {', '.join(sorted(known))}")
@@ -120,4 +125,4 @@ def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:
         raise InputError(f"reward {reward.name}: options.{fault['loc'][0]}: {fault['msg']}") from None
     except ValueError as error:
         raise InputError(f"reward {reward.name}: {error}") from None
-    return UserCode(builtin.__name__, reward.function, folder, {}, options, is_built_in=True)
+    return UserCode(function.__module__, function.__name__, folder, {}, options, is_built_in=True)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, HttpUrl
 
@@ -30,6 +30,7 @@ class Judge(Section):
     rubric: Text = "The response should be correct, and do what the prompt asks."
     api_key_env: Text | None = None
     request: dict[str, Any] = Field({"temperature": 0})
+    is_called_singly: ClassVar[bool] = True  # so that the pool limits and retries each request
 
     def load(self) -> None:
         if self.api_key_env and not self._key():
@@ -38,7 +39,6 @@ class Judge(Section):
     async def __call__(
         self, prompts: list[Prompt], completions: list[Prompt], prompt_tails: list[str], answer: list[Any] | None = None
     ) -> list[float]:
-        """The pool calls it with one completion at a time."""
         [prompt], [completion], [tail], [reference] = prompts, completions, prompt_tails, answer or [None]
         if not (response := answered(completion, tail)):
             return [0.0]

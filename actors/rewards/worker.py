@@ -14,11 +14,8 @@ from typing import Any, NamedTuple
 
 from actors import user_code
 from actors.rewards import verl
-from actors.rewards.judge import Judge
 from actors.rewards.retries import Failure
-from actors.rewards.reward_model import RewardModel
 from actors.user_code import UserCode
-from common.config import LARGEST_REWARD
 from common.errors import InputError
 
 COPIES = "\0environments"  # a name that no column of the data has
@@ -26,8 +23,7 @@ PROVIDED = (
     *("prompts", "prompt_tails", "completions", "completion_ids", "finish_reasons"),
     *("trainer_state", "log_extra", "log_metric"),
 )
-# The built-in rewards that are classes. Their fields are their options, and a worker calls `load` once.
-MODEL_REWARDS: dict[str, type[Judge | RewardModel]] = {"judge": Judge, "reward_model": RewardModel}
+LARGEST_REWARD = 1e15  # its square must fit in a gradient's norm
 
 
 @dataclass(frozen=True)
@@ -87,13 +83,12 @@ class RewardWorker(user_code.Host):
     def load(self, rewards: Mapping[str, UserCode], columns: Sequence[str], scratch: Path) -> Loaded:
         self._loop = asyncio.new_event_loop()  # one for good, as a function may keep a client that is bound to it
         asyncio.set_event_loop(self._loop)
-        self._functions, self._options = {}, {}
-        for name, code in rewards.items():
-            if code.is_built_in and code.function in MODEL_REWARDS:
-                self._functions[name], self._options[name] = _with_model(name, code), {}
-            else:
-                self._functions[name], self._options[name] = user_code.load(code, scratch), deepcopy(code.options)
-        singly = {name for name, f in self._functions.items() if verl.is_for_verl(f) or isinstance(f, Judge)}
+        self._functions = {name: user_code.load(code, scratch) for name, code in rewards.items()}
+        self._options = {name: deepcopy(code.options) for name, code in rewards.items()}
+        for name, function in self._functions.items():
+            if rewards[name].is_built_in and inspect.isclass(function):
+                self._functions[name], self._options[name] = _ready(name, function(**self._options[name])), {}
+        singly = {name for name, f in self._functions.items() if verl.is_for_verl(f) or hasattr(f, "is_called_singly")}
         own = [name for name, f in self._functions.items() if not (rewards[name].is_built_in or verl.is_for_verl(f))]
         for name, function in self._functions.items():
             if verl.is_for_verl(function):
@@ -135,9 +130,9 @@ def _own_copies(column: str, values: list[Any]) -> list[Any]:
     return [list(value) if column == "completion_ids" else deepcopy(value) for value in values]
 
 
-def _with_model(name: str, code: UserCode) -> Judge | RewardModel:
+def _ready(name: str, reward: Any) -> Any:
     try:
-        (reward := MODEL_REWARDS[code.function](**code.options)).load()
+        reward.load()
     except InputError as error:
         raise InputError(f"reward {name}: {error}".replace("model.trust_remote", "options.trust_remote")) from None
     return reward

@@ -24,7 +24,6 @@ History = Literal["buffer", "template"]
 
 ENVIRONMENT = "environment"  # the name of its reward
 BUILT_IN_REWARDS = ("tag_format", "exact_match", "f1", "math_equivalence", "judge", "reward_model")
-LARGEST_REWARD = 1e15  # its square must fit in a gradient's norm
 
 
 class Section(BaseModel):
@@ -166,7 +165,7 @@ class RewardConfig(Section):
     """The function to call: `file.py:name`, `package.module:name` or [a built-in](rewards.md#built-in-rewards)."""
     name: Text
     """What this reward is called in the metrics and in the stored trajectories."""
-    weight: Annotated[float, Field(ge=-LARGEST_REWARD, le=LARGEST_REWARD)] = 1.0
+    weight: Annotated[float, Field(ge=-1e15, le=1e15)] = 1.0
     """The function's value is multiplied by this before the values of all reward functions are added up."""
     max: float | None = None
     """The highest value that the function can return, which lets a run tell a solved task from one that gives no
