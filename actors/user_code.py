@@ -114,7 +114,7 @@ def _offer(code: UserCode) -> None:
             raise InputError(f"{first} and {code.root / path} would both be imported as {name}; rename one")
 
 
-def load(code: UserCode, scratch: Path | None = None) -> Callable[..., Any]:
+def load(code: UserCode) -> Callable[..., Any]:
     _offer(code)
     try:
         module = importlib.import_module(_name_of(code) if code.source.endswith(".py") else code.source)

@@ -58,9 +58,10 @@ class _Session:
 
 class ToolWorker(user_code.Host):
     async def load(self, toolkit: Toolkit, timeout: float) -> None:
-        load = user_code.load
-        self._tools = {code.function: await asyncio.to_thread(load, code) for code in toolkit.tools}
-        self._factories = {kind: await asyncio.to_thread(load, code) for kind, code in toolkit.environments.items()}
+        self._tools = {code.function: await asyncio.to_thread(user_code.load, code) for code in toolkit.tools}
+        self._factories = {
+            kind: await asyncio.to_thread(user_code.load, code) for kind, code in toolkit.environments.items()
+        }
         self._timeout = timeout
         self._interrupted: list[Future[Any]] = []
         self._sessions: dict[str, _Session] = {}

@@ -138,9 +138,12 @@ def _with_tags(fields: dict[str, Any], tags: list[str]) -> tuple[dict[str, Any],
 
 def _chat_template(model: ModelConfig) -> str | None:
     try:
-        return model.chat_template.read_text(encoding="utf-8-sig") if model.chat_template else None
+        text = model.chat_template.read_text(encoding="utf-8-sig") if model.chat_template else None
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"{model.chat_template}: cannot read the chat template: {error}") from None
+    if text is not None and not text.strip():
+        raise InputError(f"{model.chat_template}: the chat template is empty")
+    return text
 
 
 def _response_template(path: Path) -> dict[str, Any]:

@@ -91,7 +91,7 @@ def play(project, tmp_path):
 
         async def main():
             tools = ToolPool(inputs.groups.toolkit, config.episode)
-            rewards = RewardPool(inputs.groups.rewards, ["limit", "environments"], config.scoring, tmp_path / "scratch")
+            rewards = RewardPool(inputs.groups.rewards, ["limit", "environments"], config.scoring)
             await asyncio.gather(tools.start(), *[rewards.start() for _ in config.rewards[:1]])
             if isinstance(scripts, int):
                 settings = EngineSettings(config.model, config.rollout, Hardware(), 270, tokenizer.stop_ids, length)

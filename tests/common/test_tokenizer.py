@@ -91,3 +91,9 @@ def test_a_stop_string_keeps_the_whole_token_that_completes_it(frozen, stop, tex
     ids = tokenizer.encode(text)
     end = next(count for count in range(1, len(ids)) if runner._has_stop_string(ids[:count]))
     assert ids[:end] == tokenizer.encode(kept)
+
+
+def test_an_empty_chat_template_is_refused(model_folder, tmp_path):
+    (path := tmp_path / "empty.jinja").write_text("\n")
+    with pytest.raises(InputError, match="the chat template is empty"):
+        freeze(ModelConfig(name=str(model_folder()), chat_template=path))

@@ -205,7 +205,7 @@ def test_each_recipes_rewards_pay_for_what_its_sft_teaches(model_folder, tmp_pat
     answers = [good, good.replace('"Al"', '"Au"'), good.replace('"Al"', '"V"'), f"So: {good}", good + " " * 200]
 
     async def play():
-        rewards = RewardPool(inputs.groups.rewards, inputs.groups.columns, config.scoring, tmp_path)
+        rewards = RewardPool(inputs.groups.rewards, inputs.groups.columns, config.scoring)
         await rewards.start()
         engine = Scripted(tokenizer, [[answer] for answer in answers])
         task = GroupTask(GroupId(1, 0), inputs.train[0], tuple(range(len(answers))), 200, 1, TrainerState(0, 1, 0))

@@ -50,6 +50,8 @@ def test_a_run_tells_of_a_fall_and_compares_only_like_with_like(project, tmp_pat
     assert "not compared, as its rows or settings differ: the evaluation after step 0, 1" in shown
     assert "held-out reward: " not in shown
     assert "has fallen" not in shown
+    page = verbatim.report(first.dir, out=tmp_path / "report.html").read_text()
+    assert ("at step 2" in page, "at step 0" in page, "evaluations left out" in page) == (True, False, True)
 
     # A later stage outlives the checkpoint that it started from.
     later = [f"model.name={first.dir}", f"run.dir={tmp_path / 'later'}", "train.steps=1"]

@@ -17,6 +17,7 @@ from verbatim.commands.viewing import charts
 from verbatim.commands.viewing.archive import Archive, Filter, Viewed, lengths
 from verbatim.identity import flattened
 from verbatim.monitoring.console import number
+from verbatim.monitoring.held_out import comparable
 from verbatim.monitoring.metrics import KL, Metrics
 
 SIGNATURE = b'<meta name="generator" content="Verbatim">'
@@ -41,7 +42,7 @@ def render(archives: Sequence[Archive], tokens: int) -> str:
     paths = [archive.store.path for archive in archives]
     short = [path.resolve().name for path in paths]
     names = short if len(set(short)) == len(short) else list(map(str, paths))
-    logs = [(archive.store.metrics(), archive.store.evaluations()) for archive in archives]
+    logs = [(archive.store.metrics(), comparable(archive.store.evaluations())) for archive in archives]
     splits = [charts.time_split(name, steps) for name, (steps, _) in zip(names, logs, strict=True)]
     style, script, template = (
         files(__package__).joinpath(f"page.{kind}").read_text() for kind in ("css", "js", "html")
@@ -72,6 +73,11 @@ def _summary(paths: Sequence[Path], logs: Sequence[tuple[list[Metrics], list[Met
         ]
         if any(found):
             rows.append([label, *(" \u2192 ".join(own[:1] + own[1:][-1:]) or "-" for own in found)])
+    bases = [f"{own[-1].get('rows')} ({own[-1].get('basis', 'no basis')})" if own else "-" for _, own in logs]
+    left_out = [len(RunStore(path).evaluations()) - len(own) for path, (_, own) in zip(paths, logs, strict=True)]
+    if len(set(bases)) > 1 or any(left_out):
+        rows.append(["held-out rows (basis)", *bases])
+        rows.append(["evaluations left out, as their basis differs", *map(str, left_out)])
     rows.append(["minutes in steps", *(f"{sum(s.get('step_time', 0) for s in steps) / 60:.1f}" for steps, _ in logs)])
     settings = [dict(flattened(RunStore(path).settings())) for path in paths]
     for key in dict.fromkeys(key for own in settings for key in own):
