@@ -55,6 +55,7 @@ class Request:
     # For evaluation only: the learner knows nothing of these.
     top_p: float = 1
     top_k: int | None = None
+    episode: int | None = None  # the same in all turns of one, so that the engine can keep its context
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)  # of the weights that sampled each token
     finish_reason: str | None = None
+    prefilled: int = 0  # positions of its context that the engine computed for it, and did not find in a cache
 
     def append(self, token: int, logprob: float, request: Request, stop_ids: Sequence[int]) -> None:
         self.token_ids.append(token)
@@ -83,6 +85,7 @@ class Sample:
 class Context:
     prompt: tuple[int, ...]
     sampled: Sequence[int] = ()
+    episode: int | None = None
 
 
 class Engine(Protocol):

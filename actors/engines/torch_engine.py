@@ -16,13 +16,15 @@ from peft import PeftConfig, PeftModel
 from safetensors.torch import load_file
 
 from actors.engines import Context, EngineSettings, Request, Sample, scoring
-from actors.engines.decoders import CachedDecoder, Decoder, NativeDecoder
+from actors.engines.cache import CachedDecoder
+from actors.engines.decoders import Decoder, NativeDecoder
 from actors.engines.sampling import draw
 from common.errors import InputError
 from common.hardware import GB
 from common.model.adapters import load_lora, rows_for_engine
-from common.model.attention import NAME, adopt_layouts, same_logprobs
+from common.model.attention import NAME
 from common.model.distribution import Distribution
+from common.model.layouts import adopt_layouts, same_logprobs
 from common.model.loading import Model, cached_values_per_token, grow, load_model, write_rows
 from common.model.lora import pack_for_sampling, use_lean_lora
 from common.model.source import ADAPTER_FILE
@@ -103,9 +105,9 @@ class TorchEngine:
 
         @torch.no_grad()
         def agrees() -> bool:
-            decoder = CachedDecoder(model, 2)
+            decoder = CachedDecoder(model, 2, 8)
             decoder.add([Context(tuple(ids[0, :7].tolist())), Context(tuple(ids[1, :4].tolist()))], 8)
-            found = decoder.step(torch.stack([ids[0, 7], ids[1, 4]]))
+            found = decoder.step(ids[[0, 1], [7, 4]].tolist())
             return same_logprobs(found.float().log_softmax(-1), expected, self._dtype)
 
         with torch.no_grad():
@@ -211,35 +213,27 @@ class TorchEngine:
     def _advance(self, joining: list[_Row]) -> None:
         """One more token for each row."""
         if not self._decoder:
-            self._decoder = (
-                NativeDecoder(self._model) if self.why_native else CachedDecoder(self._model, self._most_rows)
-            )
-            self._live, joining = [], sorted(self._live, key=lambda row: row.request.prompt_ids) + joining
+            cached = CachedDecoder(self._model, self._most_rows, self._settings.max_length)
+            self._decoder = NativeDecoder(self._model) if self.why_native else cached
+            self._live, joining = [], self._live + joining
         parts = []
         with self._autocast():
             if self._live:
-                last = [row.sample.token_ids[-1] for row in self._live]
-                parts.append(self._decoder.step(torch.tensor(last, device=self._model.device)))
+                parts.append(self._decoder.step([row.sample.token_ids[-1] for row in self._live]))
             if joining:
                 length = max(len(row.request.prompt_ids) + row.request.max_tokens for row in joining)
-                parts.append(
-                    self._decoder.add([Context(r.request.prompt_ids, r.sample.token_ids) for r in joining], length)
-                )
+                contexts = [Context(r.request.prompt_ids, r.sample.token_ids, r.request.episode) for r in joining]
+                first, computed = self._decoder.add(contexts, length)
+                parts.append(first)
+                for row, count in zip(joining, computed, strict=True):
+                    row.sample.prefilled += count
         rows, logits = self._live + joining, torch.cat(parts)[:, : self._settings.id_count].float()
         tokens, logprobs = draw(logits, [row.request for row in rows], [row.random.random() for row in rows])
         for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
             row.sample.append(token, logprob, row.request, self._settings.stop_ids)
             row.sample.versions.append(self._version)
-        kept = _compact([not row.sample.finish_reason for row in rows])
-        if not kept:
-            self._decoder = None
-        elif len(kept) < len(rows):
+        if len(kept := [index for index, row in enumerate(rows) if not row.sample.finish_reason]) < len(rows):
             self._decoder.keep(kept)
+        if self._decoder.is_empty:
+            self._decoder = None
         self._live = [rows[index] for index in kept]
-
-
-def _compact(alive: Sequence[bool]) -> list[int]:
-    """The live rows, with the last ones moved into the holes, so that little of the cache is copied."""
-    count = sum(alive)
-    tail = (index for index in range(count, len(alive)) if alive[index])
-    return [index if alive[index] else next(tail) for index in range(count)]

@@ -168,7 +168,7 @@ class VllmEngine:
         )
         async with aclosing(stream):  # leaving early aborts the request
             async for output in stream:
-                [part] = output.outputs
+                [part], sample.prefilled = output.outputs, len(request.prompt_ids) - (output.num_cached_tokens or 0)
                 for token, logprobs in zip(part.token_ids, part.logprobs or [], strict=True):
                     assert logprobs, "every sampled token has a logprob"
                     if not sample.finish_reason:

@@ -45,6 +45,7 @@ class GroupRunner:
             request = Request(
                 tuple(context), seeds, most, task.temperature, watch, task.id.step, task.top_p, task.top_k
             )
+            request = replace(request, episode=None if rollout is one_turn else seed)
             return (await self.engine.generate(request))[0]
 
         prompt, history = prompt_ids(self.tokenizer, task.example), self.settings.episode.history
@@ -80,6 +81,7 @@ class GroupRunner:
             reward_values={name: [score.value for score in scores] for name, scores in by_reward.items()},
             tokens=sum(episode.tokens for episode in episodes),
             lengths=list(map(len, sampled)),
+            prefilled=sum(recorder.prefilled for recorder in recorders),
             truncated=[recorder.finish_reason == "length" for recorder in recorders],
             errors=[(name, score.error) for name, scores in by_reward.items() for score in scores if score.error],
             logged=[entry for outcome in outcomes for entry in outcome.logged],

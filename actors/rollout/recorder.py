@@ -42,6 +42,7 @@ class Recorder:
     exchanges: list[Exchange] = field(default_factory=list)
     appended: str = ""  # to the prompt
     finish_reason: str = "stop"
+    prefilled: int = 0
     _conversation: Conversation | None = None  # one turn needs none
 
     @property
@@ -51,6 +52,7 @@ class Recorder:
     async def generate(self) -> Turn:
         """Samples the next turn, and appends it."""
         sample = await self.sample(self.context, len(self.turns), self.max_length - len(self.context))
+        self.prefilled += sample.prefilled
         self.turns.append(sample.as_turn(Prefix.of(self.context, self.turns[-1].context if self.turns else ())))
         self.messages.append({"role": "assistant", "content": self.tokenizer.text(sample.token_ids)})
         if self.finish_reason != "length":  # an episode is cut if any of its turns is

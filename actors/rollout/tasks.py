@@ -89,6 +89,7 @@ class GroupReport:
     reward_values: dict[str, list[float | None]]
     tokens: int  # in all of its sequences
     lengths: list[int]  # sampled tokens
+    prefilled: int  # positions of contexts that the engine computed
     truncated: list[bool]
     errors: list[tuple[str, str]]  # a reward's name and what went wrong, for each completion that it failed on
     logged: list[tuple[str, float]]  # from the rewards' calls to `log_metric`

@@ -1,57 +1,54 @@
-"""A prefix and its branches on a CPU, with no mask over the prefix and no copy of its keys.
+"""Attention over a prefix tree on a CPU, with no mask and no copy of any keys.
 
-All branches attend to the prefix in one call, and each to itself in another. The two softmaxes are then joined by their
-log-sum-exps. Given the joined output and sum, each part's backward kernel yields that part's exact gradient.
+One causal call for each segment lets it and all of its descendants attend to its keys. A query's softmaxes are then
+joined by their log-sum-exps. Given the joined output and sum, each call's backward kernel yields its exact gradient.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from common.model.trees import Tree
+
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def attend_branches(
-    query: Tensor,
-    prefix: tuple[Tensor, Tensor],
-    own: tuple[Tensor, Tensor],
-    lengths: tuple[int, ...],
-    scale: float | None,
-) -> Tensor:
-    """Tensors are [1, heads, tokens, dim]. `prefix` and `own` are keys and values."""
-    return _Branches.apply(query, *prefix, *own, lengths, scale)
+class TreeAttention(torch.autograd.Function):
+    """Tensors are [1, heads, tokens, dim]."""
 
-
-class _Branches(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, *arguments: Any) -> Tensor:
-        query, prefix_key, prefix_value, key, value, lengths, scale = arguments
-        far, far_sum = _forward(query, prefix_key, prefix_value, scale=scale)
-        parts = [_forward(*own, is_causal=True, scale=scale) for own in _each(lengths, query, key, value)]
-        near, near_sum = map(_joined, zip(*parts, strict=True))
-        total = torch.logaddexp(far_sum, near_sum)
-        output = far.lerp_(near, (near_sum - total).exp_()[..., None].to(far.dtype))
-        context.save_for_backward(query, prefix_key, prefix_value, key, value, output, total)
-        context.options = lengths, scale
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float | None) -> Tensor:
+        batch, heads, tokens, width = query.shape
+        output = torch.empty(batch, tokens, heads, width).transpose(1, 2)  # in the order that the model wants
+        total = torch.empty(batch, tokens, heads).transpose(1, 2)
+        for segment, (own, below) in zip(tree.segments, _spans(tree), strict=True):
+            part, part_sum = _forward(query[below], key[own], value[own], is_causal=True, scale=scale)
+            if segment.parent is None:
+                output[below], total[below] = part, part_sum
+            else:
+                total[below] = joined = torch.logaddexp(total[below], part_sum)
+                output[below].lerp_(part.float(), (part_sum - joined).exp_()[..., None])
+        context.save_for_backward(query, key, value, output := output.to(query.dtype), total)
+        context.options = tree, scale
         return output
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, prefix_key, prefix_value, key, value, output, total = context.saved_tensors
-        lengths, scale = context.options
-        by_query, *by_prefix = _backward(
-            gradient, query, prefix_key, prefix_value, output, total, 0, False, scale=scale
-        )
-        branches = _each(lengths, gradient, query, key, value, output, total)
-        near, *by_own = map(_joined, zip(*(_backward(*own, 0, True, scale=scale) for own in branches), strict=True))
-        return by_query.add_(near), *by_prefix, *by_own, None, None
+        query, key, value, output, total = context.saved_tensors
+        tree, scale = context.options
+        by_query, by_key, by_value = torch.zeros_like(query), torch.empty_like(key), torch.empty_like(value)
+        for own, below in _spans(tree):
+            part, by_key[own], by_value[own] = _backward(
+                gradient[below], query[below], key[own], value[own], output[below], total[below], 0, True, scale=scale
+            )
+            by_query[below].add_(part)
+        return by_query, by_key, by_value, None, None
 
 
-def _each(lengths: tuple[int, ...], *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    return list(zip(*(tensor.split(lengths, 2) for tensor in tensors), strict=True))
-
-
-def _joined(parts: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat(parts, 2)
+def _spans(tree: Tree) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+    """Indices of each segment's own tokens, and of those together with its descendants'."""
+    for start, stop, end in zip(tree.starts, tree.stops, tree.subtree_stops, strict=True):
+        yield (slice(None), slice(None), slice(start, stop)), (slice(None), slice(None), slice(start, end))

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from common.model.attention import Layer, PackedLayout, Segment
+from common.model.attention import Layer
 from common.model.distribution import Distribution
+from common.model.layouts import PackedLayout
 from common.model.loading import attention_shape
+from common.model.trees import Segment
 
 BLOCK = 128  # FlexAttention skips the blocks of this size in which no query sees any key
 RECOMPILATIONS = 64  # torch allows 8, and one model takes 5
@@ -44,28 +46,17 @@ def compiled_score(distribution: Distribution, outputs: Tensor, targets: Tensor)
     return compiled(Distribution.score, dynamic=None)(distribution, outputs, targets)
 
 
-class FlexLayout:
-    """It computes what `PackedLayout` does, with no copy of a prefix's keys and no mask in memory.
-
-    A key is seen by the queries from its own place up to its `end`: that of its branch, or for a prefix, its segment.
-    """
+class FlexLayout(PackedLayout):
+    """It computes what `PackedLayout` does, with no copy of a prefix's keys and no mask in memory."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device | str) -> None:
-        positions, ends, size = [], [], 0
-        for segment in segments:
-            positions.append(np.arange(segment.prefix))
-            size += segment.prefix
-            ends.append(np.full(segment.prefix, size + sum(segment.branches)))
-            for length in segment.branches:
-                size += length
-                positions.append(segment.prefix + np.arange(length))
-                ends.append(np.full(length, size))
+        super().__init__(segments, device)
         # In whole blocks, so that a kernel reads nothing out of bounds.
         self._position, self._end = (
-            np.pad(np.concatenate(parts), (0, -size % BLOCK), "edge").astype(np.int32) for parts in (positions, ends)
+            np.pad(array, (0, -len(array) % BLOCK), "edge").astype(np.int32)
+            for array in (self.tree.positions, self.tree.ends)
         )
-        self.positions = torch.as_tensor(self._position[None, :size], dtype=torch.long, device=device)
-        self._masks: dict[int | None, BlockMask] = {}
+        self._block_masks: dict[int | None, BlockMask] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         cap = torch.full((), layer.softcap or 0.0, device=query.device)  # compiled, it has no gradient with a float
@@ -87,8 +78,8 @@ class FlexLayout:
         return (output * torch.sigmoid(extra.lse - layer.sinks.float().view(1, -1, 1))[..., None]).to(output.dtype)
 
     def mask(self, window: int | None) -> BlockMask:
-        if window in self._masks:
-            return self._masks[window]
+        if window in self._block_masks:
+            return self._block_masks[window]
         on_device = partial(torch.as_tensor, dtype=torch.int32, device=self.positions.device)
         position, end = on_device(self._position), on_device(self._end)
         reach = on_device(window or 2**30)  # a tensor, so that one kernel serves every window
@@ -102,10 +93,10 @@ class FlexLayout:
         )
         counts, columns, full_counts, full_columns = (on_device(part[None, None]) for part in lists)
         size = self.positions.shape[1]
-        self._masks[window] = BlockMask.from_kv_blocks(
+        self._block_masks[window] = BlockMask.from_kv_blocks(
             counts, columns, full_counts, full_columns, BLOCK, sees, seq_lengths=(size, size)
         )
-        return self._masks[window]
+        return self._block_masks[window]
 
     def _blocks(self, reach: int) -> tuple[np.ndarray, np.ndarray]:
         """[query blocks, key blocks]: those that need the mask, and those in which every query sees every key."""
@@ -120,7 +111,7 @@ class FlexLayout:
 def why_unusable(config: Any, distribution: Distribution, dtype: torch.dtype, device: torch.device) -> str | None:
     """Compiles attention and the head for the model's shapes, and compares their gradients with the plain ones."""
     heads, groups, width = attention_shape(config)
-    segments = [Segment(150, (40, 1, 70)), Segment(30, (50, 20))]
+    segments = [Segment(150), Segment(40, 0), Segment(1, 1), Segment(70, 0), Segment(30), Segment(50, 4)]
     layer = Layer(torch.nn.Module(), None, None, getattr(config, "attn_logit_softcapping", None), None)
     random = torch.Generator(device).manual_seed(0)
 

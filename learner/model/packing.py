@@ -5,12 +5,13 @@ An episode is never split between micro-batches, because a sequence mean needs a
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from common.model.attention import Segment
+from common.model.trees import Packed, Segment, distinct_tokens, in_tree_order, shared_length
 from common.trajectory import Columns, Episode, TokenSequence
 
 
@@ -32,31 +33,20 @@ class PackedBatch:
     advantages: np.ndarray  # [episodes]
 
 
-@dataclass(frozen=True)
-class _Share:
-    """Episodes of one group, with the length of the prefix that all their sequences have in common."""
-
-    episodes: list[WeightedEpisode]
-    prefix: int
-
-    @property
-    def tokens(self) -> int:
-        return self.prefix + sum(len(_inputs(sequence)) - self.prefix for sequence in _sequences(self.episodes))
-
-    def halves(self) -> list["_Share"]:
-        middle = len(self.episodes) // 2
-        return [_Share(self.episodes[:middle], self.prefix), _Share(self.episodes[middle:], self.prefix)]
-
-
 def pack(groups: Sequence[Sequence[WeightedEpisode]], budget: int, ranks: int = 1) -> list[PackedBatch]:
-    """Each group's common prefix appears once, and nothing is padded. The batches are about equally long."""
+    """In each batch no prefix appears twice, and nothing is padded. They are about equally long."""
     shares = [share for group in groups if _sequences(group) for share in _split(group, budget)]
+    sizes = list(map(_tokens, shares))
     # To repeat a prefix on a rank that would be idle costs no time.
-    while len(shares) < ranks and (divisible := [i for i, share in enumerate(shares) if len(share.episodes) > 1]):
-        index = max(divisible, key=lambda index: shares[index].tokens)
-        shares[index : index + 1] = shares[index].halves()
+    while len(shares) < ranks and (divisible := [i for i, share in enumerate(shares) if len(share) > 1]):
+        whole = shares[index := max(divisible, key=sizes.__getitem__)]
+        shares[index : index + 1] = halves = whole[: len(whole) // 2], whole[len(whole) // 2 :]
+        sizes[index : index + 1] = map(_tokens, halves)
 
-    sizes = [share.tokens for share in shares]
+    # What all begin with, such as a system prompt, takes its room once in each batch.
+    inputs = [_inputs(sequence) for share in shares for sequence in _sequences(share)]
+    common = min([budget - 1, *(shared_length(inputs[0], ids) for ids in inputs)])
+    sizes, budget = [max(1, size - common) for size in sizes], budget - common
     rounds = math.ceil(sum(min(size, budget) for size in sizes) / (budget * ranks))
     bins: list[tuple[int, list[int]]] = [(0, [])] * (rounds * ranks)  # a heap of the tokens and the shares in each
     for index in sorted(range(len(shares)), key=lambda index: -sizes[index]):
@@ -65,7 +55,7 @@ def pack(groups: Sequence[Sequence[WeightedEpisode]], budget: int, ranks: int = 
                 heapq.heappush(bins, (0, []))
         tokens, members = bins[0]
         heapq.heapreplace(bins, (tokens + sizes[index], [*members, index]))
-    return [_packed([shares[index] for index in sorted(members)]) for _, members in bins if members]
+    return [_packed([own for index in sorted(members) for own in shares[index]]) for _, members in bins if members]
 
 
 def pad(groups: Sequence[Sequence[WeightedEpisode]], budget: int, ranks: int = 1) -> list[PackedBatch]:
@@ -90,39 +80,37 @@ def _inputs(sequence: TokenSequence) -> np.ndarray:
     return sequence.token_ids[: np.flatnonzero(sequence.loss_mask)[-1]]
 
 
-def _split(group: Sequence[WeightedEpisode], budget: int) -> Iterator[_Share]:
-    first, *others = map(_inputs, _sequences(group))
-    prefix = len(first)
-    for ids in others:
-        prefix = min(prefix, len(ids))
-        prefix = int(np.append(first[:prefix] != ids[:prefix], True).argmax())
-    episodes: list[WeightedEpisode] = []
-    tokens = prefix
-    for weighted in group:
-        if not _sequences([weighted]):
-            continue
-        own = _Share([weighted], prefix).tokens - prefix
-        if episodes and tokens + own > budget:
-            yield _Share(episodes, prefix)
-            episodes, tokens = [], prefix
-        episodes.append(weighted)
-        tokens += own
-    yield _Share(episodes, prefix)
+def _tokens(episodes: Sequence[WeightedEpisode]) -> int:
+    return distinct_tokens(list(map(_inputs, _sequences(episodes))))
 
 
-def _packed(shares: Sequence[_Share]) -> PackedBatch:
-    pieces, places, segments, end = [], [], [], 0
-    for share in shares:
-        inputs = [_inputs(sequence) for sequence in _sequences(share.episodes)]
-        pieces += [inputs[0][: share.prefix], *(ids[share.prefix :] for ids in inputs)]
-        segments.append(Segment(share.prefix, tuple(len(ids) - share.prefix for ids in inputs)))
-        shared = end + np.arange(share.prefix)
-        end += share.prefix
-        for length in segments[-1].branches:
-            places.append(np.concatenate([shared, end + np.arange(length)]))
-            end += length
-    episodes = [weighted for share in shares for weighted in share.episodes]
-    return _batch(episodes, np.concatenate(pieces)[None], tuple(segments), places)
+def _split(group: Sequence[WeightedEpisode], budget: int) -> list[list[WeightedEpisode]]:
+    """Into runs of episodes within the budget, which are cut where the fewest tokens must be repeated."""
+    episodes = [weighted for weighted in group if _sequences([weighted])]
+    if _tokens(episodes) <= budget:
+        return [episodes]
+    episodes = [episodes[index] for index in in_tree_order([_inputs(_sequences([own])[-1]) for own in episodes])]
+    alone = np.array([_tokens([weighted]) for weighted in episodes])
+    added = np.array([alone[0], *map(_tokens, pairwise(episodes))]) - np.append(0, alone[:-1])  # to the one before
+    repeated, totals = alone - added, np.cumsum(added)
+    costs, firsts = (
+        np.zeros(len(episodes) + 1),
+        [],
+    )  # the least for so many episodes, and where the last run then starts
+    for last in range(len(episodes)):
+        fits = np.append(alone[:last] + totals[last] - totals[:last] <= budget, True)
+        options = np.where(fits, costs[: last + 1] + repeated[: last + 1] + 1, np.inf)
+        firsts.append(int(options.argmin()))
+        costs[last + 1] = options.min()
+    cuts = [len(episodes)]
+    while cuts[-1]:
+        cuts.append(firsts[cuts[-1] - 1])
+    return [episodes[start:stop] for start, stop in pairwise(reversed(cuts))]
+
+
+def _packed(episodes: Sequence[WeightedEpisode]) -> PackedBatch:
+    packed = Packed.of(list(map(_inputs, _sequences(episodes))))
+    return _batch(episodes, packed.ids[None], packed.segments, packed.places)
 
 
 def _padded(episodes: Sequence[WeightedEpisode]) -> PackedBatch:

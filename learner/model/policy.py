@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common.errors import InputError
-from common.model.attention import PackedLayout, adopt_layouts, current_layout, same_logprobs, using
+from common.model.attention import current_layout, using
 from common.model.distribution import Distribution, chunk_tokens
+from common.model.layouts import PackedLayout, adopt_layouts, count_mixers, same_logprobs
 from common.model.loading import Model, without_wrapper
 from common.trajectory import Episode, TokenSequence
 from learner.model import kernels
@@ -48,7 +49,7 @@ class Policy(torch.nn.Module):
         self.distribution = Distribution.of(model, id_count, temperature, top_k)
         head = model.get_output_embeddings().weight
         self.chunk_tokens = chunk_tokens(self.device.type, len(head), head.requires_grad)
-        self._layout: type[PackedLayout | kernels.FlexLayout] = PackedLayout
+        self._layout: type[PackedLayout] = PackedLayout
         self._score: Scorer = self.distribution.score
         self._layers = {m: m.forward for m in model.modules() if isinstance(m, GradientCheckpointingLayer)}
         self._compiles_layers = False
@@ -92,7 +93,7 @@ class Policy(torch.nn.Module):
 
         self._layout, self._score = kernels.FlexLayout, partial(kernels.compiled_score, self.distribution)
         # A recurrent layer loops over the sequence, which the compiler would unroll for each length.
-        reason = why_wrong(compiles_layers=not self.why_unshared)
+        reason = why_wrong(compiles_layers=not (self.why_unshared or count_mixers(self.model)))
         if reason and not why_wrong(compiles_layers=False):
             reason = f"for its layers alone, {reason}"
         elif reason:
@@ -152,7 +153,7 @@ class Policy(torch.nn.Module):
     def _trial(self, rows: int, length: int) -> tuple[np.ndarray, list[WeightedEpisode]]:
         """Random rows whose first half is their prompt."""
         ids = np.random.default_rng(0).integers(self.distribution.id_count, size=(rows, length))
-        ids[:, : length // 2] = ids[0, : length // 2]
+        ids[:, : length // 2], ids[:, length // 2] = ids[0, : length // 2], np.arange(rows)
         return ids, _group(ids, length // 2)
 
     def _agree(self, found: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> bool:
@@ -173,7 +174,7 @@ class Policy(torch.nn.Module):
         def shares_rightly() -> bool:
             """Rounding in bf16 hides a small leak between rows, so another first answer must not change the others."""
             found, other = packed(ids), ids.copy()
-            other[0, prefix:] = ids[0, :prefix]
+            other[0, prefix + 1 :] = ids[0, 1:prefix]  # its first token keeps its place in the tree
             # Equal shapes round alike, but an expert's shapes depend on every token.
             has_experts = getattr(self.model.config.get_text_config(), "num_experts_per_tok", None)
             dtype = self.dtype if has_experts else torch.float32

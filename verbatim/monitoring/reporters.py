@@ -40,6 +40,7 @@ class SamplingReporter:
             "refilled_groups": len(reports) - self._config.train.groups_per_step,
             "skipped": result.skipped,
             "sampled_tokens": sampled,
+            "prefilled_tokens": sum(report.prefilled for report in reports),
             "sampled_tokens_per_second": sampled / seconds,
             **{f"time/{phase}": value for phase, value in (times | self._rollouts.seconds).items()},
         }
