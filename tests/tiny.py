@@ -1,6 +1,7 @@
 """Small random models and a small tokenizer, made on the spot so that the tests download nothing."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from common.chat.demonstrations import demonstration
 from common.config import Config
@@ -42,6 +43,12 @@ GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason
 WINDOW = 8
 SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "rope_theta": 1e4}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4], "mrope_interleaved": True}
+LINEAR_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+LINEAR_HEADS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+# As Gemma 4 E2B: a table of inputs for each layer, wider heads in full attention, and last layers that reuse keys.
+GEMMA4 = {"hidden_size_per_layer_input": 16, "global_head_dim": 64, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+GEMMA4 |= {"sliding_window": WINDOW, "layer_types": SLIDING["layer_types"] * 2}
 ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"use_sliding_window": True, **SLIDING}),
@@ -56,6 +63,19 @@ ARCHITECTURES = {
     "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     "longrope": ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONGROPE}),
     "hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "gemma4": ("gemma4_text", GEMMA4),
+    "mistral3": ("mistral", {}),
+    "qwen3_vl": ("qwen3_vl_text", {"rope_parameters": MROPE}),
+    "qwen3_5": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], **LINEAR_HEADS}),
+}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+VISION |= {"image_size": 16, "patch_size": 8}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
+WRAPPERS = {  # of the architectures that have a vision tower
+    "multimodal": ("gemma3", {"vision_config": VISION, "mm_tokens_per_image": 4}),
+    "mistral3": ("mistral3", {"vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False}),
+    "qwen3_vl": ("qwen3_vl", {"vision_config": QWEN_VISION | {"deepstack_visual_indexes": []}}),
+    "qwen3_5": ("qwen3_5", {"vision_config": QWEN_VISION}),
 }
 
 
@@ -108,24 +128,27 @@ def make_model(folder, architecture="llama", tokenizer=None, seed=0, spare=50, *
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 512}
     if kind != "gpt2":
         sizes |= {"intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 32}
+    if kind == "gemma4_text":
+        sizes["vocab_size_per_layer_input"] = len(tokenizer) + spare
     extra = json.loads(json.dumps(extra | options))
     tokens = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     config = AutoConfig.for_model(
         kind, vocab_size=len(tokenizer) + spare, initializer_range=0.1, **(sizes | tokens | extra)
     )
-    if architecture == "multimodal":
-        vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-        vision |= {"image_size": 16, "patch_size": 8}
-        config = AutoConfig.for_model(
-            "gemma3", text_config=config.to_dict(), vision_config=vision, mm_tokens_per_image=4
-        )
+    if architecture in WRAPPERS:
+        wrapper, parts = deepcopy(WRAPPERS[architecture])
+        config = AutoConfig.for_model(wrapper, text_config=config.to_dict(), **parts)
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config)
+    model = plain_class(architecture).from_config(config)
     if "<|end|>" in tokenizer.get_vocab():
         model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|end|>"])
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def plain_class(architecture):
+    return AutoModelForImageTextToText if architecture in WRAPPERS else AutoModelForCausalLM
 
 
 def make_config(folder, **sections):

@@ -77,7 +77,8 @@ class VllmEngine:
             if unused:
                 raise RunError(
                     f"vLLM's model has no place for {len(unused)} of the adapter's layers, such as {unused[0]}, and "
-                    "would sample without them. Leave them out of model.lora.targets, or use rollout.engine: torch"
+                    "would sample without them. Leave them out of model.lora.targets, `verbatim merge` an adapter that "
+                    f"came with them, or use {self._settings.section}.engine: torch"
                 )
             self._adapter = LoRARequest(name, ADAPTER_ID, path)  # with the flag, every request would read it again
             if (folder / ROWS_FILE).exists():

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.v1.worker.worker_base import WorkerBase
 
 from common.model.adapters import rows_for_engine
+from common.model.vocabulary_files import PER_LAYER_TABLE
 
 
 class WorkerExtension:
@@ -37,10 +38,11 @@ class WorkerExtension:
     def write_rows(self, folder: str) -> None:
         """vLLM's adapters cannot carry token rows, so they go into the base weights. A tied head shares them."""
         worker, rows = cast(WorkerBase, self), rows_for_engine(Path(folder))
-        for module in worker.get_model().modules():
+        for name, module in worker.get_model().named_modules():
             if (
                 isinstance(module, VocabParallelEmbedding)
                 and module.org_vocab_size == worker.model_config.get_vocab_size()
+                and PER_LAYER_TABLE not in name
             ):
                 shard = module.shard_indices
                 for token, row in rows["output" if isinstance(module, ParallelLMHead) else "input"].items():

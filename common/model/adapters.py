@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import peft
@@ -12,12 +12,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from common.errors import InputError
+from common.model.hub import read_model_config
 from common.model.loading import Model
 from common.model.source import ADAPTER_FILE, Source
 from common.model.vocabulary_files import Rows, Side, is_tied, read_matrices, side_of
+from common.model.wrappers import drops_wrapper
 
 PREFIX, ROWS_SUFFIX = "base_model.model.", ".token_adapter.trainable_tokens_delta"
 ROWS_FILE = "token_rows.safetensors"
+IN_WRAPPER = re.compile(r"\.(model\.language_model|language_model\.model)\.")  # where a wrapper has its decoder
 # Options that we repeat, or that do not change what a saved adapter computes. Any other must be at its default.
 KNOWN_OPTIONS = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
@@ -34,6 +37,11 @@ class Contents:
     rows: Rows  # from `trainable_token_indices`
     matrices: dict[Side, Tensor]  # whole: from `modules_to_save`, or saved untrained after a resize
     others: list[str]
+
+    @property
+    def is_for_wrapper(self) -> bool:
+        """Whether it was made on a multimodal wrapper, and not on the text decoder alone."""
+        return any(map(IN_WRAPPER.search, [*self.lora, *self.others]))
 
     @classmethod
     def of(cls, source: Source) -> "Contents":
@@ -76,6 +84,10 @@ class Adapter:
     def read(cls, source: Source, tag_ids: Collection[int]) -> "Adapter":
         """Refuses an adapter that the learner and both engines could not all compute."""
         contents, options = Contents.of(source), source.adapter_config
+        if contents.is_for_wrapper and drops_wrapper(read_model_config(source.base)):
+            lora = {IN_WRAPPER.sub(".model.", name): t for name, t in contents.lora.items() if IN_WRAPPER.search(name)}
+            towers = [name for name in contents.lora if not IN_WRAPPER.search(name)]
+            contents = replace(contents, lora=lora, others=contents.others + towers)
         if obstacle := _obstacle(source, contents, tag_ids, tied := is_tied(source.base)):
             raise InputError(
                 f"{source.model.name} {obstacle}, and only plain LoRA with token rows can be continued or served. "

@@ -4,19 +4,21 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
 
 from common.config import ModelConfig
 from common.errors import InputError
 from common.model.cpu_linear import use_onednn
 from common.model.hub import read_model_config, reading
-from common.model.vocabulary_files import Rows, Side, grown
+from common.model.vocabulary_files import PER_LAYER_ROWS, PER_LAYER_TABLE, Rows, Side, grown
+from common.model.wrappers import auto_class
 
 # A causal language model of transformers, or PEFT's wrapper round one. Their attributes are dynamic.
 Model = Any
 
 
-def load_model(model: ModelConfig, dtype: torch.dtype, device: str, max_length: int) -> Model:
+def load_model(
+    model: ModelConfig, dtype: torch.dtype, device: str, max_length: int, keep_wrapper: bool = False
+) -> Model:
     """The model in eval mode, where it stays: dropout would part the learner from the sampler."""
     config = read_model_config(model)
     text = config.get_text_config()
@@ -28,7 +30,7 @@ def load_model(model: ModelConfig, dtype: torch.dtype, device: str, max_length: 
         rope["short_factor"] = rope["long_factor"]
 
     with reading(model) as options:
-        result: Any = AutoModelForCausalLM.from_pretrained(
+        result: Any = auto_class(config, keep_wrapper).from_pretrained(
             model.name,
             config=config,
             dtype=dtype,
@@ -63,7 +65,9 @@ def vocabulary_layers(model: Model) -> dict[Side, torch.nn.Module]:
 
 
 def attention_shape(config: Any) -> tuple[int, int, int]:
-    """The heads of queries, those of keys, and their width."""
+    """The heads of queries, those of keys, and their width. If layers differ, of the one with the largest keys."""
+    if config.is_heterogeneous:
+        return max(map(attention_shape, config.per_layer_config), key=lambda shape: shape[1] * shape[2])
     heads = getattr(config, "num_attention_heads", 1)
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     return heads, getattr(config, "num_key_value_heads", None) or heads, width
@@ -81,9 +85,15 @@ def grow(model: Model, rows: int) -> None:
     if rows <= config.vocab_size:
         return
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    for parameter in {*embedding.parameters(), *head.parameters()}:
+    tables = [embedding]
+    if getattr(config, PER_LAYER_ROWS, None) == config.vocab_size:
+        tables += [module for name, module in model.named_modules() if name.endswith(PER_LAYER_TABLE)]
+        setattr(config, PER_LAYER_ROWS, rows)
+    for parameter in {parameter for layer in (*tables, head) for parameter in layer.parameters()}:
         parameter.data = grown(parameter.data, rows)
-    config.vocab_size = embedding.num_embeddings = head.out_features = rows
+    for table in tables:
+        table.num_embeddings = rows
+    config.vocab_size = head.out_features = rows
 
 
 @torch.no_grad()

@@ -19,11 +19,14 @@ from common.model.weight_files import INDEX, weight_files
 
 Side = Literal["input", "output"]
 Rows = dict[Side, dict[int, Tensor]]  # by token ID; a tied head has none of its own
+# Gemma 4 has a second table with a row for each token, and a key of its config for their number. It grows with the
+# embedding, but holds no tag's rows. Gemma 3n's is shorter than the vocabulary, and is not read for the IDs beyond it.
+PER_LAYER_TABLE, PER_LAYER_ROWS = "embed_tokens_per_layer", "vocab_size_per_layer_input"
 
 
 def side_of(name: str) -> Side | None:
     """Whether a tensor of this name belongs to the embedding, the head, or neither."""
-    if re.search(r"\.\d+\.", name):
+    if re.search(r"\.\d+\.", name) or PER_LAYER_TABLE in name:
         return None
     if re.search(r"(^|\.)(lm_head|embed_out|output)\.", name):
         return "output"
@@ -52,9 +55,9 @@ def is_tied(model: ModelConfig) -> bool:
 def read_matrices(model: ModelConfig) -> dict[Side, Tensor]:
     """The embedding, and the head if the files hold one."""
     matrices: dict[Side, Tensor] = {}
-    for path, name, side in _vocabulary_tensors(model):
+    for path, name in _vocabulary_tensors(model):
         with safe_open(path, "pt") as file:
-            if (tensor := file.get_tensor(name)).ndim == 2:
+            if (side := side_of(name)) and (tensor := file.get_tensor(name)).ndim == 2:
                 matrices.setdefault(side, tensor)
     if not matrices:
         raise InputError(f"{model.name}: no embedding in its files has as many rows as its config's vocab_size")
@@ -65,7 +68,7 @@ def read_matrices(model: ModelConfig) -> dict[Side, Tensor]:
 
 def write_grown(model: ModelConfig, rows: int, folder: Path) -> None:
     """The model with more rows. Files that do not change are linked, not copied."""
-    changing = [(path, name) for path, name, _ in _vocabulary_tensors(model)]
+    changing = list(_vocabulary_tensors(model))
     for path in weight_files(model):
         if names := [name for holder, name in changing if holder == path]:
             tensors = load_file(path)
@@ -78,14 +81,16 @@ def write_grown(model: ModelConfig, rows: int, folder: Path) -> None:
     code = list(config_file.parent.glob("*.py")) if model.trust_remote_code else []
     for path in filter(None, [fetch(model, INDEX), *code]):
         (folder / path.name).symlink_to(path.resolve())
-    config = json.loads(config_file.read_bytes())
-    config.get("text_config", config)["vocab_size"] = rows
+    config, text = json.loads(config_file.read_bytes()), read_model_config(model).get_text_config()
+    sizes = [key for key in ("vocab_size", PER_LAYER_ROWS) if getattr(text, key, None) == text.vocab_size]
+    config.get("text_config", config).update(dict.fromkeys(sizes, rows))
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _vocabulary_tensors(model: ModelConfig) -> Iterator[tuple[Path, str, Side]]:
+def _vocabulary_tensors(model: ModelConfig) -> Iterator[tuple[Path, str]]:
     rows = read_model_config(model).get_text_config().vocab_size
     for path in weight_files(model):
         with reading(model), safe_open(path, "pt") as file:
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118  # not a dict
-        yield from ((path, name, side) for name in shapes if (side := side_of(name)) and shapes[name][:1] == [rows])
+        tables = [name for name in shapes if side_of(name) or PER_LAYER_TABLE in name]
+        yield from ((path, name) for name in tables if shapes[name][:1] == [rows])

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from common.config import ModelConfig, TrainConfig
 from common.model.distribution import chunk_tokens
 from common.model.loading import attention_shape
+from common.model.wrappers import auto_class
 from learner.io.weights import BUCKET_BYTES
 from learner.model.trainable import add_lora
 
@@ -27,7 +27,7 @@ class Size:
     @classmethod
     def of(cls, config: Any, settings: ModelConfig, device: str) -> "Size":
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+            model = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
             weights = model.num_parameters()
             layers = [set(m.parameters()) for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
             layer = max((sum(map(torch.numel, layer)) for layer in layers), default=0)

@@ -87,8 +87,8 @@ class Pair:
     def update(self, folder=None):
         self.runner.run(self.engine.load(folder or self.export(), self.trainer.version))
 
-    def gap(self):
-        requests = [Request(PROMPT, (1, 2, 3), 12, 0.5), Request(PROMPT[:3], (4, 5), 20, 0.5)]
+    def gap(self, prompt=PROMPT):
+        requests = [Request(prompt, (1, 2, 3), 12, 0.5), Request(prompt[:3], (4, 5), 20, 0.5)]
         rows = [
             as_sequence(s, r.prompt_ids) for r, out in zip(requests, self.generate(*requests), strict=True) for s in out
         ]
@@ -320,7 +320,7 @@ def test_vllm_with_tensor_parallelism_takes_updates_and_tag_rows(model_folder, t
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_torch_engine_on_each_architecture(make_pair, architecture):
     pair = make_pair("torch", architecture)
-    assert (pair.engine.why_native is None) == (architecture != "hybrid"), pair.engine.why_native
+    assert (pair.engine.why_native is None) == (architecture not in ("hybrid", "qwen3_5")), pair.engine.why_native
     pair.learn()
     pair.update()
     assert pair.gap() < GAP

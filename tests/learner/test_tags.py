@@ -58,7 +58,7 @@ def tag_rows(trainer):
 def assert_same_logprobs(model, trainer):
     [group] = written_groups(trainer.tokenizer, count=1)
     [row] = group.episodes[0].sequences
-    total = own_logprobs(model, row, trainer.tokenizer.id_count).sum().item()
+    total = own_logprobs(model, row, trainer.tokenizer.id_count, trainer.settings.temperature).sum().item()
     assert -total == pytest.approx(trainer.measure([group]).loss, abs=1e-3)
 
 

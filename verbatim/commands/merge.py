@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from common.config import ModelConfig
 from common.errors import InputError, RunError
 from common.files import atomically, sync
 from common.model.loading import Model
 from common.model.source import Source, fetch
+from common.model.wrappers import auto_class
 from common.tokenizer.freezing import PROBE_TEXTS, freeze
 from common.tokenizer.frozen import FrozenTokenizer
 from common.tokenizer.tokenizer import Tokenizer
@@ -111,7 +112,8 @@ def _check(folder: Path, settings: ModelConfig, frozen: FrozenTokenizer, ids: li
     for text, frozen_ids in frozen.fields()["probes"]:
         if tokenizer.encode(text) != frozen_ids:
             raise RunError(f"transformers' tokenizer for the merged model gives {json.dumps(text)} other IDs")
-    model = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **options)
+    config = AutoConfig.from_pretrained(folder, **options)
+    model = auto_class(config, keep_wrapper=True).from_pretrained(folder, use_kernels=False, **options)
     gaps = (_logprobs(model, ids) - expected).abs().mean(0)
     return float(torch.cat([gaps[: frozen.id_count].mean(0, keepdim=True), gaps[list(frozen.tags.values())]]).max())
 

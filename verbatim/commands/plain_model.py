@@ -13,12 +13,13 @@ from common.tokenizer.frozen import FrozenTokenizer
 
 
 def load_plain(source: Source, tokenizer: FrozenTokenizer, dtype: torch.dtype, device: str) -> Model:
-    model = load_model(source.base, dtype, device, 0)
     source.verify()
-    if not source.is_adapter:
+    contents = Contents.of(source) if source.is_adapter else None
+    model = load_model(source.base, dtype, device, 0, keep_wrapper=bool(contents and contents.is_for_wrapper))
+    if not contents:
         return model
     # Whole matrices in the adapter have the size that its author resized the model to, which may be smaller.
-    if rows := max(map(len, Contents.of(source).matrices.values()), default=0):
+    if rows := max(map(len, contents.matrices.values()), default=0):
         model.resize_token_embeddings(rows, mean_resizing=False)
     grow(model, rows or tokenizer.rows_needed)
     try:
