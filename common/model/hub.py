@@ -11,17 +11,24 @@ from transformers.utils import logging
 from common.config import ModelConfig
 from common.errors import InputError
 
+USE_16_BITS = "Name the 16-bit model that it was made from, with model.name or model.base in a config, or with --base"
+
 
 @contextmanager
-def reading(model: ModelConfig) -> Iterator[dict[str, Any]]:
+def reading(model: ModelConfig, quantised: bool = False) -> Iterator[dict[str, Any]]:
     """Yields the keywords for `from_pretrained`, and turns its failures into the user's message."""
     logging.disable_progress_bar()
     try:
         yield {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+    except (ImportError, NotImplementedError) as error:  # a quantised format may need a library or a GPU
+        remedy = f"It is quantised. {USE_16_BITS}" if quantised else "It needs something that is not installed"
+        raise InputError(f"cannot load the model {model.name}. {remedy}.\n{str(error).strip()}") from None
     except (OSError, ValueError, SafetensorError) as error:
         remedy = "It must be a hub name or a folder, with safetensors weights"
         if "trust_remote_code" in str(error):
             remedy = "It ships its own code: read that, then set model.trust_remote_code: true"
+        if "Unrecognized configuration class" in str(error):
+            remedy = "It must be a causal language model, alone or with a vision tower"
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the model {model.name}. {remedy}.\n{cause}") from None
 

@@ -8,7 +8,7 @@ from peft import PeftModel
 from common.config import ModelConfig
 from common.errors import InputError
 from common.model.cpu_linear import use_onednn
-from common.model.hub import read_model_config, reading
+from common.model.hub import USE_16_BITS, read_model_config, reading
 from common.model.vocabulary_files import PER_LAYER_ROWS, PER_LAYER_TABLE, Rows, Side, grown
 from common.model.wrappers import auto_class
 
@@ -29,7 +29,7 @@ def load_model(
     if short_factor and max_length > rope["original_max_position_embeddings"]:
         rope["short_factor"] = rope["long_factor"]
 
-    with reading(model) as options:
+    with reading(model, bool(getattr(config, "quantization_config", None))) as options:
         result: Any = auto_class(config, keep_wrapper).from_pretrained(
             model.name,
             config=config,
@@ -51,6 +51,12 @@ def load_model(
     # torch prefers cuDNN's attention on new GPUs, but that makes a plan for each new length, and ours seldom repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return loaded.eval()
+
+
+def require_unquantised(model: Model, name: str) -> None:
+    """transformers widens some formats as it loads them, such as gpt-oss's, so the config alone does not tell."""
+    if getattr(model, "is_quantized", False):
+        raise InputError(f"{name} is quantised, so its weights cannot be trained or merged into. {USE_16_BITS}")
 
 
 def without_wrapper(model: Model) -> Model:

@@ -81,7 +81,7 @@ class Source:
         saved = Manifest.verified(folder, lambda name: not name.endswith(OPTIMIZER_SUFFIX))
         if not self.is_adapter:
             return None
-        if (base := digest(self.base)) != saved.base_model:
+        if (base := digest(self.base)) != saved.base_model and not self._replaces_quantised_base():
             raise InputError(f"{folder} was trained on other weights than {self.base.name} has now")
         return base
 
@@ -111,6 +111,12 @@ class Source:
             f"{self.model.name} {conflict}. Leave model.lora out to continue a LoRA adapter as it is, "
             f"or run `verbatim merge {self.model.name} OUT` and start from OUT"
         )
+
+    def _replaces_quantised_base(self) -> bool:
+        """The 16-bit model that a merge needs has other weights than the quantised one that was trained on."""
+        name, revision = (self.adapter_config.get(key) for key in ("base_model_name_or_path", "revision"))
+        path = fetch(ModelConfig(name=str(name), revision=revision), "config.json") if name != self.base.name else None
+        return bool(path and json.loads(path.read_bytes()).get("quantization_config"))
 
     def _with(self, **changes: object) -> "Source":
         return replace(self, model=self.model.model_copy(update=changes), base=self.base.model_copy(update=changes))

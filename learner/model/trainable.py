@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from common.config import ModelConfig
 from common.errors import InputError
 from common.model.adapters import Adapter, load_lora
-from common.model.loading import Model, grow, load_model
+from common.model.loading import Model, grow, load_model, require_unquantised
 from common.model.source import Source
 from common.model.weight_files import is_stored_in_bf16
 from common.tokenizer.frozen import FrozenTokenizer
@@ -51,7 +51,10 @@ class Loader:
     def _read(self, model: ModelConfig) -> Model:
         is_widened_later = self.will_shard and is_stored_in_bf16(model)
         dtype = self.dtype if model.lora or is_widened_later else torch.float32
-        return load_model(model, dtype, "cpu" if self.will_shard else self.device, self.settings.max_length)
+        loaded = load_model(model, dtype, "cpu" if self.will_shard else self.device, self.settings.max_length)
+        if not model.lora:
+            require_unquantised(loaded, model.name)
+        return loaded
 
 
 def make_trainable(model: Model, source: Source, tokenizer: FrozenTokenizer, seed: int) -> Model:

@@ -1,12 +1,16 @@
 """Models with a second table of tokens, a multimodal wrapper or quantised weights, from training to the merge."""
 
+import json
+import shutil
 from contextlib import closing
+from importlib.util import find_spec
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 
 import verbatim
 from common.config import ModelConfig
@@ -19,8 +23,19 @@ from learner.model.memory import Size
 from learner.objectives.supervised import likelihood
 from tests.actors.test_engines import GAP, SLOW, VLLM, Pair, make_pair  # noqa: F401  # a fixture
 from tests.learner.test_tags import BOTH_MODES, assert_same_logprobs, taught
-from tests.tiny import TAGS, freeze, gradient, honest_group, make_config, plain_class, start_stage, written_groups
+from tests.tiny import (
+    TAGS,
+    freeze,
+    gradient,
+    honest_group,
+    make_config,
+    make_model,
+    plain_class,
+    start_stage,
+    written_groups,
+)
 
+BITSANDBYTES = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 IDS = torch.arange(10, 40)[None]
 
 
@@ -118,3 +133,53 @@ def test_an_adapter_with_layers_in_a_tower_that_is_not_loaded_is_merged_first(mo
     merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged.state_dict(), theirs.merge_and_unload().state_dict())
     assert_same_logprobs(merged, start_stage(tmp_path / "merged"))
+
+
+def quantised_copy(base, folder, **quantization):
+    config = shutil.copytree(base, folder) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": quantization}))
+    return folder
+
+
+@pytest.fixture
+def stays_quantised(monkeypatch):
+    """transformers loads a bitsandbytes model as if that library were installed, but leaves its layers as they are."""
+    for step in ("validate_environment", "_process_model_before_weight_loading", "param_needs_quantization"):
+        monkeypatch.setattr(Bnb4BitHfQuantizer, step, lambda *_, **__: None)
+    monkeypatch.setattr(Bnb4BitHfQuantizer, "get_weight_conversions", lambda _: [])
+
+
+@pytest.mark.skipif(bool(find_spec("bitsandbytes")), reason="it is installed")
+def test_a_quantised_model_whose_library_is_missing_is_refused(model_folder, tmp_path):
+    base = quantised_copy(model_folder(), tmp_path / "4bit", **BITSANDBYTES)
+    taught(model_folder(), steps=0).save(tmp_path / "saved")
+    with pytest.raises(InputError, match=r"4bit. It is quantised.*16-bit.*--base"):
+        verbatim.merge(tmp_path / "saved", tmp_path / "merged", base=base)
+    with pytest.raises(InputError, match=r"(?s)4bit. It is quantised.*model\.name.*bitsandbytes"):
+        start_stage(base)
+
+
+@pytest.mark.usefixtures("stays_quantised")
+def test_only_an_adapter_trains_on_a_quantised_model_and_it_is_merged_into_the_16_bit_one(model_folder, tmp_path):
+    rounded = make_model(tmp_path / "rounded", seed=1)
+    base = quantised_copy(rounded, tmp_path / "4bit", **BITSANDBYTES)
+    with pytest.raises(InputError, match="4bit is quantised, so its weights cannot be trained"):
+        taught(base, lora=None)
+    taught(base, steps=1).save(tmp_path / "saved")
+    with pytest.raises(InputError, match=r"4bit is quantised, so .* merged into.*--base"):
+        verbatim.merge(tmp_path / "saved", tmp_path / "merged")
+    assert verbatim.merge(tmp_path / "saved", tmp_path / "merged", base=model_folder()).gap < 1e-4
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU may compute in fp8")
+def test_a_format_that_transformers_widens_is_merged(model_folder, tmp_path):
+    trainer = taught(quantised_copy(model_folder(), tmp_path / "fp8", quant_method="fp8"), steps=1)
+    trainer.save(tmp_path / "saved")
+    verbatim.merge(tmp_path / "saved", tmp_path / "merged")
+    assert_same_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), trainer)
+
+
+def test_a_model_that_is_no_causal_decoder_is_refused_as_such(tmp_path):
+    AutoConfig.for_model("t5").save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="must be a causal language model"):
+        load_model(ModelConfig(name=str(tmp_path)), torch.float32, "cpu", 0)

@@ -48,7 +48,7 @@ def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
     tokenizer = Tokenizer(frozen)
     # The tags come first, so that every later position depends on their input rows.
     ids = [*tokenizer.start_ids, *list(frozen.tags.values())[:64], *tokenizer.encode(" ".join(PROBE_TEXTS))[:48]]
-    model = load_plain(source, frozen, getattr(torch, dtype), "cpu")
+    model = load_plain(source, frozen, getattr(torch, dtype), "cpu", to_merge=True)
     expected = _logprobs(model, ids)
     if source.is_adapter:
         model = _fold(model)

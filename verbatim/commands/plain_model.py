@@ -7,15 +7,19 @@ from peft import PeftModel
 
 from common.errors import InputError
 from common.model.adapters import Contents
-from common.model.loading import Model, grow, load_model
+from common.model.loading import Model, grow, load_model, require_unquantised
 from common.model.source import Source
 from common.tokenizer.frozen import FrozenTokenizer
 
 
-def load_plain(source: Source, tokenizer: FrozenTokenizer, dtype: torch.dtype, device: str) -> Model:
+def load_plain(
+    source: Source, tokenizer: FrozenTokenizer, dtype: torch.dtype, device: str, to_merge: bool = False
+) -> Model:
     source.verify()
     contents = Contents.of(source) if source.is_adapter else None
     model = load_model(source.base, dtype, device, 0, keep_wrapper=bool(contents and contents.is_for_wrapper))
+    if to_merge:
+        require_unquantised(model, source.base.name)
     if not contents:
         return model
     # Whole matrices in the adapter have the size that its author resized the model to, which may be smaller.
