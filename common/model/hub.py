@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from safetensors import SafetensorError
+from torch import OutOfMemoryError
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import logging
 
@@ -20,9 +21,10 @@ def reading(model: ModelConfig, quantised: bool = False) -> Iterator[dict[str, A
     logging.disable_progress_bar()
     try:
         yield {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
-    except (ImportError, NotImplementedError) as error:  # a quantised format may need a library or a GPU
-        remedy = f"It is quantised. {USE_16_BITS}" if quantised else "It needs something that is not installed"
-        raise InputError(f"cannot load the model {model.name}. {remedy}.\n{str(error).strip()}") from None
+    except (ImportError, RuntimeError) as error:  # a quantised format may need a library or a GPU
+        if not quantised or isinstance(error, OutOfMemoryError):
+            raise
+        raise InputError(f"cannot load the model {model.name}. It is quantised. {USE_16_BITS}.\n{error}") from None
     except (OSError, ValueError, SafetensorError) as error:
         remedy = "It must be a hub name or a folder, with safetensors weights"
         if "trust_remote_code" in str(error):
