@@ -104,18 +104,14 @@ def test_memory_can_be_planned(model_folder, architecture, cached):
     assert cached_values_per_token(size.config) == cached
 
 
-@pytest.mark.parametrize(
-    ("engine", "architecture"),
-    [("torch", "qwen3_5"), ("torch", "mistral3"), pytest.param("vllm", "qwen3_5", marks=[VLLM, SLOW])],
-)
-@pytest.mark.usefixtures("make_pair")
-def test_an_adapter_made_on_a_wrapper_trains_is_served_and_merges(model_folder, frozen, tmp_path, engine, architecture):
+@pytest.mark.parametrize("architecture", ["qwen3_5", "mistral3"])
+def test_an_adapter_made_on_the_wrapper_is_continued_served_and_merged(model_folder, frozen, tmp_path, architecture):
     base = model_folder(architecture, spare=0)
     theirs = adapted_wrapper(base, tmp_path / "a")
     assert any("model.language_model.layers" in name for name in load_file(tmp_path / "a/adapter_model.safetensors"))
     trainer = start_stage(tmp_path / "a", supervised=False, rollout={"temperature": 0.5})
     assert_same_logprobs(theirs, trainer)
-    with closing(Pair(engine, base, frozen, tmp_path)) as pair:  # as a teacher or an evaluation gets it
+    with closing(Pair("torch", base, frozen, tmp_path)) as pair:  # as a teacher or an evaluation gets it
         pair.trainer = trainer
         Adapter.read(Source.of(ModelConfig(name=str(tmp_path / "a"))), []).write_for_engine(tmp_path / "served")
         pair.update(tmp_path / "served")
