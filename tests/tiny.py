@@ -67,7 +67,9 @@ ARCHITECTURES = {
     "mistral3": ("mistral", {}),
     "qwen3_vl": ("qwen3_vl_text", {"rope_parameters": MROPE}),
     "qwen3_5": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], **LINEAR_HEADS}),
+    "mamba": ("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}),
 }
+TREE_ARCHITECTURES = ["llama", "qwen3", "gpt_oss", "qwen3_5", "hybrid"]
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 VISION |= {"image_size": 16, "patch_size": 8}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
@@ -140,6 +142,9 @@ def make_model(folder, architecture="llama", tokenizer=None, seed=0, spare=50, *
         config = AutoConfig.for_model(wrapper, text_config=config.to_dict(), **parts)
     torch.manual_seed(seed)
     model = plain_class(architecture).from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # a state that fades within a few tokens could be lost unnoticed
+            weight.data.fill_(-4)
     if "<|end|>" in tokenizer.get_vocab():
         model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|end|>"])
     model.save_pretrained(folder)
@@ -201,6 +206,21 @@ def own_logprobs(model, row, id_count, temperature=1.0):
     logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1, :id_count].float()
     model.set_attn_implementation(before)
     return (logits / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu()[row.loss_mask[1:] == 1]
+
+
+def random_tree(seed, count=6):
+    """Episodes of one or two rows. Each row goes on from a random point of an earlier one, or ends there."""
+    random, rows, episodes = np.random.default_rng(seed), [[1, 2, 3]], []
+    for _ in range(count):
+        sequences = []
+        for _ in range(random.integers(1, 3)):
+            earlier = rows[random.integers(len(rows))]
+            added = random.integers(4, size=random.choice([0, 1, 2, 9, 30, 70])).tolist()
+            rows.append(row := earlier[: random.integers(max(2, len(earlier) // 2), len(earlier) + 1)] + added)
+            prompt = random.integers(1, len(row))
+            sequences.append(make_row(row[:prompt], row[prompt:]))
+        episodes.append(Episode(tuple(sequences), random.random()))
+    return episodes
 
 
 def honest_group(trainer, completions, rewards, slot=0, prompt=(5, 6, 7, 8), trainable=None):

@@ -209,7 +209,10 @@ def test_a_watcher_cuts_after_the_token_that_it_accepts(make_pair, engine):
 @pytest.mark.usefixtures("make_pair")
 @pytest.mark.parametrize(
     ("engine", "architecture"),
-    [*(("torch", name) for name in ("gemma2", "granite", "hybrid")), pytest.param("vllm", "llama", marks=[VLLM, SLOW])],
+    [
+        *(("torch", name) for name in ("gemma2", "granite", "hybrid", "mamba")),
+        pytest.param("vllm", "llama", marks=[VLLM, SLOW]),
+    ],
 )
 def test_a_teacher_scores_as_the_models_own_forward_does(model_folder, frozen, engine, architecture, monkeypatch):
     monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
@@ -275,7 +278,7 @@ def test_weights_change_in_mid_generation(make_pair, engine, lora):
     assert_exact_across_an_update(make_pair(engine, lora=lora), watches=lora)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "hybrid"])
+@pytest.mark.parametrize("architecture", ["qwen3", "hybrid", "mamba"])
 def test_weights_change_under_a_window_and_under_a_models_own_cache(make_pair, architecture, monkeypatch):
     monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
     assert_exact_across_an_update(make_pair("torch", architecture), watches=False)
@@ -320,7 +323,7 @@ def test_vllm_with_tensor_parallelism_takes_updates_and_tag_rows(model_folder, t
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_torch_engine_on_each_architecture(make_pair, architecture):
     pair = make_pair("torch", architecture)
-    assert (pair.engine.why_native is None) == (architecture not in ("hybrid", "qwen3_5")), pair.engine.why_native
+    assert (pair.engine.why_native is None) == (architecture != "mamba"), pair.engine.why_native
     pair.learn()
     pair.update()
     assert pair.gap() < GAP

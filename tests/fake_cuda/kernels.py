@@ -21,9 +21,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from common.config import ModelConfig
-from common.model.attention import NAME, Segment, using
+from common.model.attention import NAME, using
 from common.model.distribution import Distribution
 from common.model.lora import use_lean_lora
+from common.model.trees import Segment
 from learner.model import kernels as fused
 from learner.model.trainable import add_lora
 
@@ -81,9 +82,9 @@ def main():
         FakeTensorMode(allow_non_fake_inputs=True),
     ):
         model = compiled_model(AutoConfig.from_pretrained(sys.argv[1]))
-        forward_and_backward(model, [Segment(1024, (255,) * 8)])
+        forward_and_backward(model, [Segment(1024), *[Segment(255, 0)] * 8])
         with torch.compiler.set_stance("fail_on_recompile"):
-            forward_and_backward(model, [Segment(700, (90, 300, 41))] * 3)
+            forward_and_backward(model, [Segment(700), Segment(90, 0), Segment(300, 1), Segment(41, 0), Segment(999)])
     print(json.dumps(kernels))
 
 

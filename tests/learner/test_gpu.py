@@ -62,13 +62,13 @@ def test_the_torch_engine_agrees_with_the_learner_in_bf16(model_folder, tmp_path
             pair.gap()
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "gpt_oss", "moe", "hybrid"])
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "gpt_oss", "moe", "hybrid", "qwen3_5", "mamba"])
 def test_the_torch_engine_agrees_with_the_plain_kernels_in_fp32(
     model_folder, frozen, tmp_path, monkeypatch, architecture
 ):
     monkeypatch.setattr(Policy, "fuse_kernels", lambda policy: None)
     with closing(Pair("torch", model_folder(architecture), frozen, tmp_path, device="cuda", dtype="float32")) as pair:
-        assert (pair.engine.why_native is None) == (architecture != "hybrid")
+        assert (pair.engine.why_native is None) == (architecture != "mamba")
         pair.learn()
         pair.update()
         assert pair.gap() < 1e-4

@@ -1,20 +1,28 @@
 """The GPU's kernels. On a CPU, FlexAttention has no backward pass, so test_gpu.py has the rest."""
 
 from functools import partial
+from itertools import chain
 
 import pytest
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from common.model import loading as models
-from common.model.attention import Layer, PackedLayout, Segment
+from common.model.attention import Layer
 from common.model.distribution import Distribution
+from common.model.layouts import PackedLayout
 from common.model.lora import use_lean_lora
+from common.model.trees import Segment
 from learner.model import kernels as fused
 from learner.model.policy import Policy
 from tests.learner.test_policy import ID_COUNT, assert_matches_own_forward, awkward_groups, load
 
-SEGMENTS = [Segment(150, (40, 0, 1, 70)), Segment(0, (130, 3)), Segment(7), Segment(300, (5, 5))]
+
+def tree(lengths, parents):
+    return list(map(Segment, lengths, parents))
+
+
+SEGMENTS = tree([150, 40, 1, 70, 130, 3, 7, 300, 5, 5], [None, 0, 1, 1, 0, None, None, None, 7, 7])
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -42,7 +50,7 @@ def test_flex_attention_can_be_traced_for_a_gradient(monkeypatch, softcap, sinks
 
 
 @pytest.mark.parametrize("window", [None, 1, 100, 300])
-@pytest.mark.parametrize("segments", [SEGMENTS, [Segment(700, (400, 129, 255)), Segment(256, (256, 384))]])
+@pytest.mark.parametrize("segments", [SEGMENTS, tree([700, 400, 129, 255, 256, 256, 384], [None, 0, 1, 0, None, 4, 4])])
 def test_no_block_is_skipped_or_left_unmasked_wrongly(segments, window):
     """Only the compiled kernel reads these lists."""
     mask = fused.FlexLayout(segments, "cpu").mask(window)
@@ -57,7 +65,8 @@ def test_no_block_is_skipped_or_left_unmasked_wrongly(segments, window):
 
 
 def test_flex_attention_skips_what_other_segments_hold():
-    masks = [fused.FlexLayout([Segment(256, (128,) * 4)] * count, "cpu").mask(None) for count in (1, 4)]
+    groups = [tree([256, *[128] * 4], [None, *[root] * 4]) for root in range(0, 20, 5)]
+    masks = [fused.FlexLayout([*chain(*groups[:count])], "cpu").mask(None) for count in (1, 4)]
     assert [int(mask.to_dense().sum()) for mask in masks] == [3 + 4 * 3, 4 * (3 + 4 * 3)]
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.config import LoraConfig, ModelConfig
 from common.errors import InputError
-from common.model import attention
+from common.model import layouts
 from common.model import loading as models
 from common.model.loading import load_model
 from common.model.lora import use_lean_lora
@@ -57,8 +57,8 @@ def awkward_groups():
     return [[WeightedEpisode(Episode(tuple(episode)), 1.0) for episode in group] for group in rows]
 
 
-def assert_matches_own_forward(policy, reference, budget):
-    groups = awkward_groups()
+def assert_matches_own_forward(policy, reference, budget, groups=None):
+    groups = groups or awkward_groups()
     rows = [row for group in groups for example in group for row in example.episode.sequences]
     expected = torch.cat([own_logprobs(reference, row, ID_COUNT, policy.distribution.temperature) for row in rows])
     expected.square().sum().backward()
@@ -76,14 +76,13 @@ def assert_matches_own_forward(policy, reference, budget):
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["all-weights", "lora"])
-@pytest.mark.parametrize("architecture", [*SHARING, "hybrid"])
+@pytest.mark.parametrize("architecture", [*SHARING, "hybrid", "qwen3_5", "mamba"])
 def test_logprobs_and_gradients_equal_the_models_own(model_folder, monkeypatch, architecture, lora):
-    monkeypatch.setattr(attention, "BUNDLE_TOKENS", 12)  # so that branches go both alone and together
-    monkeypatch.setattr(attention, "SHORTEST_APART", 4)
+    monkeypatch.setattr(layouts, "BUNDLE_TOKENS", 12)  # so that branches go both alone and together
     use_lean_lora(model := load(model_folder(architecture), lora))
     policy = Policy(model, ID_COUNT, 0.7, torch.float32)
     policy.chunk_tokens = 7
-    assert (policy.why_unshared is None) == (architecture != "hybrid"), policy.why_unshared
+    assert (policy.why_unshared is None) == (architecture != "mamba"), policy.why_unshared
     monkeypatch.setattr(models, "use_onednn", lambda model: None)
     reference = load(model_folder(architecture), lora)
     assert_matches_own_forward(policy, reference, budget=1000)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from common.config import DistillConfig, TeacherConfig
-from common.model.attention import PackedLayout
 from common.model.distribution import Distribution
+from common.model.layouts import PackedLayout
 from common.trajectory import TEACHER_COLUMNS, Episode
 from learner import offload
 from learner.io import weights as export
@@ -20,7 +20,17 @@ from learner.model.packing import WeightedEpisode, pack, pad
 from learner.model.sharding import ALONE, Ranks, Rendezvous, whole
 from learner.objectives.losses import Totals
 from learner.optimizer import Optimizer
-from tests.tiny import TAGS, freeze, honest_group, make_config, make_row, new_trainer, written_groups
+from tests.tiny import (
+    TAGS,
+    TREE_ARCHITECTURES,
+    freeze,
+    honest_group,
+    make_config,
+    make_row,
+    new_trainer,
+    random_tree,
+    written_groups,
+)
 
 LORA = {"rank": 3}  # which two ranks cannot halve
 MODES = {
@@ -31,7 +41,7 @@ MODES = {
     "all-tags-untied": ("nemotron", {"lora": None, "tags": TAGS}),
     "all-moe": ("moe", {"lora": None}),
     "all-multimodal": ("multimodal", {"lora": None}),
-    "lora-hybrid": ("hybrid", {"lora": LORA}),
+    "lora-mamba": ("mamba", {"lora": LORA}),
 }
 TRAIN = {"lr": 1e-4, "micro_batch_tokens": 16, "kl_coef": 0.1, "weight_decay": 0.1, "max_grad_norm": 0.5}
 
@@ -163,6 +173,19 @@ def test_two_ranks_give_the_gradients_and_weights_of_one(on_two_ranks, model_fol
     expected = play(ALONE, *arguments)
     assert all(step["grad_norm"] > 0.01 for step in expected[1])
     assert_same(on_two_ranks(*arguments), expected)
+
+
+@pytest.mark.parametrize("architecture", TREE_ARCHITECTURES)
+def test_random_trees_on_two_ranks_train_as_separate_rows_do(on_two_ranks, model_folder, monkeypatch, architecture):
+    config = make_config(model_folder(architecture), model={"lora": None}, train=TRAIN | {"micro_batch_tokens": 200})
+    steps = [[Group(GroupId(0, 0), 0, tuple(random_tree(seed, 8)))] for seed in range(3)]
+    arguments = config, freeze(config.model), steps, None, None, True
+    monkeypatch.setattr("learner.model.policy.adopt_layouts", lambda *_: "the reference has separate rows")
+    (_, metrics, weights), (_, own_metrics, own_weights) = on_two_ranks(*arguments), play(ALONE, *arguments)
+    compared = [
+        [{name: step[name] for name in ("loss", "grad_norm")} for step in own] for own in (metrics, own_metrics)
+    ]
+    assert_same(({}, compared[0], weights), ({}, compared[1], own_weights))
 
 
 @pytest.mark.parametrize("mode", ["lora-tags-tied", "all-tags-untied"])
