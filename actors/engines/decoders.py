@@ -35,8 +35,9 @@ class NativeDecoder:
         accepted = inspect.signature(without_wrapper(model).forward).parameters
         # The name depends on the architecture and on the version of transformers.
         self._name = next(name for name in ("cache", "past_key_values", "cache_params") if name in accepted)
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self._options: dict[str, object] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         self._cache: Model = None
+        self._takes_positions, self._length = "position_ids" in accepted, 0
 
     @property
     def is_empty(self) -> bool:
@@ -61,6 +62,9 @@ class NativeDecoder:
 
     def _forward(self, ids: Sequence[Sequence[int]]) -> Tensor:
         inputs = torch.tensor(ids, device=self._model.device)
+        start, self._length = self._length, self._length + inputs.shape[1]
+        if self._takes_positions:  # left to itself, Bamba would count from 0 for each token
+            self._options["position_ids"] = torch.arange(start, self._length, device=inputs.device)[None]
         output = self._model(inputs, use_cache=True, **{self._name: self._cache}, **self._options)
         self._cache = getattr(output, self._name)
         return output.logits[:, -1]

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from actors.engines import PREFILL_TOKENS, Context, EngineSettings, Request, create_engine, decoders
+from actors.engines import PREFILL_TOKENS, Context, EngineSettings, Request, cache, create_engine, scoring
 from common.chat.conversation import Conversation
 from common.config import ModelConfig
 from common.errors import GapError, RunError
@@ -215,7 +215,7 @@ def test_a_watcher_cuts_after_the_token_that_it_accepts(make_pair, engine):
     ],
 )
 def test_a_teacher_scores_as_the_models_own_forward_does(model_folder, frozen, engine, architecture, monkeypatch):
-    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
+    monkeypatch.setattr(scoring, "PREFILL_TOKENS", 50)
     folder = model_folder(architecture, spare=0 if engine == "vllm" else 50)
     config = make_config(folder, model={"lora": None}, rollout={"engine": engine, "temperature": 0.5})
     rows = [Context(PROMPT, [1, 2, 3]), Context(PROMPT, [4]), Context(PROMPT, [9] * 20), Context((7,), [8, 9])]
@@ -280,7 +280,7 @@ def test_weights_change_in_mid_generation(make_pair, engine, lora):
 
 @pytest.mark.parametrize("architecture", ["qwen3", "hybrid", "mamba"])
 def test_weights_change_under_a_window_and_under_a_models_own_cache(make_pair, architecture, monkeypatch):
-    monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
+    monkeypatch.setattr(cache, "PREFILL_TOKENS", 50)
     assert_exact_across_an_update(make_pair("torch", architecture), watches=False)
 
 
