@@ -17,6 +17,7 @@ from benchmarks.learner_step import SAMPLES, learner_config, random_groups
 from benchmarks.measuring import alone, describe_machine, new_trainer, ratio, spread
 from common.hardware import GB, Hardware
 from common.tokenizer.frozen import FrozenTokenizer
+from learner.model.arithmetic import PEAK_TFLOPS
 from learner.model.memory import Size, estimate
 from learner.objectives.advantages import advantages
 
@@ -29,7 +30,6 @@ SIDES = {  # Verbatim's settings
     "plain-kernels": {"fused_kernels": False},
 }
 # Dense bf16, from NVIDIA's data sheets, by a part of the card's name.
-PEAK_TFLOPS = {"H100 80GB HBM3": 989, "H200": 989, "H100 PCIe": 756, "A100": 312}
 ON_A_CPU = "No GPU: these times say nothing about one, and a peak is the whole process's."
 RANK, IDS = 16, 151669
 

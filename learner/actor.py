@@ -84,6 +84,9 @@ class LearnerActor:
         """Ray has fetched the table by now, so returning is the acknowledgement."""
         self._inbox.put(table)
 
+    def accumulate(self, slots: Sequence[int]) -> None:
+        self._trainer.accumulate([] if self._rank else self._inbox.begin(slots))
+
     def train_step(self) -> StepResult:
         """After a result with a suspicion, `settle_step` must follow."""
         started = time.perf_counter()

@@ -18,6 +18,7 @@ class LearnerSettings:
     max_gap: float | None
     max_sampled: int  # tokens in an episode
     max_length: int  # of a sequence
+    episodes: int  # in a step
 
     @classmethod
     def of(cls, config: Config, kind: RunKind, source: Source, max_length: int) -> Self:
@@ -31,4 +32,5 @@ class LearnerSettings:
             max_gap=config.guard.max_logprob_gap,
             max_sampled=config.rollout.max_tokens * (config.episode.max_turns if config.has_turns else 1),
             max_length=max_length,
+            episodes=config.train.groups_per_step * config.rollout.group_size,
         )

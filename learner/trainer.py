@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from common.errors import SuspectGapError
+from common.groups import GroupId
 from common.messages import Gap, Likelihood, StepResult
 from common.model.lora import use_lean_lora
 from common.model.source import OPTIMIZER_SUFFIX
@@ -20,6 +21,7 @@ from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Group
 from learner import guard
 from learner.io import checkpoints, weights
+from learner.model.arithmetic import Work, peak_flops
 from learner.model.packing import WeightedEpisode
 from learner.model.policy import Policy
 from learner.model.sharding import ALONE, Ranks
@@ -27,9 +29,19 @@ from learner.model.trainable import Loader, trainable_copy
 from learner.objectives import policy_gradient
 from learner.objectives.advantages import with_advantages
 from learner.objectives.losses import Totals
+from learner.objectives.policy_gradient import Findings
 from learner.objectives.supervised import likelihood
 from learner.optimizer import Optimizer
 from learner.settings import LearnerSettings
+
+
+@dataclass
+class _Early:
+    """What has been done of a step that is not whole yet."""
+
+    groups: set[GroupId] = field(default_factory=set)
+    parts: list[Findings] = field(default_factory=list)
+    seconds: float = 0
 
 
 class Trainer:
@@ -48,6 +60,7 @@ class Trainer:
         self.dtype: torch.dtype = getattr(torch, precision)
         self.gap_limit = guard.limit_for(precision, settings.max_gap)
         self._suspect_gaps: list[np.ndarray] = []
+        self._early = _Early()
         self._base = ranks.gather("" if ranks.index else source.verify() or digest(source.base))[0]
         self.version = checkpoints.verify(resume, tokenizer, self._base, ranks) if resume else 0
 
@@ -76,11 +89,24 @@ class Trainer:
         if resume:
             self.optimizer.load_state(sorted(resume.glob(f"*{OPTIMIZER_SUFFIX}")))
 
+    def accumulate(self, groups: Sequence[Group]) -> None:
+        """Starts on some of the coming step's groups. Its tokens are not counted yet, so their limit stands in."""
+        started, episodes, limit = time.perf_counter(), self.settings.episodes, self.settings.max_sampled
+        guard.lags(groups, self.version, self.settings.train.max_staleness)
+        self._early.parts += self._findings(groups, Totals(episodes * limit, episodes, limit))
+        self._early.groups.update(group.id for group in groups)
+        self._early.seconds += self._since(started)
+
     def step(self, groups: Sequence[Group]) -> StepResult:
         """A result with a suspicion is not applied yet: `settle` ends that step."""
         started = time.perf_counter()
         result = self._imitate(groups) if self.settings.is_supervised else self._reinforce(groups)
-        result = replace(result, seconds={"forward_backward": time.perf_counter() - started})
+        seconds, work = self._since(started) + self._early.seconds, sum(self.ranks.gather(self.policy.work), Work())
+        self._early, self.policy.work = _Early(), Work()
+        figures = {**result.figures, "computed_tokens": work.tokens}
+        if self.policy.device.type == "cuda" and (peak := peak_flops(torch.cuda.get_device_name())):
+            figures["learner/share_of_peak"] = work.flops / (seconds * peak * self.ranks.count)
+        result = replace(result, figures=figures, seconds={"forward_backward": seconds})
         return result if result.suspicion else self.settle(result)
 
     def settle(self, result: StepResult) -> StepResult:
@@ -90,10 +116,13 @@ class Trainer:
             self.policy.zero_grad(set_to_none=False)
         applied = {} if result.skipped else self.optimizer.step(self.version + 1)
         self.version += 1
+        seconds = {**result.seconds, "optimizer": self._since(started)}
+        return replace(result, figures={**result.figures, **applied}, seconds=seconds, suspicion=None)
+
+    def _since(self, started: float) -> float:
         if self.policy.device.type == "cuda":
             torch.cuda.synchronize()
-        seconds = {**result.seconds, "optimizer": time.perf_counter() - started}
-        return replace(result, figures={**result.figures, **applied}, seconds=seconds, suspicion=None)
+        return time.perf_counter() - started
 
     def _imitate(self, groups: Sequence[Group]) -> StepResult:
         found = likelihood(self.policy, groups, self.tokenizer.tags, self.settings.train.micro_batch_tokens)
@@ -103,18 +132,32 @@ class Trainer:
     def _reinforce(self, groups: Sequence[Group]) -> StepResult:
         lags = guard.lags(groups, self.version, self.settings.train.max_staleness)
         totals, skipped = self.ranks.gather(policy_gradient.totals_of(groups, self.settings))[0]
-        result = self.backward([] if skipped else groups, totals)
+        if skipped:
+            self._early.parts.clear()
+        elif self._early.parts and self.settings.train.divides_by_tokens:
+            self._scale_early(self.settings.episodes * self.settings.max_sampled / totals.tokens)
+        result = self.backward([] if skipped else [g for g in groups if g.id not in self._early.groups], totals)
         staleness = {"staleness/mean": float(lags.mean()), "staleness/max": int(lags.max())} if len(lags) else {}
         return replace(result, figures={**result.figures, **staleness}, skipped=skipped)
 
-    def backward(self, groups: Sequence[Group], totals: Totals) -> StepResult:
-        """Accumulates the policy gradient, and has the guard judge the logprobs that it came from."""
+    def _scale_early(self, factor: float) -> None:
+        for gradient in (weight.grad for weight in self.policy.parameters() if weight.grad is not None):
+            gradient.mul_(factor)
+        for part in self._early.parts:
+            part.loss *= factor
+
+    def _findings(self, groups: Sequence[Group], totals: Totals) -> list[Findings]:
         train = self.settings.train
         batches = self.policy.micro_batches(with_advantages(groups, train), train.micro_batch_tokens)
         own = policy_gradient.accumulate(self.policy, batches, totals, self.settings, self.version, self._reference)
-        parts = self.ranks.gather(own)
+        return self.ranks.gather(own)
+
+    def backward(self, groups: Sequence[Group], totals: Totals) -> StepResult:
+        """Accumulates the policy gradient, and has the guard judge the logprobs that it came from."""
+        parts = self._early.parts + self._findings(groups, totals)
         gaps, tokens = [gaps for part in parts for gaps in part.gaps], sum(part.tokens for part in parts)
-        figures = {name: sum(part.sums[name] for part in parts) / tokens for name in parts[0].sums}
+        names = dict.fromkeys(name for part in parts for name in part.sums)
+        figures = {name: sum(part.sums[name] for part in parts) / tokens for name in names}
         figures["sampling/logp_difference_limit"] = self.gap_limit.mean
         result = StepResult(sum(part.loss for part in parts), tokens, figures, gap=guard.measure(gaps))
         try:

@@ -31,7 +31,7 @@ FREE_SETTINGS = (
     *("teacher.base", "teacher.dtype", "teacher.trust_remote_code", "teacher.engine", "teacher.actors"),
     *("teacher.tensor_parallel", "teacher.max_tokens", "teacher.cache_gb", "teacher.vllm"),
     *("train.steps", "train.ranks", "train.max_staleness", "train.micro_batch_tokens"),
-    *("train.gradient_checkpointing", "train.fused_kernels", "train.offload_optimizer"),
+    *("train.gradient_checkpointing", "train.fused_kernels", "train.offload_optimizer", "train.streaming"),
 )
 
 Identity = dict[str, Any]  # values by dotted name

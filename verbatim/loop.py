@@ -1,6 +1,6 @@
 """The training loop, for GRPO, distillation and SFT alike. No token passes through it, only small statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from actors.rollout.tasks import GroupReport
@@ -15,7 +15,7 @@ class GroupSource(Protocol):
     """`Rollouts` samples groups (runtime/rollouts.py). In SFT, `Demonstrations` reads them from the data."""
 
     def admit(self, through: int) -> None: ...
-    def collect(self, step: int) -> Sequence[GroupReport]: ...
+    def collect(self, step: int, meanwhile: Callable[[Sequence[int]], None]) -> Sequence[GroupReport]: ...
     def vouch(self, step: int, suspicion: str) -> bool: ...
     def load_weights(self) -> None: ...
 
@@ -27,7 +27,8 @@ def run(rollouts: GroupSource, learner: "Learner", progress: Progress, max_stale
             # Rollout actors sample a group of answers for each prompt, score them, and push them to the learner.
             # They may work ahead on later steps, with weights that will be that many steps old by then.
             rollouts.admit(through=step + max_staleness)
-            reports = rollouts.collect(step)
+            # A learner with a device of its own takes the gradient of each group while it waits for the others.
+            reports = rollouts.collect(step, meanwhile=learner.accumulate)
 
             with stopping.deferred():  # a signal to stop waits until the step is trained
                 # Rewards become advantages, then a loss, a gradient and one optimiser step: learner/trainer.py.

@@ -340,10 +340,17 @@ class TrainConfig(Section):
     """On a GPU, the learner uses [compiled kernels](gpu.md) for the decoder layers, attention and the head."""
     max_staleness: NonNegativeInt = 0
     """How many steps [sampling may run ahead](scaling.md#rollouts-ahead-of-the-learner) of training. 0 is on-policy."""
+    streaming: bool | Literal["auto"] = "auto"
+    """Whether the learner [starts on each group as it arrives](scaling.md#a-learner-that-does-not-wait). `auto` does so
+    if the learner has a GPU to itself."""
     max_refills: NonNegativeInt = 0
     """How many times a group with equal rewards may be [replaced by a new one](scaling.md#refilling-flat-groups)."""
     ranks: PositiveInt = 1
     """How many GPUs [the learner is sharded across](scaling.md#a-learner-on-several-gpus), with a process on each."""
+
+    @property
+    def divides_by_tokens(self) -> bool:
+        return self.loss in ("dapo", "cispo")
 
 
 class EvalConfig(Section):
@@ -466,7 +473,19 @@ class Config(Section):
     @property
     def takes_turns(self) -> bool:
         """Whether the engines are idle while the learner trains, and may lend it their caches on a shared GPU."""
-        return not self.train.max_staleness and bool(self.rollout.vllm.get("enable_sleep_mode", True))
+        overlaps = self.train.max_staleness or self.train.streaming is True
+        return not overlaps and bool(self.rollout.vllm.get("enable_sleep_mode", True))
+
+    @property
+    def why_unstreamed(self) -> str | None:
+        """A gradient can be taken before its step is whole only if one late division makes it right."""
+        if self.train.scale_rewards == "batch":
+            return "train.scale_rewards: batch needs every reward of the step first"
+        if self.teacher and (self.distill.loss == "reverse_kl") != self.train.divides_by_tokens:
+            return (
+                f"train.loss: {self.train.loss} and distill.loss: {self.distill.loss} are divided by different totals"
+            )
+        return None
 
     def evaluates_after(self, step: int) -> bool:
         is_due = step in (0, self.train.steps) or bool(self.eval.every and step % self.eval.every == 0)
@@ -560,6 +579,12 @@ class Config(Section):
         if isinstance(values, dict) and values.get("teacher") and isinstance(values.get("eval", {}), dict):
             return values | {"eval": {"temperature": 1} | values.get("eval", {})}
         return values
+
+    @model_validator(mode="after")
+    def _can_stream(self) -> Self:
+        if self.train.streaming is True and self.why_unstreamed:
+            raise ValueError(f"train.streaming cannot be true, as {self.why_unstreamed}")
+        return self
 
     @model_validator(mode="after")
     def _has_something_to_evaluate(self) -> Self:

@@ -19,6 +19,7 @@ from common.model.layouts import PackedLayout, adopt_layouts, count_mixers, same
 from common.model.loading import Model, without_wrapper
 from common.trajectory import Episode, TokenSequence
 from learner.model import kernels
+from learner.model.arithmetic import Arithmetic, Work
 from learner.model.head import Scorer, score_chunk
 from learner.model.packing import PackedBatch, WeightedEpisode, pack, pad
 from learner.model.sharding import ALONE, Ranks
@@ -42,6 +43,7 @@ class Policy(torch.nn.Module):
         super().__init__()
         self.model: Model = model
         self.dtype, self.ranks = dtype, ranks
+        self._arithmetic, self.work = Arithmetic(model), Work()  # this rank's, since the trainer last took it
         if ranks.count > 1:
             ranks.shard(self, device, dtype)
             register_fsdp_forward_method(self, "_compare_with_own_forward")
@@ -114,6 +116,7 @@ class Policy(torch.nn.Module):
         """Each batch with its `forward`. The caller runs its backward pass before it takes the next."""
         for batch in batches:
             if batch:
+                self.work += self._arithmetic.of(batch) if torch.is_grad_enabled() else Work()
                 yield batch, self(batch)
                 continue
             # The other ranks need this one's shards, and it needs their gradients.

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from common.config import DistillConfig, TeacherConfig
+from common.groups import GroupId
 from common.model.distribution import Distribution
 from common.model.layouts import PackedLayout
-from common.trajectory import TEACHER_COLUMNS, Episode
+from common.trajectory import TEACHER_COLUMNS, Episode, Group
 from learner import offload
 from learner.io import weights as export
 from learner.model import kernels as fused
@@ -86,7 +87,7 @@ def fail_a_kernel_trial(policy, when):
     policy.checkpoint_layers()
 
 
-def play(ranks, config, frozen, steps, resume=None, save=None, supervised=False, failing=None):
+def play(ranks, config, frozen, steps, resume=None, save=None, supervised=False, failing=None, streams=False):
     """The gradient of the first step's groups, each step's metrics, and the weights after them."""
     trainer = new_trainer(config, frozen, "cpu", 128, resume, supervised, ranks)
     if failing:  # on a GPU, this comes before the optimiser is made
@@ -101,13 +102,20 @@ def play(ranks, config, frozen, steps, resume=None, save=None, supervised=False,
         trainer.backward(steps[0], Totals(20, 6, 16))
         gradients = {name: whole(p.grad).numpy().copy() for name, p in trained.items()}
         trainer.policy.zero_grad(set_to_none=False)
-    metrics = [trainer.step(groups).metrics for groups in steps]
+    metrics = []
+    for groups in steps:
+        if streams:
+            trainer.accumulate(groups[1:])
+        metrics.append(trainer.step(groups).metrics)
     if save:
         trainer.save(save)
     weights = {name: whole(p).numpy().copy() for name, p in trained.items()}
     return (
         gradients,
-        [{k: v for k, v in step.items() if v is not None and not k.startswith("time/")} for step in metrics],
+        [
+            {k: v for k, v in step.items() if v is not None and not k.startswith(("time/", "computed"))}
+            for step in metrics
+        ],
         weights,
     )
 
@@ -173,6 +181,13 @@ def test_two_ranks_give_the_gradients_and_weights_of_one(on_two_ranks, model_fol
     expected = play(ALONE, *arguments)
     assert all(step["grad_norm"] > 0.01 for step in expected[1])
     assert_same(on_two_ranks(*arguments), expected)
+
+
+def test_two_ranks_that_stream_give_the_weights_of_one_that_does_not(on_two_ranks, model_folder, tmp_path):
+    config, frozen, [many, *_] = setting(model_folder, tmp_path, "all-tags-tied")
+    assert_same(
+        on_two_ranks(config, frozen, [many], None, None, False, None, True), play(ALONE, config, frozen, [many])
+    )
 
 
 @pytest.mark.parametrize("architecture", TREE_ARCHITECTURES)

@@ -128,8 +128,8 @@ def test_two_ranks_save_when_a_later_group_fails_during_a_step_and_when_an_updat
     )
     collect = Rollouts.collect
 
-    def admit_groups_that_fail(rollouts, step):
-        reports, supervisor = collect(rollouts, step), rollouts.supervisor
+    def admit_groups_that_fail(rollouts, step, meanwhile):
+        reports, supervisor = collect(rollouts, step, meanwhile), rollouts.supervisor
         in_each(supervisor.rollouts, lambda actor: setattr(actor, "_runner", None))
         rollouts.admit(step + 1)
         ray.wait(supervisor.dispatcher.streams)

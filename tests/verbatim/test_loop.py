@@ -44,7 +44,9 @@ class Script:
     def admit(self, through):
         self.note(f"admit {through}")
 
-    def collect(self, step):
+    accumulate = None
+
+    def collect(self, step, meanwhile):
         self.note(f"collect {step}")
         return []
 

@@ -72,6 +72,7 @@ def _attempt(inputs: Inputs, supervisor: "Supervisor", display: Display, exporte
         source = demonstrations = Demonstrations(supervisor, rollouts.prompts)
         reporter = SftReporter(plan, demonstrations, display)
     else:
+        rollouts.choose_streaming(loaded.engines["rollout actor 0"])
         rollouts.begin(step)
         reporter = SamplingReporter(plan, rollouts, display)
     with trackers.opened(config, step, display) as sinks:

@@ -22,7 +22,7 @@ class Demonstrations:
     def admit(self, through: int) -> None:
         """Nothing is gained by working ahead."""
 
-    def collect(self, step: int) -> list[GroupReport]:
+    def collect(self, step: int, meanwhile: object) -> list[GroupReport]:
         groups = (GroupId(step, slot) for slot in range(self.prompts.config.train.groups_per_step))
         examples = {group: self.prompts.example(group) for group in groups}
         self.supervisor.ask_tokenizer(f"step {step}", "demonstrate", examples, self.supervisor.ranks[LEARNER])

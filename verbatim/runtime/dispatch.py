@@ -33,7 +33,7 @@ class Dispatcher:
         enough = max(2, 2 * rollout.max_sequences // rollout.group_size)
         self._most = enough if rollout.actors > 1 and not has_turns else float("inf")
         # Such a run repeats bit for bit, but only if its engine's batches do.
-        self._repeats_batches = rollout.actors == 1 and not (train.max_staleness or train.max_refills)
+        self.repeats_batches = rollout.actors == 1 and not (train.max_staleness or train.max_refills)
         self._queue: deque[GroupTask] = deque()
         self._sent: dict[ObjectRefGenerator, _Sent] = {}
         self._open: dict[int, set[int]] = {}  # by step, the slots that the learner has no group for yet
@@ -61,7 +61,7 @@ class Dispatcher:
         """Its open groups are queued again. If the learner did get one, the new one replaces it."""
         for stream, sent in list(self._sent.items()):
             if sent.actor == actor:
-                for task in sent.batch if self._repeats_batches else sent.tasks.values():
+                for task in sent.batch if self.repeats_batches else sent.tasks.values():
                     self._queue.append(task)
                     self._open[task.id.step].add(task.id.slot)
                 del self._sent[stream]
@@ -81,6 +81,12 @@ class Dispatcher:
         else:
             self._open[group.step].remove(group.slot)
         self.send()
+
+    def has_news(self) -> bool:
+        return bool(self._sent and ray.wait(self.streams, timeout=0, fetch_local=False)[0])
+
+    def arrived(self, step: int) -> set[int]:
+        return set(range(self._slots)) - self._open[step]
 
     def is_whole(self, step: int) -> bool:
         return not self._open[step]

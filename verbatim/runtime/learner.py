@@ -1,5 +1,6 @@
 """The learner's ranks, as the loop sees them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from common.messages import StepResult
@@ -12,6 +13,10 @@ class Learner:
     supervisor: Supervisor
     loan: CacheLoan
     version: int  # the steps that it has trained
+
+    def accumulate(self, slots: Sequence[int]) -> None:
+        """Runs the forward and backward pass of these groups of the coming step."""
+        self.supervisor.call(f"step {self.version + 1}", self.supervisor.ranks, "accumulate", slots)
 
     def train(self, step: int) -> StepResult:
         """On the step's groups, which it has by now. After a result with a suspicion, `settle` must follow."""

@@ -1,7 +1,7 @@
 """The rollout actors, as the loop sees them: they sample groups, take new weights, and are probed."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from actors.rollout.tasks import GroupReport, GroupTask
 from common.errors import GapError
@@ -17,8 +17,17 @@ from verbatim.runtime.weight_transfer import WeightTransfer
 class Rollouts:
     def __init__(self, supervisor: Supervisor, prompts: Prompts, loan: CacheLoan, transfer: WeightTransfer) -> None:
         self.supervisor, self.prompts, self._loan, self.transfer = supervisor, prompts, loan, transfer
+        self.streams = False
         self._prober = Prober(supervisor, loan)
         self.seconds: dict[str, float] = {}  # of the last step, by phase
+
+    def choose_streaming(self, engine: str) -> None:
+        """`auto` leaves alone a run that repeats bit for bit, as sums then depend on when groups arrive."""
+        config, dispatcher = self.prompts.config, self.supervisor.dispatcher
+        is_exact = dispatcher.repeats_batches and engine == "torch" and not config.has_turns
+        suits = self.supervisor.slots.gpu_shares.learner >= 1 and not (is_exact or config.why_unstreamed)
+        self.streams = suits if config.train.streaming == "auto" else config.train.streaming
+        dispatcher.repeats_batches &= not self.streams  # a group that has trained must not be sampled again
 
     def begin(self, step: int) -> list[Gap]:
         """Gives the engines the weights of `step`, and probes them. NCCL is tried while it can cost no step."""
@@ -42,13 +51,17 @@ class Rollouts:
         self.supervisor.dispatcher.admit(steps, self.prompts.for_group)
         self._admitted += len(steps)
 
-    def collect(self, step: int) -> list[GroupReport]:
-        """Returns once the learner has every group of the step."""
+    def collect(self, step: int, meanwhile: Callable[[Sequence[int]], None]) -> list[GroupReport]:
+        """Returns once the learner has every group of the step. In streaming, `meanwhile` gets early ones' slots."""
         supervisor, dispatcher = self.supervisor, self.supervisor.dispatcher
-        deadline = Deadline(f"step {step}", supervisor.timeout_s)
+        deadline, begun = Deadline(f"step {step}", supervisor.timeout_s), set[int]()
         while not dispatcher.is_whole(step):
-            supervisor.next_answer(deadline, supervisor.starting, dispatcher.awaited(step))
-            if self._make_ready():
+            if slots := self.streams and not dispatcher.has_news() and sorted(dispatcher.arrived(step) - begun):
+                meanwhile(slots)
+                begun.update(slots)
+            else:
+                supervisor.next_answer(deadline, supervisor.starting, dispatcher.awaited(step))
+            if self._make_ready() or slots:
                 deadline = Deadline(f"step {step}", supervisor.timeout_s)
         supervisor.note_progress(supervisor.serving)
         reports = dispatcher.take(step)

@@ -2,13 +2,22 @@
 
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
 
 import verbatim
+from common.config.loading import load_config
 from common.groups import GroupId, prompt_index
+from common.hardware import Hardware
+from tests.hooks import kill_rollouts
 from tests.tiny import write_rows
+from verbatim.runtime.dispatch import Dispatcher
+from verbatim.runtime.learner import Learner
+from verbatim.runtime.placement import Slot, Slots
+from verbatim.runtime.prompts import Prompts
+from verbatim.runtime.rollouts import Rollouts
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -73,3 +82,48 @@ def test_an_actor_that_is_held_up_gets_no_more_work(project):
     workers = [json.loads(row["extras"])["process"] for row in archive(result)[::8]]
     assert workers.count(workers[0]) == 2
     assert result.metrics[0]["frac_unscored"] == 0
+
+
+def test_a_streaming_learner_trains_while_an_episode_waits_and_gets_the_same_gradient(project, monkeypatch):
+    """The first group cannot end before the learner has been through another. Then its actor is lost."""
+    flag, accumulate, early = project.with_name("flag"), Learner.accumulate, []
+    orders = [f"await {flag}", "say x", "say y"]
+    write_rows(project.with_name("train.jsonl"), [{"prompt": "hi", "limit": 128, "order": order} for order in orders])
+
+    def release_the_first(learner, slots):
+        accumulate(learner, slots)
+        early.extend(slots)
+        if len(early) == 2:
+            kill_rollouts(learner.supervisor)
+            flag.touch()
+
+    monkeypatch.setattr(Learner, "accumulate", release_the_first)
+    settings = ["environment=world.py:Obedient", "data.eval=null", "data.shuffle=false", "train.steps=1"]
+    [streamed] = verbatim.train(project, [*settings, "train.streaming=true"]).metrics
+    [whole] = verbatim.train(project, [*settings, f"run.dir={project.with_name('whole')}"]).metrics
+    assert sorted(early) == [1, 2]
+    for name in ("reward", "loss", "grad_norm", "trained_tokens", "entropy"):
+        assert streamed[name] == pytest.approx(whole[name], rel=1e-4, abs=1e-6)
+    assert 0 < whole["prefilled_tokens"] < 30
+    assert whole["computed_tokens"] < whole["sampled_tokens"] + whole["prefilled_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "engine", "settings", "streams"),
+    [
+        (1, "vllm", [], True),
+        (1, "torch", [], False),  # it repeats bit for bit
+        (1, "torch", ["rollout.actors=2"], True),
+        (1, "torch", ["tools=[world.py:add]"], True),
+        (0.5, "vllm", [], False),
+        (0, "torch", ["rollout.actors=2"], False),
+        (1, "vllm", ["train.scale_rewards=batch"], False),
+        (1, "vllm", ["train.streaming=false"], False),
+    ],
+)
+def test_streaming_is_chosen_for_a_learner_with_its_own_gpu(project, gpus, engine, settings, streams):
+    config = load_config(project, settings)
+    slots = Slots([Slot({}, Hardware(gpu_share=gpus))], [], [], id)
+    supervisor = SimpleNamespace(slots=slots, dispatcher=Dispatcher(config.rollout, config.train, False, {}))
+    (rollouts := Rollouts(supervisor, Prompts(config, [], []), None, None)).choose_streaming(engine)
+    assert rollouts.streams is streams
