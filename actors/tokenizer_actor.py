@@ -16,13 +16,13 @@ from ray.actor import ActorHandle
 from actors.delivery import push
 from common.config import History, Role
 from common.data.examples import Example
-from common.errors import InputError
 from common.groups import GroupId
 from common.model.source import Source
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Group, to_table
 
 if TYPE_CHECKING:
+    from common.chat.survey import Survey
     from common.tokenizer.tokenizer import Tokenizer
 
 
@@ -32,6 +32,7 @@ class TokenizerActor:
         """It serves the bytes that are `stored`, and freezes the tokenizer of a model that has none yet."""
         self._models, self._stored, self._history = models, stored, history
         self._tokenizer, self._model_config = cache(self._load), cache(self._read_model_config)
+        self._survey = cache(self._new_survey)
 
     def frozen(self, role: Role) -> FrozenTokenizer:
         return self._tokenizer(role).frozen
@@ -39,18 +40,14 @@ class TokenizerActor:
     def context(self, role: Role) -> int | None:
         return getattr(self._model_config(role), "max_position_embeddings", None)
 
-    def lengths(self, examples: Sequence[Example], role: Role) -> list[int]:
-        """Renders each, with its answers if it has any, so that a bad one is found now and not hours later."""
-        from common.chat.demonstrations import rendered
+    def lengths(self, examples: Sequence[Example], limit: int | None, role: Role) -> list[int]:
+        """Checks each, with its answers if it has any, so that a bad one is found now and not hours later."""
+        survey = self._survey(role)
+        return [survey.length(example, limit) for example in examples]
 
-        lengths, tokenizer = [], self._tokenizer(role)
-        rows = max(self._model_config(role).vocab_size, tokenizer.frozen.rows_needed)
-        for example in examples:
-            sequences = [sequence.token_ids for sequence in rendered(tokenizer, example, self._history)]
-            if (highest := max(ids.max() for ids in sequences)) >= rows:
-                raise InputError(f"{example.place}: the row has token {highest}, for which the model has no embedding")
-            lengths.append(max(map(len, sequences)))
-        return lengths
+    def warnings(self, role: Role) -> list[str]:
+        """About the rows that have been measured."""
+        return [f"{place}, and any row like it: {warning}" for warning, place in self._survey(role).warnings.items()]
 
     def require_turns(self, tools: bool, user: bool, role: Role) -> str | None:
         from common.chat.turn_support import require_turns
@@ -75,6 +72,12 @@ class TokenizerActor:
         from common.tokenizer.tokenizer import Tokenizer
 
         return Tokenizer(self._stored.get(role) or freeze(self._models[role]))
+
+    def _new_survey(self, role: Role) -> "Survey":
+        from common.chat.survey import Survey
+
+        tokenizer = self._tokenizer(role)
+        return Survey(tokenizer, self._history, max(self._model_config(role).vocab_size, tokenizer.frozen.rows_needed))
 
     def _read_model_config(self, role: Role) -> Any:
         from common.model.hub import read_model_config

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import ray
 
 from actors.tools.worker import ToolSpec, ToolWorker
-from common.config import DataSource, Role
-from common.data.examples import Example
+from common.config import DataConfig, DataSource, Role
+from common.data.examples import Example, unseen_columns
 from common.errors import InputError
 from common.hardware import GB
 from common.tokenizer.frozen import FrozenTokenizer
@@ -20,7 +20,7 @@ from verbatim.runtime.placement import Sides
 from verbatim.runtime.supervisor import TOKENIZER, Supervisor
 
 SEAM_TOKENS = 64  # allowed for what a template puts round a reply
-ROWS_RENDERED_AT_ONCE = 4096
+ROWS_MEASURED_AT_ONCE = 4096
 
 
 class Limit(NamedTuple):
@@ -36,7 +36,7 @@ class RunPlan(Inputs):
     """Its `train` and `held_out` are the rows that fit."""
 
     tokenizers: dict[Role, FrozenTokenizer]
-    lengths: list[int]  # of the training rows, and then of the held-out ones
+    lengths: list[int]  # of the training rows, and then of the held-out ones; in a large set, upper bounds
     longest: Sides[int]  # sequences, with their answers; the teacher's is in its own tokens
     gpu_bytes: Sides[float] | None  # of the smallest GPU on each side, if any is known
 
@@ -61,28 +61,27 @@ def resolve(inputs: Inputs, supervisor: Supervisor) -> RunPlan:
         if warning := supervisor.ask_tokenizer("trying the template", "require_turns", *needs, role):
             console.warn(warning)
 
-    context, new_tokens = supervisor.ask_tokenizer("loading the tokenizer", "context", "student"), 0
-    if is_sft:
-        limit = Limit(_least(context, config.data.max_tokens), "row", "data.max_tokens, or the model's context")
-    else:
-        new_tokens = max(
-            config.rollout.max_tokens if inputs.train else 0, config.eval_max_tokens if inputs.held_out else 0
-        )
-        context = _least(context, config.episode.max_tokens) if tools else context
-        if context and context <= new_tokens:
-            raise InputError(f"max_tokens leaves no room for a prompt in the context of {context} tokens")
-        most = _least(context and context - new_tokens, config.data.max_prompt_tokens)
-        limit = Limit(most, "prompt", "data.max_prompt_tokens, or the model's context less max_tokens")
+    context = supervisor.ask_tokenizer("loading the tokenizer", "context", "student")
+    context = _least(context, config.episode.max_tokens) if tools and not is_sft else context
+    new_tokens, eval_tokens = (0, 0) if is_sft else (config.rollout.max_tokens, config.eval_max_tokens)
+    eval_setting = "eval.max_tokens" if config.eval.max_tokens else "rollout.max_tokens"
+    limit = _limit(config.data, context, new_tokens, "rollout.max_tokens")
     train, train_lengths = _within(limit, inputs.train, tools, config.data.train, supervisor)
+    limit = _limit(config.data, context, eval_tokens, eval_setting)
     held_out, held_out_lengths = _within(limit, inputs.held_out, tools, config.data.eval, supervisor)
+    for warning in supervisor.ask_tokenizer("checking the rows", "warnings", "student"):
+        console.warn(warning)
+
+    def longest(own: list[int], answer: int) -> int:
+        if not (own and tools) or is_sft:
+            return max(own) + answer if own else 0
+        enough = max(own) + config.episode.max_turns * (answer + config.episode.max_reply_tokens + SEAM_TOKENS)
+        return min(filter(None, [context, config.episode.max_tokens or enough]))
 
     lengths = train_lengths + held_out_lengths
-    learner = engine = max(lengths) + new_tokens
-    if tools and not is_sft:
-        enough = max(lengths) + config.episode.max_turns * (new_tokens + config.episode.max_reply_tokens + SEAM_TOKENS)
-        learner = engine = min(filter(None, [context, config.episode.max_tokens or enough]))
-    elif train and not is_sft:  # the learner sees no held-out rows
-        learner = max(train_lengths) + config.rollout.max_tokens
+    engine = max(longest(train_lengths, new_tokens), longest(held_out_lengths, eval_tokens))
+    # The learner sees no held-out prompts, but an episode of several turns may be as long as the engine allows.
+    learner = longest(train_lengths, new_tokens) if train and not (is_sft or tools) else engine
     # Another tokenizer may need more tokens for the same answer.
     teacher = (
         _teacher_length(inputs, train + held_out, 2 * (engine - min(lengths)), supervisor) if config.teacher else 0
@@ -107,12 +106,23 @@ def _describe_tools(inputs: Inputs, supervisor: Supervisor) -> dict[str, ToolSpe
         ray.kill(*worker.values())
 
 
+def _limit(data: DataConfig, context: int | None, new_tokens: int, setting: str) -> Limit:
+    if not new_tokens:
+        return Limit(_least(context, data.max_tokens), "row", "data.max_tokens, or the model's context")
+    most = 0 if context and context <= new_tokens else _least(context and context - new_tokens, data.max_prompt_tokens)
+    return Limit(most, "prompt", f"data.max_prompt_tokens, or the model's context less {setting}")
+
+
 def _within(
     limit: Limit, rows: list[Example], tools: dict[str, ToolSpec], source: DataSource | None, supervisor: Supervisor
 ) -> tuple[list[Example], list[int]]:
     """The rows that fit, each with its tools, and their lengths."""
     rows = [replace(row, tools=row.tools or tools[row.environment].tools) for row in rows] if tools else rows
-    lengths = _lengths(rows, "student", supervisor)
+    if rows and limit.tokens == 0:
+        raise InputError(f"max_tokens leaves no room for a prompt ({limit.rule})")
+    lengths = _lengths(rows, limit.tokens, "student", supervisor)
+    for warning in unseen_columns(rows):
+        supervisor.console.warn(warning)
     kept = [index for index, length in enumerate(lengths) if length <= (limit.tokens or length)]
     over = f"over the limit of {limit.tokens} tokens ({limit.rule})"
     if rows and not kept:
@@ -125,12 +135,15 @@ def _within(
 
 def _teacher_length(inputs: Inputs, rows: list[Example], answer_tokens: int, supervisor: Supervisor) -> int:
     assert inputs.config.teacher
+    context = supervisor.ask_tokenizer("loading the tokenizer", "context", "teacher")
     try:
-        lengths = _lengths(rows, "teacher", supervisor)
+        lengths = _lengths(
+            rows, _least(inputs.config.teacher.max_tokens, context and context - 1), "teacher", supervisor
+        )
     except InputError as error:
         raise InputError(f"for the teacher, {error}".replace("model.chat_template", "teacher.chat_template")) from None
     length = inputs.config.teacher.max_tokens or max(lengths) + answer_tokens + SEAM_TOKENS
-    if context := supervisor.ask_tokenizer("loading the tokenizer", "context", "teacher"):
+    if context:
         length = min(length, context - 1)
     if over := [row for row, own in zip(rows, lengths, strict=True) if own >= length]:
         message = f"{len(over)} of {len(rows)} prompts, such as {over[0].place}, fill the teacher's {length} tokens"
@@ -140,11 +153,12 @@ def _teacher_length(inputs: Inputs, rows: list[Example], answer_tokens: int, sup
     return length
 
 
-def _lengths(rows: list[Example], role: Role, supervisor: Supervisor) -> list[int]:
-    parts = (rows[start : start + ROWS_RENDERED_AT_ONCE] for start in range(0, len(rows), ROWS_RENDERED_AT_ONCE))
-    return [
-        length for part in parts for length in supervisor.ask_tokenizer("rendering the rows", "lengths", part, role)
-    ]
+def _lengths(rows: list[Example], limit: int | None, role: Role, supervisor: Supervisor) -> list[int]:
+    lengths: list[int] = []
+    for start in range(0, len(rows), ROWS_MEASURED_AT_ONCE):
+        part = rows[start : start + ROWS_MEASURED_AT_ONCE]
+        lengths += supervisor.ask_tokenizer("checking the rows", "lengths", part, limit, role)
+    return lengths
 
 
 def _gpu_bytes(given_gb: float | None, supervisor: Supervisor) -> Sides[float] | None:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from common.chat.answers import MARK
 from common.chat.overlap import shared
-from common.chat.shield import NONCE, shield_of
+from common.chat.prompts import begins_answer, prepared, prompt_text
+from common.chat.shield import shield_of
 from common.chat.template import Message, RenderError, Schema, tool_call
 from common.config import History
 from common.tokenizer.tokenizer import Tokenizer
-
-MARK = NONCE[::-1]
 
 
 class Conversation:
@@ -27,16 +27,21 @@ class Conversation:
     ) -> None:
         """`appended` is an environment's text, which continues the last message."""
         self._tokenizer, self._shield, self._tools, self._history = tokenizer, shield_of(tokenizer), tools, history
+        messages = prepared(tokenizer, messages)
         if appended:
-            last = messages[-1] | {"content": messages[-1].get("content", "") + self._shield.hide(appended)}
+            last = messages[-1] | {"content": messages[-1].get("content", "") + self._hidden(appended)}
             messages = [*messages[:-1], last]
         self._known: list[tuple[str, list[int]]] = []  # earlier texts with their IDs, for a rewrite to keep
         self.context: list[int] = []
-        self._start(list(messages))
+        self._follow(prompt_text(tokenizer.template, messages, tools))
+        self._begun: str = messages.pop()["content"] if begins_answer(messages) else ""  # of the next answer
+        self._messages, self._stand_ins = messages, list(messages)
 
     def extend(self, ids: Sequence[int], message: Message, replies: Sequence[Message]) -> None:
         """Adds the assistant's turn, which `message` describes, and what was said back."""
         replies = [self._hidden(reply) for reply in replies]
+        if self._begun:
+            message, self._begun = message | {"content": self._begun + message.get("content", "")}, ""
         # A template may write a tool's reply only after a call, and a malformed call is not in the message.
         implied = [tool_call(r.get("name", "unknown"), {}, n) for n, r in enumerate(replies) if r["role"] == "tool"]
         so_far, stand_in = [*self.context, *ids], _stand_in({"tool_calls": implied} | message, "answer")
@@ -46,27 +51,25 @@ class Conversation:
             if self._known:
                 self._known.append((self._known[-1][0] + self._tokenizer.decode_continuation(ids), so_far))
             with suppress(RenderError):  # the model can write what its template refuses; the buffer takes anything
-                _require(replies, self._follow())
+                text = self._tokenizer.template.render(self._messages, self._tools)
+                _require(replies, text)
+                self._follow(text)
                 return
             self._known = []
         self.context = so_far + self._seam(ids[-1], len(replies))
 
     def restart(self, messages: Sequence[Message]) -> None:
         """Replaces the history. The messages are the environment's text, whatever their roles."""
-        self._start([self._hidden(message) for message in messages])
+        self._messages, self._begun = [self._hidden(message) for message in messages], ""
+        self._stand_ins = list(self._messages)
+        self._follow(self._tokenizer.template.render(self._messages, self._tools))
 
-    def _start(self, messages: list[Message]) -> None:
-        self._messages, self._stand_ins = messages, list(messages)
-        self._follow()
-
-    def _follow(self) -> str:
-        """Renders everything. What the template has left unchanged keeps its IDs."""
-        text = self._tokenizer.template.render(self._messages, self._tools)
+    def _follow(self, text: str) -> None:
+        """Takes the rendering of everything. What the template has left unchanged keeps its IDs."""
         self._known = [entry for entry in self._known if text.startswith(entry[0])]
         kept, ids = self._known[-1] if self._known else ("", [])
         self.context = ids + self._shield.encode(text[len(kept) :], ids[-1] if ids else None)
         self._known.append((text, self.context))
-        return text
 
     def _seam(self, last: int, replies: int) -> list[int]:
         """All that the template puts between the last token of an answer and the first of the next."""
@@ -114,13 +117,16 @@ class Conversation:
             return {self._hidden(key): self._hidden(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return list(map(self._hidden, value))
-        return self._shield.hide(value) if isinstance(value, str) else value
+        return self._shield.hide(value.encode(errors="replace").decode()) if isinstance(value, str) else value
 
 
 def _require(replies: Sequence[Message], text: str) -> None:
     """By a word of each, as a template may trim or quote the rest."""
+    text, at = text.lower(), 0
     for reply in replies:
-        if (word := re.search("[0-9a-zA-Z]+", reply.get("content", ""))) and word[0].lower() not in text.lower():
+        word = re.search("[0-9a-zA-Z]+", reply.get("content", ""))
+        # From where the last one was, so that many replies take one pass. But a template may reorder them.
+        if word and (at := text.find(word[0].lower(), at)) < 0 and (at := text.find(word[0].lower())) < 0:
             raise RenderError(f"it drops the message with the role {reply['role']}")
 
 

@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 
-from common.chat.conversation import MARK, Conversation
-from common.chat.overlap import shared
-from common.chat.prompts import prompt_ids, render
+from common.chat.answers import MARK, answer_text, continued
+from common.chat.conversation import Conversation
+from common.chat.prompts import begins_answer, naming, prepared, prompt_ids
 from common.chat.template import Message, RenderError
 from common.config import History
+from common.data.chats import trains
 from common.data.examples import Example
 from common.errors import InputError
 from common.tokenizer.tokenizer import Tokenizer
@@ -16,26 +17,16 @@ from common.trajectory import Episode, TokenSequence, Turn, to_sequences
 def demonstration(tokenizer: Tokenizer, row: Example, history: History = "buffer") -> Episode:
     """Each answer follows the very IDs that sampling would be given, so prompt and answer are encoded apart."""
     assert row.completion
-    if not row.prompt:  # plain text, of which only the first token has nothing to be predicted from
-        ids = tokenizer.start_ids + tokenizer.encode(render(tokenizer, row, row.completion))
-        ids = ids[len(tokenizer.start_ids) :] if ids[:1] == ids[1:2] == tokenizer.start_ids else ids
-        ended = ids[1:] and ids[-1] in tokenizer.stop_ids
-        return Episode(to_sequences([Turn(ids[:1], ids[1:] + ([] if ended else _ended(tokenizer, "", row.place)))]))
-    if isinstance(row.prompt, str) or isinstance(row.completion, str):
-        answer = _ended(tokenizer, render(tokenizer, row, row.completion), row.place)
-        return Episode(to_sequences([Turn(prompt_ids(tokenizer, row), answer)]))
-    messages = row.prompt + row.completion
-    places = [index for index in range(len(row.prompt), len(messages)) if messages[index]["role"] == "assistant"]
-    answers = [_answer(tokenizer, row, messages[: index + 1]) for index in places]
-    try:
-        conversation = Conversation(tokenizer, messages[: places[0]], row.tools, history)
-        turns = [Turn(conversation.context, answers[0])]
-        for before, index, answer in zip(places, places[1:], answers[1:], strict=False):
-            conversation.extend(turns[-1].ids, messages[before], messages[before + 1 : index])
-            turns.append(Turn(conversation.context, answer))
-    except RenderError as error:
-        raise InputError(f"{row.place}: cannot render this row: {error}") from None
-    return Episode(to_sequences(turns))
+    with naming(row):
+        if not isinstance(row.completion, str):
+            return Episode(to_sequences(_turns(tokenizer, row, history)))
+        text = row.completion.encode().decode()
+    if row.prompt:
+        return Episode(to_sequences([Turn(prompt_ids(tokenizer, row), _ended(tokenizer, text, row.place))]))
+    ids = tokenizer.start_ids + tokenizer.encode(text)  # only the first token has nothing to be predicted from
+    ids = ids[len(tokenizer.start_ids) :] if ids[:1] == ids[1:2] == tokenizer.start_ids else ids
+    ended = ids[1:] and ids[-1] in tokenizer.stop_ids
+    return Episode(to_sequences([Turn(ids[:1], ids[1:] + ([] if ended else _ended(tokenizer, "", row.place)))]))
 
 
 def rendered(tokenizer: Tokenizer, row: Example, history: History) -> tuple[TokenSequence, ...]:
@@ -45,38 +36,35 @@ def rendered(tokenizer: Tokenizer, row: Example, history: History) -> tuple[Toke
     return to_sequences([Turn(prompt_ids(tokenizer, row), [])])
 
 
-def _turn(tokenizer: Tokenizer, row: Example, messages: list[Message]) -> str:
-    """What the template writes for the last message, after its prompt."""
-    before, whole = render(tokenizer, row, messages[:-1]), render(tokenizer, row, messages, to_be_answered=False)
-    for call in messages[-1].get("tool_calls") or []:
-        if str(call.get("function", call).get("name")) not in whole[shared(before, whole) :]:
-            raise InputError(f"{row.place}: the chat template drops tool calls; set model.chat_template")
-    if whole.startswith(before):
-        return whole[len(before) :]
-    # The template has rewritten something earlier, so the turn is found by what opens it.
-    marked = render(tokenizer, row, [*messages[:-1], {"role": "assistant", "content": MARK}], to_be_answered=False)
-    if marked.count(MARK) == 1 and messages[-1].keys() == {"role", "content"}:
-        return messages[-1]["content"] + marked.partition(MARK)[2]
-    unasked = render(tokenizer, row, messages[:-1], to_be_answered=False)
-    opening = before[shared(before, unasked) :]
-    if opening and whole.count(opening) >= before.count(opening):
-        return whole.rpartition(opening)[2]
-    raise InputError(
-        f"{row.place}: the chat template does not write message {len(messages)} after its own prompt for an answer, so "
-        "the assistant's tokens cannot be found. Set model.chat_template, or give the prompt and completion as strings"
-    )
+def _turns(tokenizer: Tokenizer, row: Example, history: History) -> list[Turn]:
+    """Those that train. The others are in their contexts."""
+    assert isinstance(row.prompt, list) and isinstance(row.completion, list)
+    template, own = tokenizer.template, row.prompt + row.completion
+    messages, turns = prepared(tokenizer, own), list[Turn]()
+    places = [index for index in range(len(row.prompt), len(own)) if own[index]["role"] == "assistant"]
+    conversation = Conversation(tokenizer, own[: places[0]], row.tools, history)
+    for before, index in zip([0, *places], places, strict=False):
+        if turns:
+            conversation.extend(turns[-1].ids, messages[before], own[before + 1 : index])
+        if not turns and begins_answer(messages[:index]):
+            text = continued(template, messages[:index], row.tools, messages[index])[1]
+        else:
+            text = answer_text(template, messages[: index + 1], row.tools)
+        turns.append(Turn(conversation.context, _answer(tokenizer, row, messages[: index + 1], text)))
+    return [turn for turn, index in zip(turns, places, strict=True) if trains(own[index])]
 
 
-def _answer(tokenizer: Tokenizer, row: Example, messages: list[Message]) -> list[int]:
-    text = _turn(tokenizer, row, messages)
+def _answer(tokenizer: Tokenizer, row: Example, messages: list[Message], text: str) -> list[int]:
+    calls = messages[-1].get("tool_calls") or []
+    if any(call.get("function", call)["name"] not in text for call in calls):
+        raise InputError(f"{row.place}: the chat template drops tool calls; set model.chat_template")
     if not set(tokenizer.encode_continuation(text)) & set(tokenizer.stop_ids):
         plain = [*messages[:-1], {"role": "assistant", "content": MARK}]
-        ending = render(tokenizer, row, plain, to_be_answered=False).partition(MARK)[2]
+        ending = tokenizer.template.render(plain, row.tools, to_be_answered=False).partition(MARK)[2]
         # A base model's template may end a turn with a marker that does not stop it, and that rewards would see.
         if any(map(tokenizer.is_special, tokenizer.encode(ending))):
             text = text.removesuffix(ending)
         # GLM has no end of turn, and stops on the marker that opens the reply.
-        calls = messages[-1].get("tool_calls")
         with suppress(RenderError):
             following = tokenizer.template.render([*plain, {"role": "tool" if calls else "user", "content": "."}])
             first = tokenizer.encode_continuation(following.partition(MARK)[2].lstrip())[:1]

@@ -1,4 +1,4 @@
-"""Keeps a tool's or an environment's text as text: no added token's ID comes of it, except a tag's.
+"""Keeps a user's, a tool's or an environment's text as text: no added token's ID comes of it, except a tag's.
 
 What spells such a token is replaced by a placeholder before the template sees it, and encoded as ordinary pieces
 afterwards. Text that spells none is untouched, and so gets the template's own IDs.
@@ -25,12 +25,15 @@ class Shield:
             for token, text in tokenizer.added.items()
             if text not in tokenizer.frozen.tags and text.replace("\u2581", " ").strip()
         }
+        self._special = {text for token, text in self._guarded.items() if tokenizer.is_special(token)}
 
-    def hide(self, text: str) -> str:
-        text = text.encode(errors="replace").decode()
+    def hide(self, text: str, only_special: bool = False) -> str:
+        """A prompt may name the other added tokens, such as Qwen's `<think>`, to ask the model for them."""
+        text, guarded = text.encode().decode(), self._guarded
         # By spelling, and also by the tokenizer's own matching, which may normalise first.
-        spans = [match.span() for match in self._spellings.finditer(text)]
-        spans += [span for token, span in self._tokenizer.spans(text) if token in self._guarded]
+        found = [(match[0], match.span()) for match in self._spellings.finditer(text)]
+        found += [(guarded[token], span) for token, span in self._tokenizer.spans(text) if token in guarded]
+        spans = [span for spelling, span in found if spelling in self._special or not only_special]
         parts, done = [], 0
         for start, end in sorted(spans):
             if end > (start := max(start, done)):

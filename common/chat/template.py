@@ -35,9 +35,15 @@ class Template:
     date_parts: Mapping[str, str]
     options: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def source(self) -> str:
+        return str(self.tokenizer.chat_template or "")
+
     def render(self, messages: Sequence[Message], tools: Sequence[Schema] = (), to_be_answered: bool = True) -> str:
         if not self.tokenizer.chat_template:
             raise RenderError("the model has no chat template; set model.chat_template, or use string prompts")
+        if "'developer'" not in self.source and '"developer"' not in self.source:  # OpenAI's newer name for it
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         try:
             try:
                 text = self._render(messages, tools, to_be_answered)

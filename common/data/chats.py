@@ -7,11 +7,14 @@ from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
+from common.chat.template import tool_call
 from common.errors import InputError
 
 SPELT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 ROLES = "system", "developer", "user", "assistant", "tool"
 SPEAKERS = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")}
+TOOL_SPEAKERS = "observation", "function", "function_response"  # in ShareGPT's form, and in OpenAI's older one
+LOSS_KEYS = "weight", "loss", "loss_mask", "step_loss_mask", "train", "training"
 
 
 def unspelt(value: object, place: str) -> Any:
@@ -33,12 +36,43 @@ def literal(value: object) -> Any:
     return None
 
 
+def trains(message: dict[str, Any]) -> bool:
+    """Whether a message of a completion has loss."""
+    return message["role"] == "assistant" and all(message.get(key, 1) for key in LOSS_KEYS)
+
+
+def check_losses(prompt: list[dict[str, Any]], completion: list[dict[str, Any]], place: str) -> None:
+    for message in prompt + completion:
+        for key in message.keys() & LOSS_KEYS:
+            if message[key] not in ((0, 1) if message["role"] == "assistant" else (0,)):
+                raise InputError(
+                    f'{place}: a message of the {message["role"]} has "{key}": {message[key]!r:.40}. It must be 0 or '
+                    "1, and only the assistant's messages can train"
+                )
+    if not any(map(trains, completion)):
+        raise InputError(f'{place}: the row has no answer to train on: a message with the role "assistant", and loss')
+
+
 def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
     messages = [_plain(message, number, place) for number, message in enumerate(value, 1)]
+    unanswered: list[dict[str, Any]] = []
+    made = 0
     for number, message in enumerate(messages, 1):
+        if message["role"] == "function_call" or "function_call" in message:
+            spelt = literal(message.pop("function_call" if "function_call" in message else "content", None))
+            functions = enumerate(spelt if isinstance(spelt, list) else [spelt], made)
+            unanswered = [tool_call("", {}, index) | {"function": function} for index, function in functions]
+            message |= {"role": "assistant", "tool_calls": message.get("tool_calls") or list(unanswered)}
+            made += len(unanswered)
+        elif message["role"] in TOOL_SPEAKERS:
+            message["role"] = "tool"
+            if unanswered:
+                call = unanswered.pop(0)
+                message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
             raise InputError(f'{place}: message {number} needs a string as its "content"')
-        calls = message.get("tool_calls") or []
+        if not (calls := message.get("tool_calls")):
+            continue
         if not (isinstance(calls, list) and all(isinstance(call, dict) and _has_name(call) for call in calls)):
             raise InputError(
                 f'{place}: the "tool_calls" of message {number} must look like '
@@ -62,7 +96,11 @@ def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
     if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
         raise InputError(f'{place}: message {number} must look like {{"role": "user", "content": "..."}}')
     role = normalize("NFKC", message["role"]).strip(" .").lower()
-    if (role := SPEAKERS.get(role, role)) in ROLES:  # a template would write it as it is
+    if (role := SPEAKERS.get(role, role)) in (
+        *ROLES,
+        *TOOL_SPEAKERS,
+        "function_call",
+    ):  # a template would write it as it is
         message = message | {"role": role}
     if isinstance(parts := message.get("content"), list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):

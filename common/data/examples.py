@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from common.config import DataConfig, DataSource
-from common.data.chats import check_messages, literal, unspelt
+from common.data.chats import check_losses, check_messages, literal, unspelt
 from common.data.records import Record, read_records
 from common.errors import InputError
 
@@ -17,6 +17,12 @@ MAX_COLUMNS = 1000
 KNOWN = "prompt", "messages", "conversations", "completion", "text", "answer", "tools", "environment"
 MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
 MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|mp[34]|wav|flac)$|^data:", re.IGNORECASE)
+UNSEEN = {
+    "system": "set data.chat: true, and give the prompt as text or messages",
+    "system_prompt": "write data.columns: {system: system_prompt}",
+    "history": "put the earlier turns into the prompt's messages",
+    "tools": "name the tools in the config",
+}
 
 Prompt = str | list[dict[str, Any]]
 
@@ -50,6 +56,9 @@ def read_examples(source: DataSource, config: DataConfig, with_answers: bool | N
 
     rows, doubled = [], {name: written for name, written in names.items() if len(written) > 1}
     media = [name for name in names if name.lower() in MEDIA]
+    # Alpaca's format divides a prompt between two columns.
+    lowered = {name.lower(): name for name in names if [name] not in mapped.values()}
+    rest = lowered.get("input") if config.columns.get("prompt", "").lower() == "instruction" else None
     for index, (place, record) in enumerate(records):
         columns = {name: record.get(written[0]) for name, written in names.items()}
         for name, written in doubled.items():
@@ -58,6 +67,8 @@ def read_examples(source: DataSource, config: DataConfig, with_answers: bool | N
             if _is_media(columns[name]):
                 raise InputError(f"{place}: the model would never see this row's {name!r}; only text can be trained on")
         columns |= {ours: _at(columns, path) for ours, path in mapped.items()}
+        if rest and isinstance(columns["prompt"], str) and columns[rest] not in (None, ""):
+            columns["prompt"] += f"\n{columns[rest]}"
         rows.append(_row(index, place, columns, shape, config, with_answers))
         records[index] = place, {}  # so that the rows take the records' memory
     for ours, (first, *keys) in mapped.items():
@@ -133,30 +144,29 @@ def _row(
         raise InputError(f"{place}: rows cannot have their own chat_template_kwargs; use model.template_options")
     prompt: Prompt
     completion: Prompt | None = None
-    # ShareGPT keeps it beside the messages.
-    system = (
-        own if shape == "conversations" and isinstance(own := columns.get("system"), str) and own else config.system
-    )
     if shape == "text":
         prompt, completion = "", _completion(columns.pop(shape), "", place)
-    elif shape == "prompt":
-        prompt = _prompt(columns.pop(shape), place, system, config.chat)
-        completion = _completion(columns["completion"], prompt, place) if with_answers else None
-    elif with_answers:
-        prompt, completion = _split(_prompt(columns.pop(shape), place, system, config.chat), place)
-    else:  # the model answers in place of the last message, which rewards still get
-        prompt = _prompt(columns[shape], place, system, config.chat)
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and len(prompt) > 1:
+    else:  # without answers the model speaks in place of the last message, which rewards still get
+        value = columns.pop(shape) if shape == "prompt" or with_answers else columns[shape]
+        prompt = _prompt(value, place, columns.get("system") or columns.get("System"), config)
+        if shape == "prompt":
+            completion = _completion(columns["completion"], prompt, place) if with_answers else None
+        elif with_answers:
+            prompt, completion = _split(prompt, place)
+        elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and len(prompt) > 1:
             prompt = prompt[:-1]
-    return Example(
-        index, place, prompt, columns, completion, _tools(columns.get("tools"), place) if with_answers else ()
-    )
+    if isinstance(prompt, list) and isinstance(completion, list):
+        check_losses(prompt, completion, place)
+    tools = _tools(columns["tools"], place) if with_answers and columns.get("tools") else []
+    if shape == "conversations":  # ShareGPT's schemas are bare
+        tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return Example(index, place, prompt, columns, completion, tools or ())
 
 
 def _tools(value: object, place: str) -> list[dict[str, Any]]:
     """An SFT row may bring its own schemas, which data sets often store as a string of JSON."""
     with suppress(ValueError, RecursionError):
-        value = json.loads(value) if isinstance(value, str) and value else value or []
+        value = json.loads(value) if isinstance(value, str) else value
     if not (isinstance(value, list) and all(isinstance(schema, dict) for schema in value)):
         raise InputError(f'{place}: "tools" must be a list of JSON schemas, not {value!r:.80}')
     return value
@@ -182,23 +192,35 @@ def _completion(value: object, prompt: Prompt, place: str) -> Prompt:
         raise InputError(f"{place}: a completion is a string or a list of messages, not {value!r:.80}")
     if isinstance(prompt, str):
         raise InputError(f"{place}: the completion is a list of messages but the prompt is not; set data.chat: true")
-    messages = check_messages(value, place)
-    if not any(message["role"] == "assistant" for message in messages):
-        raise InputError(f'{place}: the completion has no message with the role "assistant"')
-    return messages
+    return check_messages(value, place)
 
 
-def _prompt(value: object, place: str, system: str | None, chat: bool) -> Prompt:
+def _prompt(value: object, place: str, system: object, config: DataConfig) -> Prompt:
+    """`system` is the row's own."""
     value = unspelt(value, place)
     if not value or (isinstance(value, str) and value.isspace()):
         raise InputError(f"{place}: the prompt is missing or empty")
     if isinstance(value, str):
-        if not (chat or system):
+        if not (config.chat or config.system):
             return value
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list):
         raise InputError(f"{place}: a prompt is a string or a list of messages, not {value!r:.80}")
     messages = check_messages(value, place)
-    if system and messages[0]["role"] != "system":
+    has_own = messages[0]["role"] in ("system", "developer")
+    if not (isinstance(system, str) and system.strip()):
+        system = None if has_own else config.system
+    if system and not (has_own and messages[0]["content"] == system):
         messages.insert(0, {"role": "system", "content": system})
     return messages
+
+
+def unseen_columns(rows: Sequence[Example]) -> Iterator[str]:
+    """A warning for each column that looks as if it were meant for the model, and is not in the prompt."""
+    for name in rows[0].columns.keys() & UNSEEN if rows else ():
+        for row in rows:
+            is_used = isinstance(row.prompt, list) if name == "system" else name == "tools" and row.tools
+            is_used = is_used or (name == "system_prompt" and "system" in row.columns)
+            if row.columns[name] and not is_used:
+                yield f"{row.place}: the model does not see the column {name!r}; {UNSEEN[name]}"
+                break

@@ -70,7 +70,7 @@ def marked(tokenizer, row, history="template"):
             ["[user a] [assistant {x</think>b]}", "[user a] [assistant b] [user c] [assistant {y</think>d]}"],
         ),
         (NO_END, {"messages": [user("a"), assistant("b")]}, ["user: aassistant: {b]}"]),
-        (OPENS_REASONING, {"messages": [user("a"), assistant("d")]}, ["[user a] [assistant <think>{d]}"]),
+        (OPENS_REASONING, {"messages": [user("a"), assistant("d")]}, ["[user a] [assistant <think>{</think>d]}"]),
         (
             CHATML.replace("<|im_end|>", "<s>"),
             {"prompt": [user("a")], "completion": "b"},
