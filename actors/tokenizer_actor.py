@@ -42,8 +42,7 @@ class TokenizerActor:
 
     def lengths(self, examples: Sequence[Example], limit: int | None, role: Role) -> list[int]:
         """Checks each, with its answers if it has any, so that a bad one is found now and not hours later."""
-        survey = self._survey(role)
-        return [survey.length(example, limit) for example in examples]
+        return self._survey(role).lengths(examples, limit)
 
     def warnings(self, role: Role) -> list[str]:
         """About the rows that have been measured."""

@@ -20,7 +20,7 @@ from verbatim.runtime.placement import Sides
 from verbatim.runtime.supervisor import TOKENIZER, Supervisor
 
 SEAM_TOKENS = 64  # allowed for what a template puts round a reply
-ROWS_MEASURED_AT_ONCE = 4096
+ROWS_MEASURED_AT_ONCE = 2**15
 
 
 class Limit(NamedTuple):

@@ -10,7 +10,8 @@ from common.chat.template import Message, RenderError, Schema, Template
 
 MARK = NONCE[::-1]
 OPENER, CLOSER = "<think>", "</think>"
-THOUGHT = re.compile(rf"(?:\s*{OPENER})?+(.*?){CLOSER}\s*", re.DOTALL)
+# Its closer may be missing, as in an answer that is only begun. So may its opener, where a prompt wrote that.
+THOUGHT = re.compile(rf"(\s*{OPENER})?+(?P<text>.*?)(?:{CLOSER}\s*|(?(1)\Z|(?!)))", re.DOTALL)
 THINKING_IS_OFF = (
     "message {} has reasoning, but the chat template's prompt for an answer leaves no room for any. Set "
     "model.template_options: {{enable_thinking: true}}, or take the reasoning out"
@@ -18,22 +19,19 @@ THINKING_IS_OFF = (
 
 
 def with_reasoning(template: Template, message: Message) -> Message:
-    """Data sets and templates each have their own field for reasoning, and some templates read it from the text."""
-    if not (reasoning := _reasoning(message)):
-        return message
-    if key := reasoning_key(template):
-        return message | {key: message.get(key) or reasoning}
-    if "think>" not in template.source:
-        return message
-    return _bare(message) | {"content": f"{OPENER}\n{reasoning}\n{CLOSER}\n\n{message['content']}"}
+    """Data sets and templates each have their own field for reasoning."""
+    key = _reasoning(message) and reasoning_key(template)
+    return message | {key: message.get(key) or _reasoning(message)} if key else message
 
 
 def answer_text(template: Template, messages: Sequence[Message], tools: Sequence[Schema]) -> str:
     """For the last message. Its reasoning is one block, which the prompt may have opened, or opened and closed."""
     earlier, message = list(map(_bare, messages[:-1])), messages[-1]
+    if _reasoning(message) and "think>" in template.source and not reasoning_key(template):  # it reads the text
+        message = _bare(message) | {"content": f"{OPENER}\n{_reasoning(message)}\n{CLOSER}\n\n{message['content']}"}
     before, thought = template.render(earlier, tools), THOUGHT.match(message["content"])
     if before.rstrip().endswith(CLOSER):
-        if _reasoning(message) or (thought and thought[1].strip()):
+        if _reasoning(message) or (thought and thought["text"].strip()):
             raise RenderError(THINKING_IS_OFF.format(len(messages)))
         message, thought = _bare(message), None
     is_open, text = before.rstrip().endswith(OPENER), _after(template, before, [*earlier, message], tools)
@@ -47,16 +45,13 @@ def answer_text(template: Template, messages: Sequence[Message], tools: Sequence
     body, space = _body(template, [*earlier, _bare(message)], tools), before[len(before.rstrip()) :]
     if not thought:
         return space + CLOSER + 2 * space + body if is_open else body
-    return (thought[0][thought.start(1) :].removeprefix(space) if is_open else thought[0]) + body
+    return (thought[0][thought.start("text") :].removeprefix(space) if is_open else thought[0]) + body
 
 
 def continued(template: Template, messages: Sequence[Message], tools: Sequence[Schema], rest: Message) -> list[str]:
     """The text of an answer that the last message begins, and that of its `rest`."""
-    begun = messages[-1]
-    content = begun["content"] + MARK + rest["content"]
-    if content.lstrip().startswith(OPENER) and CLOSER not in content:
-        content += CLOSER
-    parts = answer_text(template, [*messages[:-1], begun | rest | {"content": content}], tools).split(MARK)
+    whole = messages[-1] | rest | {"content": messages[-1]["content"] + MARK + rest["content"]}
+    parts = answer_text(template, [*messages[:-1], whole], tools).split(MARK)
     if len(parts) != 2:
         raise RenderError(f"the chat template cannot continue message {len(messages)}; give the prompt as a string")
     return parts

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import sys
 from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
@@ -14,7 +15,7 @@ SPELT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 ROLES = "system", "developer", "user", "assistant", "tool"
 SPEAKERS = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")}
 TOOL_SPEAKERS = "observation", "function", "function_response"  # in ShareGPT's form, and in OpenAI's older one
-LOSS_KEYS = "weight", "loss", "loss_mask", "step_loss_mask", "train", "training"
+LOSS_KEYS = {"weight", "loss", "loss_mask", "step_loss_mask", "train", "training"}
 
 
 def unspelt(value: object, place: str) -> Any:
@@ -38,12 +39,12 @@ def literal(value: object) -> Any:
 
 def trains(message: dict[str, Any]) -> bool:
     """Whether a message of a completion has loss."""
-    return message["role"] == "assistant" and all(message.get(key, 1) for key in LOSS_KEYS)
+    return message["role"] == "assistant" and all(map(message.get, LOSS_KEYS.intersection(message)))
 
 
 def check_losses(prompt: list[dict[str, Any]], completion: list[dict[str, Any]], place: str) -> None:
     for message in prompt + completion:
-        for key in message.keys() & LOSS_KEYS:
+        for key in LOSS_KEYS.intersection(message):
             if message[key] not in ((0, 1) if message["role"] == "assistant" else (0,)):
                 raise InputError(
                     f'{place}: a message of the {message["role"]} has "{key}": {message[key]!r:.40}. It must be 0 or '
@@ -58,8 +59,8 @@ def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
     unanswered: list[dict[str, Any]] = []
     made = 0
     for number, message in enumerate(messages, 1):
-        if message["role"] == "function_call" or "function_call" in message:
-            spelt = literal(message.pop("function_call" if "function_call" in message else "content", None))
+        if message["role"] == "function_call" or message.get("function_call"):
+            spelt = literal(message.pop("function_call", None) or message.pop("content", None))
             functions = enumerate(spelt if isinstance(spelt, list) else [spelt], made)
             unanswered = [tool_call("", {}, index) | {"function": function} for index, function in functions]
             message |= {"role": "assistant", "tool_calls": message.get("tool_calls") or list(unanswered)}
@@ -89,6 +90,8 @@ def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
 
 
 def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
+    if _is_plain(message):  # as most are. A million of them then share these strings
+        return {"role": sys.intern(message["role"]), "content": message["content"]}
     # ShareGPT's form
     if isinstance(message, dict) and "role" not in message and isinstance(speaker := message.get("from"), str):
         others = {key: field for key, field in message.items() if key not in ("from", "value")}
@@ -108,6 +111,11 @@ def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
         message = message | {"content": "".join(part["text"] for part in parts)}
     # Parquet gives every message every field, and a template would take a null `tool_calls` for a call.
     return {key: field for key, field in message.items() if field is not None}
+
+
+def _is_plain(message: Any) -> bool:
+    is_pair = isinstance(message, dict) and len(message) == 2
+    return is_pair and message.get("role") in ROLES and isinstance(message.get("content"), str)
 
 
 def _has_name(call: dict[str, Any]) -> bool:

@@ -1,10 +1,12 @@
 """Makes rows of prompts, with or without written answers, from records in TRL's and verl's shapes."""
 
+import gc
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from common.config import DataConfig, DataSource
@@ -37,7 +39,24 @@ class Example:
     tools: Sequence[dict[str, Any]] = ()  # the schemas that the prompt offers
     environment: str = ""  # which of several
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A frozen dataclass's own way takes several times as long, and start-up sends every row to an actor."""
+        return Example, attrgetter(*self.__slots__)(self)
 
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage collector would go through all the rows again and again as they pile up."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collection()
 def read_examples(source: DataSource, config: DataConfig, with_answers: bool | None = False) -> list[Example]:
     """With `with_answers` None, answers are read if the data has them."""
     own = [theirs.lower() for ours, theirs in config.columns.items() if ours in KNOWN[:5]]

@@ -63,7 +63,7 @@ def read(tmp_path):
 
 def shown(tokenizer, row, history="buffer", warnings=()):
     """The row as text, with what trains in ⟦ ⟧, once it has passed the checks of start-up."""
-    (survey := Survey(tokenizer, history, 10**6)).length(row, None)
+    (survey := Survey(tokenizer, history, 10**6)).lengths([row], None)
     assert warnings is None or list(survey.warnings) == list(warnings)
     texts = []
     for part in rendered(tokenizer, row, history):
@@ -191,6 +191,7 @@ def test_alpacas_input_follows_its_instruction(read, given, prompt):
     [
         ("qwen2_5", "My pick is", " plum.", "assistant\nMy pick is⟦ plum.END⟧"),
         ("llama3_1", "My pick is ", "plum.", "\n\nMy pick is ⟦plum.END⟧"),
+        ("deepseek_r1_distill", "<think>\nHm", ".</think>Plum", "\uff5c><think>\nHm⟦.</think>PlumEND⟧"),
         ("gptoss", "My pick is", " plum.", "final<|message|>My pick is⟦ plum.END⟧"),
         ("qwen3", "<think>\nHm", ".\n</think>\n\nPlum", "assistant\n<think>\nHm⟦.\n</think>\n\nPlumEND⟧"),
     ],
@@ -276,10 +277,13 @@ FOR_PICTURES = "idefics2", "idefics3", "smolvlm", "llava_next"
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_part_of_a_row_is_rendered_once_with_its_loss_or_the_row_is_refused(read, name):
-    refused = {}
+    tokenizer, refused = of(name), {}
+    if not tokenizer.stop_ids:
+        tokenizer = stand_in(TEMPLATES[name])
+        tokenizer.stop_ids = tuple(tokenizer.encode("</s><|user|><|observation|>" if "glm" in name else "</s>"))
     for shape, (record, options) in SHAPES.items():
         try:
-            text = shown(of(name), read(record, **options), warnings=None)
+            text = shown(tokenizer, read(record, **options), warnings=None)
         except InputError as error:
             refused[shape] = str(error)
             continue
@@ -328,7 +332,7 @@ def test_a_length_is_never_too_low_and_is_exact_if_it_is_over_the_limit(tmp_path
         rows = [row for row in random_rows(sft)[:150] if row.prompt[-1]["role"] == "user"]
     exact = [len(rendered(tokenizer, row, "buffer")[0].token_ids) for row in rows]
     survey, limit = Survey(tokenizer, "buffer", 10**6), sorted(exact)[len(rows) * 3 // 4]
-    lengths = [survey.length(row, limit) for row in rows]
+    lengths = survey.lengths(rows, limit)
     assert lengths != exact
     for length, own in zip(lengths, exact, strict=True):
         assert length == own if own > limit else own <= length <= limit
@@ -340,7 +344,8 @@ def test_rows_of_one_shape_are_rendered_once_but_a_bad_one_is_found(monkeypatch)
     survey = Survey(of("qwen2_5"), "buffer", 10**6)
 
     def length(index, prompt, answer):
-        return survey.length(Example(FIRST_ROWS + index, f"row {index}", [user(prompt)], {}, [assistant(answer)]), 999)
+        row = Example(FIRST_ROWS + index, f"row {index}", [user(prompt)], {}, [assistant(answer)])
+        return survey.lengths([row], 999)[0]
 
     length(1, "a", "b")
     first = len(renderings)
@@ -355,4 +360,4 @@ def test_a_template_that_adds_to_some_texts_has_all_rows_rendered(tmp_path):
     tokenizer = thaw(tmp_path, template=CHATML.replace("m.content", "m.content ~ 'x' * 99 * ('!' in m.content)"))
     survey, rows = Survey(tokenizer, "buffer", 10**6), [Example(n, "row", [user("a" + "!" * n)], {}) for n in (0, 1)]
     rows.append(replace(rows[1], id=FIRST_ROWS + 1))
-    assert [survey.length(row, None) for row in rows] == [len(prompt_ids(tokenizer, row)) for row in rows]
+    assert survey.lengths(rows, None) == [len(prompt_ids(tokenizer, row)) for row in rows]
