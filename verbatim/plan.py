@@ -2,6 +2,7 @@
 
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -154,10 +155,12 @@ def _teacher_length(inputs: Inputs, rows: list[Example], answer_tokens: int, sup
 
 
 def _lengths(rows: list[Example], limit: int | None, role: Role, supervisor: Supervisor) -> list[int]:
-    lengths: list[int] = []
-    for start in range(0, len(rows), ROWS_MEASURED_AT_ONCE):
-        part = rows[start : start + ROWS_MEASURED_AT_ONCE]
-        lengths += supervisor.ask_tokenizer("checking the rows", "lengths", part, limit, role)
+    lengths, size = list[int](), ROWS_MEASURED_AT_ONCE
+    with ThreadPoolExecutor(1) as sender:  # the next rows are on their way while these are measured
+        following = sender.submit(ray.put, rows[:size])
+        for end in range(size, len(rows) + size, size):
+            part, following = following.result(), sender.submit(ray.put, rows[end : end + size])
+            lengths += supervisor.ask_tokenizer("checking the rows", "lengths", part, limit, role)
     return lengths
 
 

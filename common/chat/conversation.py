@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from common.chat.answers import MARK
 from common.chat.overlap import shared
+from common.chat.prefixes import probes
 from common.chat.prompts import begins_answer, prepared, prompt_text
 from common.chat.shield import shield_of
 from common.chat.template import Message, RenderError, Schema, tool_call
@@ -34,8 +36,8 @@ class Conversation:
         self._known: list[tuple[str, list[int]]] = []  # earlier texts with their IDs, for a rewrite to keep
         self.context: list[int] = []
         self._follow(prompt_text(tokenizer.template, messages, tools))
-        self._begun: str = messages.pop()["content"] if begins_answer(messages) else ""  # of the next answer
-        self._messages, self._stand_ins = messages, list(messages)
+        begun = messages.pop()["content"] if begins_answer(messages) else ""
+        self._start(messages, begun)
 
     def extend(self, ids: Sequence[int], message: Message, replies: Sequence[Message]) -> None:
         """Adds the assistant's turn, which `message` describes, and what was said back."""
@@ -57,12 +59,26 @@ class Conversation:
                 return
             self._known = []
         self.context = so_far + self._seam(ids[-1], len(replies))
+        if self._history == "buffer" and not counts_turns(self._tokenizer):
+            self._forget(replies)
 
     def restart(self, messages: Sequence[Message]) -> None:
         """Replaces the history. The messages are the environment's text, whatever their roles."""
-        self._messages, self._begun = [self._hidden(message) for message in messages], ""
-        self._stand_ins = list(self._messages)
+        self._start([self._hidden(message) for message in messages])
         self._follow(self._tokenizer.template.render(self._messages, self._tools))
+
+    def _start(self, messages: list[Message], begun: str = "") -> None:
+        """The prompt may have `begun` the next answer."""
+        self._messages, self._stand_ins, self._begun = messages, list(messages), begun
+        self._kinds: set[frozenset[str]] = set()  # of the turns so far, by the roles that replied
+        self._spare = 0  # the last turn's messages, if there was a turn of its kind before
+
+    def _forget(self, replies: Sequence[Message]) -> None:
+        """Keeps the first turn of each kind and the last one, so that a seam costs the same however late it comes."""
+        size, kind = 1 + len(replies), frozenset(reply["role"] for reply in replies)
+        del self._stand_ins[-size - self._spare : -size]
+        self._spare = size if kind in self._kinds else 0
+        self._kinds.add(kind)
 
     def _follow(self, text: str) -> None:
         """Takes the rendering of everything. What the template has left unchanged keeps its IDs."""
@@ -118,6 +134,19 @@ class Conversation:
         if isinstance(value, list | tuple):
             return list(map(self._hidden, value))
         return self._shield.hide(value.encode(errors="replace").decode()) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=2)
+def counts_turns(tokenizer: Tokenizer) -> bool:
+    """Whether the template writes the same turn differently each time, as one that numbers them does."""
+    for probe in probes(tokenizer.template).values():
+        with suppress(RenderError):
+            three, four = (
+                tokenizer.template.render([*probe.opening, *probe.turns[0] * n], probe.tools) for n in (3, 4)
+            )
+            if not three.endswith(four[len(three) :]):
+                return True
+    return False
 
 
 def _require(replies: Sequence[Message], text: str) -> None:

@@ -38,7 +38,8 @@ def test_rows_are_kept_up_to_the_limit_and_the_rest_are_counted(read, supervisor
     assert "eval.jsonl:2 has 20" in shown
 
 
-def test_the_settings_of_evaluation_limit_only_held_out_rows(read, supervisor, capsys):
+def test_the_settings_of_evaluation_limit_only_held_out_rows(read, supervisor, capsys, monkeypatch):
+    monkeypatch.setattr("verbatim.plan.ROWS_MEASURED_AT_ONCE", 2)
     plan = resolve(read("eval.max_tokens=500"), supervisor)
     assert [len(row.prompt) for row in plan.train + plan.held_out] == plan.lengths == [10, 12, 13, 11]
     assert (plan.longest.learner, plan.longest.engine) == (21, 511)
