@@ -57,12 +57,13 @@ def main():
             config = {
                 "model": {"name": str(model)},
                 "data": {"train": str(rows)},
-                "train": {"steps": 1, "groups_per_step": 2},
+                "train": {"steps": 1, "groups_per_step": 2, "lr": 1e-4},
                 "metrics": {"port": None},
                 "run": {"dir": str(folder / command)},
             }
             if command == "train":
                 config |= {"rewards": ["f1"], "rollout": {"engine": "torch", "group_size": 2, "max_tokens": 8}}
+                config |= {"guard": {"dead_signal": "warn"}}  # a random model earns nothing
             (folder / "config.yaml").write_text(json.dumps(config))
             started, before = time.time(), resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
             call = [sys.executable, "-m", "verbatim", command, folder / "config.yaml"]

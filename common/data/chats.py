@@ -59,11 +59,11 @@ def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
     unanswered: list[dict[str, Any]] = []
     made = 0
     for number, message in enumerate(messages, 1):
-        if message["role"] == "function_call" or message.get("function_call"):
+        if message["role"] == "function_call" or (message.get("function_call") and not message.get("tool_calls")):
             spelt = literal(message.pop("function_call", None) or message.pop("content", None))
             functions = enumerate(spelt if isinstance(spelt, list) else [spelt], made)
             unanswered = [tool_call("", {}, index) | {"function": function} for index, function in functions]
-            message |= {"role": "assistant", "tool_calls": message.get("tool_calls") or list(unanswered)}
+            message |= {"role": "assistant", "tool_calls": list(unanswered)}
             made += len(unanswered)
         elif message["role"] in TOOL_SPEAKERS:
             message["role"] = "tool"
@@ -99,11 +99,7 @@ def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
     if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
         raise InputError(f'{place}: message {number} must look like {{"role": "user", "content": "..."}}')
     role = normalize("NFKC", message["role"]).strip(" .").lower()
-    if (role := SPEAKERS.get(role, role)) in (
-        *ROLES,
-        *TOOL_SPEAKERS,
-        "function_call",
-    ):  # a template would write it as it is
+    if (role := SPEAKERS.get(role, role)) in ROLES:  # a template would write it as it is
         message = message | {"role": role}
     if isinstance(parts := message.get("content"), list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):

@@ -20,8 +20,9 @@ KNOWN = "prompt", "messages", "conversations", "completion", "text", "answer", "
 MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
 MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|mp[34]|wav|flac)$|^data:", re.IGNORECASE)
 UNSEEN = {
-    "system": "set data.chat: true, and give the prompt as text or messages",
+    "system": "it must be text, and a string prompt needs data.chat: true",
     "system_prompt": "write data.columns: {system: system_prompt}",
+    "instruction": "write data.columns: {prompt: instruction}",
     "history": "put the earlier turns into the prompt's messages",
     "tools": "name the tools in the config",
 }
@@ -236,10 +237,8 @@ def _prompt(value: object, place: str, system: object, config: DataConfig) -> Pr
 
 def unseen_columns(rows: Sequence[Example]) -> Iterator[str]:
     """A warning for each column that looks as if it were meant for the model, and is not in the prompt."""
-    for name in rows[0].columns.keys() & UNSEEN if rows else ():
-        for row in rows:
-            is_used = isinstance(row.prompt, list) if name == "system" else name == "tools" and row.tools
-            is_used = is_used or (name == "system_prompt" and "system" in row.columns)
-            if row.columns[name] and not is_used:
-                yield f"{row.place}: the model does not see the column {name!r}; {UNSEEN[name]}"
-                break
+    for name, remedy in UNSEEN.items():
+        if rows and name in rows[0].columns and (row := next((row for row in rows if row.columns[name]), None)):
+            text = row.prompt if isinstance(row.prompt, str) else "".join(each["content"] for each in row.prompt)
+            if not (row.tools if name == "tools" else str(row.columns[name]) in text):
+                yield f"{row.place}: the model does not see the column {name!r}; {remedy}"

@@ -175,7 +175,7 @@ def test_a_system_message_by_any_name(read, record, name, sft):
     assert not list(unseen_columns([row]))
 
 
-@pytest.mark.parametrize("name", ["system", "system_prompt", "history", "tools"])
+@pytest.mark.parametrize("name", ["system", "system_prompt", "instruction", "history", "tools"])
 def test_a_column_that_the_model_does_not_see_is_named(read, name):
     [warning] = unseen_columns([read({"prompt": "Hi", name: "Reply in Dutch."}, sft=False)])
     assert f"rows.jsonl:1: the model does not see the column '{name}'" in warning
