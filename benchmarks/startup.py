@@ -71,7 +71,9 @@ def main():
             seconds = (folder / command / "metrics.jsonl").stat().st_mtime - started
             cpu = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before
             data = f"{arguments.rows:,} rows in {rows.stat().st_size / 1e6:.0f} MB"
-            print(f"{command}, {data}: {seconds:.0f} s to the end of step 1, and {cpu:.0f} s of CPU", flush=True)
+            print(
+                f"{command}, {data}: step 1 ends at {seconds:.0f} s; the driver's CPU time is {cpu:.0f} s", flush=True
+            )
 
 
 if __name__ == "__main__":

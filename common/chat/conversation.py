@@ -36,8 +36,8 @@ class Conversation:
         self._known: list[tuple[str, list[int]]] = []  # earlier texts with their IDs, for a rewrite to keep
         self.context: list[int] = []
         self._follow(prompt_text(tokenizer.template, messages, tools))
-        begun = messages.pop()["content"] if begins_answer(messages) else ""
-        self._start(messages, begun)
+        self._begun: str = messages.pop()["content"] if begins_answer(messages) else ""  # of the next answer
+        self._start(messages)
 
     def extend(self, ids: Sequence[int], message: Message, replies: Sequence[Message]) -> None:
         """Adds the assistant's turn, which `message` describes, and what was said back."""
@@ -64,12 +64,12 @@ class Conversation:
 
     def restart(self, messages: Sequence[Message]) -> None:
         """Replaces the history. The messages are the environment's text, whatever their roles."""
+        self._begun = ""
         self._start([self._hidden(message) for message in messages])
         self._follow(self._tokenizer.template.render(self._messages, self._tools))
 
-    def _start(self, messages: list[Message], begun: str = "") -> None:
-        """The prompt may have `begun` the next answer."""
-        self._messages, self._stand_ins, self._begun = messages, list(messages), begun
+    def _start(self, messages: list[Message]) -> None:
+        self._messages, self._stand_ins = messages, list(messages)
         self._kinds: set[frozenset[str]] = set()  # of the turns so far, by the roles that replied
         self._spare = 0  # the last turn's messages, if there was a turn of its kind before
 
