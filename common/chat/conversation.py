@@ -33,7 +33,8 @@ class Conversation:
         if appended:
             last = messages[-1] | {"content": messages[-1].get("content", "") + self._hidden(appended)}
             messages = [*messages[:-1], last]
-        self._known: list[tuple[str, list[int]]] = []  # earlier texts with their IDs, for a rewrite to keep
+        self._text = ""  # that the context spells
+        self._known: list[tuple[int, int]] = []  # where earlier parts end in both, for a rewrite to keep
         self.context: list[int] = []
         self._follow(prompt_text(tokenizer.template, messages, tools))
         self._begun: str = messages.pop()["content"] if begins_answer(messages) else ""  # of the next answer
@@ -51,7 +52,8 @@ class Conversation:
         self._stand_ins += [stand_in, *replies]
         if self._history == "template":
             if self._known:
-                self._known.append((self._known[-1][0] + self._tokenizer.decode_continuation(ids), so_far))
+                self._text, self.context = self._text + self._tokenizer.decode_continuation(ids), so_far
+                self._known.append((len(self._text), len(so_far)))
             with suppress(RenderError):  # the model can write what its template refuses; the buffer takes anything
                 text = self._tokenizer.template.render(self._messages, self._tools)
                 _require(replies, text)
@@ -82,10 +84,12 @@ class Conversation:
 
     def _follow(self, text: str) -> None:
         """Takes the rendering of everything. What the template has left unchanged keeps its IDs."""
-        self._known = [entry for entry in self._known if text.startswith(entry[0])]
-        kept, ids = self._known[-1] if self._known else ("", [])
-        self.context = ids + self._shield.encode(text[len(kept) :], ids[-1] if ids else None)
-        self._known.append((text, self.context))
+        while self._known and not text.startswith(self._text[: self._known[-1][0]]):
+            self._known.pop()
+        characters, tokens = self._known[-1] if self._known else (0, 0)
+        ids = self.context[:tokens]
+        self._text, self.context = text, ids + self._shield.encode(text[characters:], ids[-1] if ids else None)
+        self._known.append((len(text), len(self.context)))
 
     def _seam(self, last: int, replies: int) -> list[int]:
         """All that the template puts between the last token of an answer and the first of the next."""
