@@ -3,15 +3,19 @@
 import ast
 import json
 import re
+import sys
 from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
+from common.chat.template import tool_call
 from common.errors import InputError
 
 SPELT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 ROLES = "system", "developer", "user", "assistant", "tool"
 SPEAKERS = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")}
+TOOL_SPEAKERS = "observation", "function", "function_response"  # in ShareGPT's form, and in OpenAI's older one
+LOSS_KEYS = {"weight", "loss", "loss_mask", "step_loss_mask", "train", "training"}
 
 
 def unspelt(value: object, place: str) -> Any:
@@ -33,12 +37,43 @@ def literal(value: object) -> Any:
     return None
 
 
+def trains(message: dict[str, Any]) -> bool:
+    """Whether a message of a completion has loss."""
+    return message["role"] == "assistant" and all(map(message.get, LOSS_KEYS.intersection(message)))
+
+
+def check_losses(prompt: list[dict[str, Any]], completion: list[dict[str, Any]], place: str) -> None:
+    for message in prompt + completion:
+        for key in LOSS_KEYS.intersection(message):
+            if message[key] not in ((0, 1) if message["role"] == "assistant" else (0,)):
+                raise InputError(
+                    f'{place}: a message of the {message["role"]} has "{key}": {message[key]!r:.40}. It must be 0 or '
+                    "1, and only the assistant's messages can train"
+                )
+    if not any(map(trains, completion)):
+        raise InputError(f'{place}: the row has no answer to train on: a message with the role "assistant", and loss')
+
+
 def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
     messages = [_plain(message, number, place) for number, message in enumerate(value, 1)]
+    unanswered: list[dict[str, Any]] = []
+    made = 0
     for number, message in enumerate(messages, 1):
+        if message["role"] == "function_call" or (message.get("function_call") and not message.get("tool_calls")):
+            spelt = literal(message.pop("function_call", None) or message.pop("content", None))
+            functions = enumerate(spelt if isinstance(spelt, list) else [spelt], made)
+            unanswered = [tool_call("", {}, index) | {"function": function} for index, function in functions]
+            message |= {"role": "assistant", "tool_calls": list(unanswered)}
+            made += len(unanswered)
+        elif message["role"] in TOOL_SPEAKERS:
+            message["role"] = "tool"
+            if unanswered:
+                call = unanswered.pop(0)
+                message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         if not (isinstance(message.get("content"), str) or message.get("tool_calls")):
             raise InputError(f'{place}: message {number} needs a string as its "content"')
-        calls = message.get("tool_calls") or []
+        if not (calls := message.get("tool_calls")):
+            continue
         if not (isinstance(calls, list) and all(isinstance(call, dict) and _has_name(call) for call in calls)):
             raise InputError(
                 f'{place}: the "tool_calls" of message {number} must look like '
@@ -55,6 +90,8 @@ def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
 
 
 def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
+    if _is_plain(message):  # as most are. A million of them then share these strings
+        return {"role": sys.intern(message["role"]), "content": message["content"]}
     # ShareGPT's form
     if isinstance(message, dict) and "role" not in message and isinstance(speaker := message.get("from"), str):
         others = {key: field for key, field in message.items() if key not in ("from", "value")}
@@ -70,6 +107,11 @@ def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
         message = message | {"content": "".join(part["text"] for part in parts)}
     # Parquet gives every message every field, and a template would take a null `tool_calls` for a call.
     return {key: field for key, field in message.items() if field is not None}
+
+
+def _is_plain(message: Any) -> bool:
+    is_pair = isinstance(message, dict) and len(message) == 2
+    return is_pair and message.get("role") in ROLES and isinstance(message.get("content"), str)
 
 
 def _has_name(call: dict[str, Any]) -> bool:
