@@ -1,6 +1,7 @@
 """Times the learner alone, with and without shared prompts, and at ten times the tokens. See docs/benchmarks.md."""
 
 import argparse
+import tempfile
 import time
 
 import numpy as np
@@ -42,13 +43,25 @@ def learner_config(model, **train):
     )
 
 
-def time_learner(groups, shares, repeats):
+def write_hybrid(folder):
+    """Random, with Qwen3.5-0.8B's layers but a sixth as many, and SmolLM2's vocabulary."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    (tokenizer := AutoTokenizer.from_pretrained(MODEL)).save_pretrained(folder)
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 4, "vocab_size": len(tokenizer)}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "linear_num_value_heads": 16}
+    config = AutoConfig.for_model("qwen3_5_text", tie_word_embeddings=True, **sizes, **heads)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def time_learner(model, groups, shares, repeats):
     from benchmarks.measuring import freeze, new_trainer
 
     hardware = Hardware("cpu", THREADS)
     hardware.prepare()
-    config = learner_config({"name": MODEL}, micro_batch_tokens=2048, gradient_checkpointing=False)
+    config = learner_config({"name": model}, micro_batch_tokens=2048, gradient_checkpointing=False)
     trainer = new_trainer(config, freeze(config.model), "cpu", PROMPT_TOKENS + NEW_TOKENS)
+    assert trainer.policy.why_unshared is None
     if not shares:  # as for an architecture that cannot share: separate rows, and the model's own attention
         trainer.policy.why_unshared = "the benchmark's"
         trainer.policy.model.set_attn_implementation("sdpa")
@@ -64,16 +77,25 @@ def time_learner(groups, shares, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
+    parser.add_argument("--hybrid", action="store_true", help="a Qwen3.5 in place of SmolLM2")
+    parser.add_argument("--growth", action="store_true", help="also time ten times the tokens")
+    options = parser.parse_args()
     describe_machine("torch", "transformers", "peft")
-    found = []
-    for name, groups, shares in (("unshared", 1, False), ("shared", 1, True), ("shared, 10 groups", 10, True)):
-        found.append(side := alone(time_learner, groups, shares, repeats))
-        print(f"{name}: {spread(side['seconds'])} s a step, peak {side['peak_gb']:.2f} GB", flush=True)
-    unshared, one, ten = found
-    print(f"sharing is {ratio(unshared['seconds'], one['seconds'])} times as fast")
-    growth = ten["peak_gb"] / one["peak_gb"] - 1
-    print(f"ten times the tokens take {ratio(ten['seconds'], one['seconds'])} times as long, and {growth:+.0%} memory")
+
+    def side(name, groups, shares):
+        found = alone(time_learner, folder if options.hybrid else MODEL, groups, shares, options.repeats)
+        print(f"{name}: {spread(found['seconds'])} s a step, peak {found['peak_gb']:.2f} GB", flush=True)
+        return found
+
+    with tempfile.TemporaryDirectory() as folder:
+        if options.hybrid:
+            alone(write_hybrid, folder)
+        unshared, one = side("unshared", 1, False), side("shared", 1, True)
+        print(f"sharing is {ratio(unshared['seconds'], one['seconds'])} times as fast")
+        if options.growth:
+            ten = side("shared, 10 groups", 10, True)
+            longer, growth = ratio(ten["seconds"], one["seconds"]), ten["peak_gb"] / one["peak_gb"] - 1
+            print(f"ten times the tokens take {longer} times as long, and {growth:+.0%} memory")
 
 
 if __name__ == "__main__":

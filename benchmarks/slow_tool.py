@@ -1,4 +1,4 @@
-"""An environment whose one tool call takes a log-normal time, with a median of 2 s."""
+"""An environment whose one tool call takes a log-normal time."""
 
 import asyncio
 import random
@@ -10,12 +10,13 @@ STARTED = Counter()
 
 
 class SlowTool(verbatim.Environment):
-    def reset(self, name, **row):
+    def reset(self, name, median_s=2, **row):
+        self._median_s = median_s
         STARTED[name] += 1
         self._random = random.Random(f"{name}/{STARTED[name]}")  # so a prompt's waits are the same in every run
 
     async def step(self, text):
-        await asyncio.sleep(2 * self._random.lognormvariate(0, 1))
+        await asyncio.sleep(self._median_s * self._random.lognormvariate(0, 1))
 
     def get_reward(self):
         return self._random.random()

@@ -10,13 +10,26 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.measuring import MODEL, THREADS, alone, describe_machine, ratio, spread
 
-WORKLOADS = {"long-prompts": (180, 32), "long-answers": (40, 128)}  # the prompt's tokens, and the new ones
-PROMPTS, SAMPLES = 4, 8
+
+class Workload(NamedTuple):
+    prompt_tokens: int  # with tools, the system prompt's
+    new_tokens: int  # in each turn
+    prompts: int = 4
+    turns: int = 1
+
+    @property
+    def rows(self):
+        return self.prompts * SAMPLES
+
+
+WORKLOADS = {"long-prompts": Workload(180, 32), "long-answers": Workload(40, 128), "tools": Workload(400, 16, 2, 4)}
+SAMPLES = 8
 RANK, ALPHA, LR = 16, 32, 1e-5
-ROWS = PROMPTS * SAMPLES
+WORDS = [" the", " cat", " sat", " on", " a", " red", " mat", " and", " dog", " ran", " to", " town"]
 
 # What could make TRL faster on a CPU. Each is tried, and the fastest is the one that is compared.
 TRL_SETTINGS = {
@@ -35,28 +48,50 @@ def distinct(completions, **kwargs):
     return [float((index % SAMPLES) ** 2) for index in range(len(completions))]
 
 
-def prepare(folder, prompt_tokens):
-    """A copy of the model whose end token is one that it never writes, so that every sample has the same length."""
+def lookup(key: str) -> str:
+    """Looks a key up.
+
+    Args:
+        key: What to look for.
+    """
+    return "It is" + "".join(random.Random(key).choices(WORDS, k=10))
+
+
+def prepare(folder, name):
+    """Every sample has the same length: the model follows a script, or its end token is one that it never writes."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    tokenizer.eos_token = "<empty_output>"
-    model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
-    for part in (tokenizer, model):
-        part.save_pretrained(f"{folder}/model")
-    words = [" the", " cat", " sat", " on", " a", " red", " mat", " and", " dog", " ran", " to", " town"]
-    rng = random.Random(0)
-    prompts = ["".join(rng.choices(words, k=prompt_tokens)) for _ in range(PROMPTS * 16)]
-    assert {len(tokenizer.encode(prompt)) for prompt in prompts} == {prompt_tokens}
+    from benchmarks import scripted_model
+
+    workload, rng = WORKLOADS[name], random.Random(0)
+
+    def text(tokens):
+        return "".join(rng.choices(WORDS, k=tokens))
+
+    if workload.turns > 1:
+        tokenizer = scripted_model.write(f"{folder}/model", workload.new_tokens)
+        bare = tokenizer.apply_chat_template([{"role": "system", "content": ""}], tools=[lookup])["input_ids"]
+        system = {"role": "system", "content": text(workload.prompt_tokens - len(bare))}
+        prompts = [[system, {"role": "user", "content": text(20)}] for _ in range(64)]
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+        tokenizer.eos_token = "<empty_output>"
+        model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
+        for part in (tokenizer, model):
+            part.save_pretrained(f"{folder}/model")
+        prompts = [text(workload.prompt_tokens) for _ in range(64)]
+        assert {len(tokenizer.encode(prompt)) for prompt in prompts} == {workload.prompt_tokens}
     Path(folder, "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
 
 
-def time_verbatim(folder, steps, new_tokens):
+def time_verbatim(folder, steps, name):
     import verbatim
 
     shutil.rmtree(f"{folder}/run", ignore_errors=True)
-    actors = min(THREADS, PROMPTS)  # decoding's small operations do not use two threads well
+    _, new_tokens, prompts, turns = WORKLOADS[name]
+    actors = min(THREADS, prompts)  # decoding's small operations do not use two threads well
+    tools = {"tools": [f"{__file__}:lookup"], "episode": {"max_turns": turns, "max_tokens": 1024}} if turns > 1 else {}
     metrics = verbatim.train(
         {
             "model": {"name": f"{folder}/model", "dtype": "float32", "lora": {"rank": RANK, "alpha": ALPHA}},
@@ -66,26 +101,28 @@ def time_verbatim(folder, steps, new_tokens):
             "rollout": {"engine": "torch", "group_size": SAMPLES, "max_tokens": new_tokens, "actors": actors},
             "train": {
                 "steps": steps + 1,
-                "groups_per_step": PROMPTS,
+                "groups_per_step": prompts,
                 "lr": LR,
                 "gradient_checkpointing": False,
-                "micro_batch_tokens": max(512, 9 * new_tokens),  # one whole group
+                "micro_batch_tokens": 2048 if tools else max(512, 9 * new_tokens),  # one whole group
             },
             "resources": {"learner": {"gpus": 0}, "rollout": {"gpus": 0}},
             "run": {"dir": f"{folder}/run"},
+            **tools,
         }
     ).metrics
-    assert all(step["trained_tokens"] == ROWS * new_tokens for step in metrics)
+    print({name: metrics[-1][name] for name in ("computed_tokens", "prefilled_tokens")})
     return {
         "seconds": [step["step_time"] for step in metrics[1:]],
         "tokens": metrics[-1]["num_tokens"] / len(metrics),
+        "sampled": metrics[-1]["trained_tokens"],
         "flat": max(step["frac_reward_zero_std"] for step in metrics),
         "peak_gb": metrics[-1]["memory/learner_peak_gb"],
         "split": {name: [step[name] for step in metrics[1:]] for name in metrics[-1] if name.startswith("time/")},
     }
 
 
-def time_trl(folder, steps, new_tokens, settings):
+def time_trl(folder, steps, name, settings):
     os.environ.update(OMP_NUM_THREADS=str(THREADS))
     import torch
     from datasets import Dataset
@@ -94,7 +131,8 @@ def time_trl(folder, steps, new_tokens, settings):
     from trl import GRPOConfig, GRPOTrainer
 
     torch.set_num_threads(THREADS)
-    seconds = []
+    seconds, workload = [], WORKLOADS[name]
+    has_tools = workload.turns > 1
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *args, **kwargs):
@@ -108,8 +146,9 @@ def time_trl(folder, steps, new_tokens, settings):
         max_steps=steps + 1,
         learning_rate=LR,
         num_generations=SAMPLES,
-        max_completion_length=new_tokens,
-        gradient_accumulation_steps=ROWS // settings["per_device_train_batch_size"],
+        max_completion_length=512 if has_tools else workload.new_tokens,  # with tools, that of all turns and replies
+        max_tool_calling_iterations=workload.turns - 1 if has_tools else None,
+        gradient_accumulation_steps=workload.rows // settings["per_device_train_batch_size"],
         gradient_checkpointing=False,
         model_init_kwargs={"dtype": "float32"},
         bf16=False,
@@ -122,27 +161,32 @@ def time_trl(folder, steps, new_tokens, settings):
     )
     rows = Dataset.from_list([json.loads(line) for line in Path(folder, "train.jsonl").read_text().splitlines()])
     lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
-    trainer = GRPOTrainer(f"{folder}/model", distinct, config, rows, peft_config=lora, callbacks=[Clock()])
+    tools = [lookup] if has_tools else None
+    trainer = GRPOTrainer(f"{folder}/model", distinct, config, rows, peft_config=lora, callbacks=[Clock()], tools=tools)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "frac_reward_zero_std" in entry]
     return {
         "seconds": seconds[1:],
         "tokens": logs[-1]["num_tokens"] / len(logs),
+        "sampled": logs[-1]["completions/mean_length"] * workload.rows,
         "flat": max(log["frac_reward_zero_std"] for log in logs),
         "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     }
 
 
 def compare(folder, options):
-    prompt_tokens, new_tokens = WORKLOADS[options.workload]
-    alone(prepare, folder, prompt_tokens)
+    workload = WORKLOADS[options.workload]
+    alone(prepare, folder, options.workload)
 
     def side(name, function, steps, *settings):
-        found = alone(function, folder, steps, new_tokens, *settings)
-        if found["tokens"] != ROWS * (prompt_tokens + new_tokens) or found["flat"]:
+        found = alone(function, folder, steps, options.workload, *settings)
+        if found["sampled"] != workload.rows * workload.turns * workload.new_tokens or found["flat"]:
             raise SystemExit(f"{name} did not run the stated workload: {found}")
-        print(f"{name}: {spread(found['seconds'])} s a step, peak {found['peak_gb']:.2f} GB", flush=True)
+        print(
+            f"{name}: {spread(found['seconds'])} s a step of {found['tokens']:.0f} tokens, peak {found['peak_gb']:.2f} GB",
+            flush=True,
+        )
         for part, seconds in found.get("split", {}).items():
             print(f"  {part}: {median(seconds):.3f} s", flush=True)
         return found
@@ -150,8 +194,8 @@ def compare(folder, options):
     best = options.trl or min(
         TRL_SETTINGS, key=lambda name: side(f"TRL trial, {name}", time_trl, 1, TRL_SETTINGS[name])["seconds"]
     )
-    theirs = side(f"TRL, {best}", time_trl, options.steps, TRL_SETTINGS[best])
     ours = side("Verbatim, torch engine", time_verbatim, options.steps)
+    theirs = side(f"TRL, {best}", time_trl, options.steps, TRL_SETTINGS[best])
     memory = ours["peak_gb"] / theirs["peak_gb"]
     print(f"Beside TRL: {ratio(theirs['seconds'], ours['seconds'])} times, {memory:.0%} of its memory")
     work = zip(*(ours["split"][f"time/{p}"] for p in ("generation", "forward_backward", "optimizer")), strict=True)
