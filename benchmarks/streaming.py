@@ -1,4 +1,4 @@
-"""Times synchronous steps with and without a streaming learner, when episodes wait for a tool. See docs/benchmarks.md."""
+"""Times steps with and without a streaming learner, when episodes wait for a tool. See docs/benchmarks.md."""
 
 import argparse
 import random

@@ -183,10 +183,8 @@ def compare(folder, options):
         found = alone(function, folder, steps, options.workload, *settings)
         if found["sampled"] != workload.rows * workload.turns * workload.new_tokens or found["flat"]:
             raise SystemExit(f"{name} did not run the stated workload: {found}")
-        print(
-            f"{name}: {spread(found['seconds'])} s a step of {found['tokens']:.0f} tokens, peak {found['peak_gb']:.2f} GB",
-            flush=True,
-        )
+        step = f"{spread(found['seconds'])} s a step of {found['tokens']:.0f} tokens"
+        print(f"{name}: {step}, peak {found['peak_gb']:.2f} GB", flush=True)
         for part, seconds in found.get("split", {}).items():
             print(f"  {part}: {median(seconds):.3f} s", flush=True)
         return found

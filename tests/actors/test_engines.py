@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from actors.engines import PREFILL_TOKENS, Context, EngineSettings, Request, cache, create_engine, scoring
 from common.chat.conversation import Conversation
 from common.config import ModelConfig
-from common.errors import GapError, RunError
+from common.errors import GapError, InputError, RunError
 from common.groups import GroupId
 from common.hardware import Hardware
 from common.tokenizer.tokenizer import Tokenizer
@@ -393,6 +393,35 @@ def test_trained_tag_rows_reach_the_engine(engine, model_folder, tmp_path, shape
             assert pair.gap() < GAP
         [[sample]] = pair.generate(Request(PROMPT, (1,), len(tags), 0))
         assert sample.token_ids == tags
+
+
+def test_a_later_turn_finds_its_context_in_the_cache(make_pair, engine):
+    pair, prompt = make_pair(engine), tuple(range(100, 200))
+    [[first]] = pair.generate(Request(prompt, (1,), 4, 1.0, episode=1))
+    [[second]] = pair.generate(Request((*prompt, *first.token_ids, 1, 2), (2,), 1, 1.0, episode=1))
+    assert first.prefilled == len(prompt)
+    assert 3 <= second.prefilled <= 3 + 16  # vLLM keeps whole blocks
+
+
+@VLLM
+@pytest.mark.usefixtures("make_pair")
+def test_suffix_speculation_keeps_the_logprobs_and_a_biased_kind_is_refused(model_folder, frozen, tmp_path):
+    def start(**options):
+        rollout = {"vllm": {"speculative_config": {"method": "suffix", **options}}}
+        return Pair("vllm", model_folder(), frozen, tmp_path, rollout, lora={"rank": 4})
+
+    with pytest.raises(InputError, match="the gradient would be biased"):
+        start(rejection_sample_method="fly")
+    with closing(start()) as pair:
+        pair.learn()
+        pair.update()
+        for seed in range(2):  # at this temperature a sample mostly repeats the one before, so drafts are accepted
+            [[sample]] = pair.generate(Request(PROMPT, (seed,), 16, 0.05))
+            row = as_sequence(sample, PROMPT)
+            expected = own_logprobs(pair.trainer.policy.model, row, frozen.id_count, 0.05)
+            assert sample.logprobs == pytest.approx(expected.tolist(), abs=20 * GAP)
+            assert set(sample.versions) == {1}
+        assert pair.gap() < GAP
 
 
 @VLLM
