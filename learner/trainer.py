@@ -83,6 +83,8 @@ class Trainer:
             self.warnings.append(f"this model cannot share a prompt between rows, so each repeats it: {reason}")
         if device == "cuda" and train.fused_kernels and (reason := self.policy.fuse_kernels()):
             self.warnings.append(f"the learner's fused kernels cannot be used, so it takes slower ones: {reason}")
+        if device == "cpu" and ranks.count == 1 and source.model.lora:  # each lane has a gradient of its own
+            self.policy.use_two_lanes()
         if train.gradient_checkpointing:
             self.policy.checkpoint_layers()
         self.optimizer = Optimizer(model, train, tokenizer.row_ids, ranks)
@@ -150,13 +152,13 @@ class Trainer:
         train = self.settings.train
         batches = self.policy.micro_batches(with_advantages(groups, train), train.micro_batch_tokens)
         own = policy_gradient.accumulate(self.policy, batches, totals, self.settings, self.version, self._reference)
-        return self.ranks.gather(own)
+        return list(chain(*self.ranks.gather(own)))
 
     def backward(self, groups: Sequence[Group], totals: Totals) -> StepResult:
         """Accumulates the policy gradient, and has the guard judge the logprobs that it came from."""
         parts = self._early.parts + self._findings(groups, totals)
-        gaps, tokens = [gaps for part in parts for gaps in part.gaps], sum(part.tokens for part in parts)
-        names = dict.fromkeys(name for part in parts for name in part.sums)
+        gaps, tokens = [part.gaps for part in parts], sum(part.tokens for part in parts)
+        names = parts[0].sums if parts else ()
         figures = {name: sum(part.sums[name] for part in parts) / tokens for name in names}
         figures["sampling/logp_difference_limit"] = self.gap_limit.mean
         result = StepResult(sum(part.loss for part in parts), tokens, figures, gap=guard.measure(gaps))

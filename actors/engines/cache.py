@@ -42,6 +42,7 @@ class CachedDecoder:
         self._waiting: dict[int, int] = {}  # the slots of episodes between two turns, the oldest first
         self._lengths = np.zeros(most_rows, int)
         self._pieces: list[_Piece] = []  # of the prefill under way
+        self._mixers_seen = 0  # in the forward pass under way
 
     @property
     def is_empty(self) -> bool:

@@ -1,8 +1,9 @@
-"""fp32 linear layers through oneDNN. torch sends them to MKL, which is much slower on AMD processors."""
+"""fp32 linear layers on a CPU. torch sends them to MKL, which on some AMD processors is much slower than oneDNN."""
 
 import platform
+import timeit
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -10,17 +11,31 @@ import torch
 from torch import Tensor
 
 PACKED_FOR_ROWS = 32
+# They round differently. So that every start on a machine chooses alike, a small lead does not count.
+LEAD = 1.3
+
+
+def suits_onednn(weight: Tensor) -> bool:
+    is_there = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+    return is_there and weight.is_cpu and weight.dtype == torch.float32
 
 
 def use_onednn(model: torch.nn.Module) -> None:
-    if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
-        for module in model.modules():
-            if type(module) is torch.nn.Linear:
-                module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
+    """If it is the faster of the two here."""
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and suits_onednn(module.weight) and _onednn_leads():
+            module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
 
 
-def uses_onednn(layer: torch.nn.Module) -> bool:
-    return getattr(layer.forward, "__func__", None) is _forward
+@cache
+def _onednn_leads() -> bool:
+    """On one thread and by the best of many short tries, as other processes are starting too."""
+    threads, square = torch.get_num_threads(), torch.ones(384, 384)
+    torch.set_num_threads(1)
+    products = partial(torch.nn.functional.linear, square, square), partial(_product, square, square)
+    mkl, onednn = map(min, zip(*([timeit.timeit(f, number=1) for f in products] for _ in range(30)), strict=True))
+    torch.set_num_threads(threads)
+    return mkl > LEAD * onednn
 
 
 def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

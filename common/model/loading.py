@@ -46,8 +46,7 @@ def load_model(
         raise InputError(f"model.name: {model.name} has no weights for {', '.join(missing[:5])}; they would be random")
     if short_factor:  # the frequencies are computed by now, and a saved config must be the original
         loaded.config.get_text_config().rope_parameters["short_factor"] = short_factor
-    if device == "cpu" and dtype == torch.float32:
-        use_onednn(loaded)
+    use_onednn(loaded)
     # torch prefers cuDNN's attention on new GPUs, but that makes a plan for each new length, and ours seldom repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return loaded.eval()

@@ -6,7 +6,7 @@ import torch
 from peft.tuners.lora import Linear
 from torch import Tensor
 
-from common.model.cpu_linear import packed_product, uses_onednn
+from common.model.cpu_linear import packed_product, suits_onednn
 
 
 class LeanLinear(Linear):
@@ -35,7 +35,8 @@ def pack_for_sampling(model: torch.nn.Module) -> None:
     It must be called again after each change. In bf16 the sum would round small updates away.
     """
     for layer in model.modules():
-        if isinstance(layer, Linear) and uses_onednn(base := cast(Any, layer.base_layer)):
+        base: Any = layer.base_layer if isinstance(layer, Linear) else None
+        if isinstance(layer, Linear) and type(base) is torch.nn.Linear and suits_onednn(base.weight):
             down, up = (cast(Any, part["default"]).weight for part in (layer.lora_A, layer.lora_B))
             weight = base.weight.addmm(up, down, alpha=layer.scaling["default"])
             layer.forward = packed_product(weight, base.bias)  # type: ignore[assignment]

@@ -5,6 +5,7 @@ behave as before.
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,9 @@ MIXERS = {"full_attention": 0, "sliding_attention": 0, "conv": 1, "linear_attent
 
 
 def follow_layouts(model: torch.nn.Module) -> None:
+    wrappers: dict[str, Callable[..., Any]] = {CONVOLUTION: _convolve, SCAN: _scan}
     for source in {sys.modules[type(module).__module__] for module in model.modules()}:
-        for name, wrapper in {CONVOLUTION: _convolve, SCAN: _scan}.items():
+        for name, wrapper in wrappers.items():
             if (own := vars(source).get(name)) and getattr(own, "func", None) is not wrapper:
                 setattr(source, name, partial(wrapper, source, own))
 

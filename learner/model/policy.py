@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +26,9 @@ from learner.model.packing import PackedBatch, WeightedEpisode, pack, pad
 from learner.model.sharding import ALONE, Ranks
 
 FUSED_TRIAL = 16, 120  # rows and their length: kernels are tuned for the size that they first see
+
+T = TypeVar("T")
+Objective = Callable[[PackedBatch, tuple[Tensor, ...]], tuple[Tensor, T]]  # from `forward` to a loss, and findings
 
 
 class Policy(torch.nn.Module):
@@ -55,6 +59,7 @@ class Policy(torch.nn.Module):
         self._score: Scorer = self.distribution.score
         self._layers = {m: m.forward for m in model.modules() if isinstance(m, GradientCheckpointingLayer)}
         self._compiles_layers = False
+        self._lanes: ThreadPoolExecutor | None = None
         with torch.no_grad():
             self.why_unshared = self._compare_with_own_forward(6)  # FSDP2 in torch 2.11 needs an argument
 
@@ -113,16 +118,43 @@ class Policy(torch.nn.Module):
         return self.ranks.scatter([ordered[rank::count] for rank in range(count)])
 
     def run(self, batches: Sequence[PackedBatch | None]) -> Iterator[tuple[PackedBatch, tuple[Tensor, ...]]]:
-        """Each batch with its `forward`. The caller runs its backward pass before it takes the next."""
+        """Each batch with its `forward`. The caller runs any backward pass before it takes the next."""
         for batch in batches:
             if batch:
-                self.work += self._arithmetic.of(batch) if torch.is_grad_enabled() else Work()
                 yield batch, self(batch)
                 continue
             # The other ranks need this one's shards, and it needs their gradients.
             [filler] = self._lay_out([_group(np.zeros((1, 3), np.int64), 2)], 2)
             if (logprobs := self(filler)[0]).requires_grad:
                 (logprobs.sum() * 0).backward()
+
+    def descend(self, batches: Sequence[PackedBatch | None], objective: Objective[T]) -> list[T]:
+        """Adds the gradient of each batch's loss to the weights', and returns what else the objective gave."""
+        self.work = sum(map(self._arithmetic.of, filter(None, batches)), self.work)
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+
+        def apart(batch: PackedBatch) -> tuple[T, Sequence[Tensor | None]]:
+            loss, result = objective(batch, self(batch))
+            return result, torch.autograd.grad(loss, weights, allow_unused=True)
+
+        results, left = [], list(batches)
+        while self._lanes and len(left) > 1 and left[0] and left[1] and _are_alike(left[0], left[1]):
+            for result, gradients in list(self._lanes.map(apart, [left.pop(0), left.pop(0)])):
+                results.append(result)
+                for weight, gradient in zip(weights, gradients, strict=True):  # in order, so that the bits repeat
+                    if gradient is not None:
+                        weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+        for batch, outputs in self.run(left):
+            loss, result = objective(batch, outputs)
+            loss.backward()
+            results.append(result)
+            del outputs, loss  # what is left of their graph would lie among the next one's activations
+        return results
+
+    def use_two_lanes(self) -> None:
+        """On a CPU, two micro-batches with half of the threads each are done sooner than one after the other."""
+        if (threads := torch.get_num_threads()) % 2 == 0:
+            self._lanes = ThreadPoolExecutor(2, "lane", torch.set_num_threads, (threads // 2,))
 
     def forward(self, batch: PackedBatch) -> tuple[Tensor, ...]:
         """`Distribution.score` of the batch's n sampled tokens."""
@@ -190,6 +222,10 @@ class Policy(torch.nn.Module):
             )
         with self._autocast():
             return adopt_layouts(without_wrapper(self.model), shares_rightly)
+
+
+def _are_alike(longer: PackedBatch, shorter: PackedBatch) -> bool:
+    return shorter.input_ids.size > 0.75 * longer.input_ids.size
 
 
 def _group(ids: np.ndarray, prompt: int) -> list[WeightedEpisode]:

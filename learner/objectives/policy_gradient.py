@@ -1,8 +1,7 @@
 """The policy gradient of one step's groups."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -20,12 +19,12 @@ from learner.settings import LearnerSettings
 
 @dataclass
 class Findings:
-    """What one rank saw."""
+    """What one micro-batch showed."""
 
-    loss: float = 0
-    tokens: int = 0
-    sums: Counter[str] = field(default_factory=Counter)
-    gaps: list[np.ndarray] = field(default_factory=list)
+    loss: float
+    tokens: int
+    sums: dict[str, float]
+    gaps: np.ndarray
 
 
 def totals_of(groups: Sequence[Group], settings: LearnerSettings) -> tuple[Totals, str | None]:
@@ -47,14 +46,15 @@ def accumulate(
     settings: LearnerSettings,
     version: int,
     reference: dict[str, torch.Tensor],
-) -> Findings:
+) -> list[Findings]:
     """Adds the batches' gradient to the policy's. `reference` is what trains, as the KL term's policy has it."""
-    references: list[torch.Tensor] = []
+    references: dict[int, torch.Tensor] = {}
     if reference and batches:
         with swapped(policy.model, reference), torch.no_grad():
-            references = [logprobs for _, (logprobs, *_) in policy.run(batches)]
-    found = Findings()
-    for batch, (logprobs, entropy, *plain) in policy.run(batches):
+            references = {id(batch): logprobs for batch, (logprobs, *_) in policy.run(batches)}
+
+    def objective(batch: PackedBatch, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, Findings]:
+        logprobs, entropy, *plain = outputs
         on_device = partial(torch.as_tensor, device=logprobs.device)
         columns = {name: on_device(values) for name, values in batch.columns.items()}
         tokens = Tokens(
@@ -62,18 +62,14 @@ def accumulate(
             sampler_logprobs=columns["logprobs"],
             advantages=on_device(batch.advantages[batch.episodes]),
             episodes=on_device(batch.episodes),
-            reference_logprobs=references.pop(0) if references else None,
+            reference_logprobs=references.get(id(batch)),
             is_on_policy=columns["policy_versions"] == version,
         )
         share, statistics = policy_loss(tokens, totals, settings.train)
         if settings.distill:
             taught, more = distillation_loss(tokens, plain[0], columns, totals, settings.distill, settings.train)
             share, statistics = share + taught, statistics | more
-            del taught
-        share.backward()
-        found.loss += share.item()
-        found.tokens += len(logprobs)
-        found.gaps.append(guard.gaps(logprobs, batch.columns, version))
-        found.sums.update({name: values.sum().item() for name, values in {"entropy": entropy, **statistics}.items()})
-        del logprobs, plain, tokens, share  # what is left of their graph would lie among the next one's activations
-    return found
+        sums = {name: values.sum().item() for name, values in {"entropy": entropy, **statistics}.items()}
+        return share, Findings(share.item(), len(logprobs), sums, guard.gaps(logprobs, batch.columns, version))
+
+    return policy.descend(batches, objective)

@@ -7,7 +7,7 @@ import torch
 
 from common.messages import Likelihood
 from common.trajectory import Group
-from learner.model.packing import WeightedEpisode
+from learner.model.packing import PackedBatch, WeightedEpisode
 from learner.model.policy import Policy
 
 
@@ -16,9 +16,13 @@ def likelihood(policy: Policy, groups: Sequence[Group], tags: Mapping[str, int],
     # Packed as one group, so that a system prompt which all rows share is computed once.
     episodes = [WeightedEpisode(episode, 0) for group in groups for episode in group.episodes]
     tokens = policy.ranks.gather(sum(weighted.episode.sampled_tokens for weighted in episodes))[0]
-    own = []
-    for batch, (logprobs, *_) in policy.run(policy.micro_batches([episodes], budget)):
-        if torch.is_grad_enabled():
-            (-logprobs.sum() / tokens).backward()
-        own.append(Likelihood.of(batch.targets, logprobs.detach().cpu().numpy(), tags))
+
+    def objective(batch: PackedBatch, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, Likelihood]:
+        return -outputs[0].sum() / tokens, Likelihood.of(batch.targets, outputs[0].detach().cpu().numpy(), tags)
+
+    batches = policy.micro_batches([episodes], budget)
+    if torch.is_grad_enabled():
+        own = policy.descend(batches, objective)
+    else:
+        own = [objective(*ran)[1] for ran in policy.run(batches)]
     return sum(chain(*policy.ranks.gather(own)), Likelihood())

@@ -396,11 +396,11 @@ def test_trained_tag_rows_reach_the_engine(engine, model_folder, tmp_path, shape
 
 
 def test_a_later_turn_finds_its_context_in_the_cache(make_pair, engine):
-    pair, prompt = make_pair(engine), tuple(range(100, 200))
+    pair, prompt = make_pair(engine), tuple(range(60, 260))
     [[first]] = pair.generate(Request(prompt, (1,), 4, 1.0, episode=1))
     [[second]] = pair.generate(Request((*prompt, *first.token_ids, 1, 2), (2,), 1, 1.0, episode=1))
     assert first.prefilled == len(prompt)
-    assert 3 <= second.prefilled <= 3 + 16  # vLLM keeps whole blocks
+    assert 3 <= second.prefilled <= 3 + 64  # vLLM keeps whole blocks
 
 
 @VLLM

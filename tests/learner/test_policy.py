@@ -1,5 +1,6 @@
 """Packed logprobs and gradients against each architecture's own forward pass."""
 
+import itertools
 import weakref
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.config import LoraConfig, ModelConfig
 from common.errors import InputError
-from common.model import layouts
+from common.model import cpu_linear, layouts
 from common.model import loading as models
 from common.model.loading import load_model
 from common.model.lora import use_lean_lora
@@ -79,6 +80,7 @@ def assert_matches_own_forward(policy, reference, budget, groups=None):
 @pytest.mark.parametrize("architecture", [*SHARING, "hybrid", "qwen3_5", "mamba"])
 def test_logprobs_and_gradients_equal_the_models_own(model_folder, monkeypatch, architecture, lora):
     monkeypatch.setattr(layouts, "BUNDLE_TOKENS", 12)  # so that branches go both alone and together
+    monkeypatch.setattr(cpu_linear, "_onednn_leads", lambda: True)  # the reference has torch's own products
     use_lean_lora(model := load(model_folder(architecture), lora))
     policy = Policy(model, ID_COUNT, 0.7, torch.float32)
     policy.chunk_tokens = 7
@@ -118,6 +120,13 @@ def test_an_unknown_change_to_the_logits_is_refused(model_folder, dtype):
     model.register_forward_hook(lambda module, inputs, output: setattr(output, "logits", output.logits * 2))
     with pytest.raises(InputError, match="change their logits"):
         Policy(model, ID_COUNT, 1, dtype)
+
+
+@pytest.mark.parametrize(("times", "leads"), [((2.0, 1.0), True), ((1.1, 1.0), False), ((1.0, 2.0), False)])
+def test_onednn_is_taken_only_for_a_clear_lead(monkeypatch, times, leads):
+    clock, threads = itertools.cycle(times), torch.get_num_threads()
+    monkeypatch.setattr(cpu_linear.timeit, "timeit", lambda product, number: product() is None or next(clock))
+    assert (cpu_linear._onednn_leads.__wrapped__(), torch.get_num_threads()) == (leads, threads)
 
 
 def test_no_kernel_is_fetched_from_the_hub(model_folder):

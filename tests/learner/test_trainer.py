@@ -1,4 +1,5 @@
 import json
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -254,3 +255,18 @@ def test_pickled_weights_are_not_loaded(frozen, tmp_path):
     (folder / "model.safetensors").unlink()
     with pytest.raises(InputError, match="safetensors"):
         new_trainer(make_config(folder), frozen, "cpu", 128)
+
+
+def test_two_lanes_give_the_gradient_of_one_and_always_the_same_bits(make_trainer, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    found, threads = [], set()
+    for has_lanes in (False, True, True):
+        trainer = make_trainer(train={"micro_batch_tokens": 8, "kl_coef": 0.1})
+        groups = [honest_group(trainer, COMPLETIONS, [0, 1, 0.5], slot, (slot, 6, 7, 8)) for slot in range(5)]
+        trainer.policy._lanes = trainer.policy._lanes if has_lanes else None
+        trainer.policy.register_forward_pre_hook(lambda *_: threads.add(threading.current_thread().name[:4]))
+        trainer.backward(groups, Totals(30, 15, 16))
+        found.append(gradient(trainer.policy.model))
+    assert threads == {"Main", "lane"}
+    torch.testing.assert_close(found[1], found[0])
+    assert torch.equal(found[1], found[2])
