@@ -116,7 +116,7 @@ class RunStore:
 
     def keep_code(self, files: Mapping[Path, bytes]) -> list[Path]:
         """Stores the user's code for the steps to come. Returns the files that differ from the checkpoint's code."""
-        step, root = self.saved_step, Path(os.path.commonpath([path.parent for path in files] or ["."]))
+        step, root = self.saved_step, Path(os.path.commonpath([path.parent for path in files] or [Path()]))
         for unused in (first for first in _steps(self.path / "code", "") if first > step):
             shutil.rmtree(self.code(unused))
         folder = self.code(max(_steps(self.path / "code", ""), default=0))
