@@ -22,7 +22,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--multiples", type=float, nargs="+", default=[10, 1])
+    parser.add_argument("--multiples", type=float, nargs="+", default=[10, 1, 0.1])
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     run("sft", "sft", sft := options.folder / "sft")

@@ -98,7 +98,7 @@ def _with_learned_tags(config: Config) -> Config:
     store = RunStore(config.run.dir)
     if config.train.tag_lr or (store.has_begun and not store.identity().get("train.tag_lr")):
         return config
-    return config.changed(train={"tag_lr": config.train.lr})
+    return config.changed(train={"tag_lr": config.train.lr / 10})
 
 
 def _in_environment(row: Example, config: Config) -> Example:

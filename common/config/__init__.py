@@ -304,7 +304,7 @@ class TrainConfig(Section):
     """AdamW's learning rate. For a large model, start near 2e-5 with LoRA, and near 1e-6 with all weights."""
     tag_lr: Positive | None = None
     """The learning rate of the tags' embeddings, on the same schedule. If not set, it is 10 times `train.lr`; but it
-    is `train.lr` itself in GRPO or distillation that [inherits its tags](tags.md#starting-from-an-earlier-stage)."""
+    is a tenth of it in GRPO or distillation that [inherits its tags](tags.md#starting-from-an-earlier-stage)."""
     groups_per_step: PositiveInt = 8
     """How many rows of the data are in a step's batch. In GRPO each row gives one group of completions."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"

@@ -6,7 +6,6 @@ data: {train: train.jsonl, eval: eval.jsonl, system: You design materials.}
 environment: attempts.py:Attempts
 episode: {max_turns: 3, max_tokens: 256, max_reward: 1}
 rollout: {group_size: 8, max_tokens: 48}
-# The tags are learned already. At twice this rate, with their rows at ten times that, the policy collapses.
 train: {steps: 20, groups_per_step: 3, lr: 3.0e-4, tag_lr: 1.0e-4, warmup_steps: 3, gradient_checkpointing: false}
 eval: {temperature: 1.0}
 run: {dir: runs/tags/smollm2-135m/attempts, checkpoint_every: 10}

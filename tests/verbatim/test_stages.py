@@ -125,12 +125,12 @@ def test_one_tokenizer_goes_through_grpo_merge_and_eval(taught, model_folder):
         verbatim.train(taught.config, [*taught.grpo, f"model.name={RunStore(taught.sft.dir).checkpoint(28)}"])
 
 
-def test_grpo_trains_inherited_tags_at_the_plain_rate_and_sft_at_the_fast_one(taught, tmp_path):
+def test_grpo_trains_inherited_tags_slowly_and_sft_fast(taught, tmp_path):
     def rate(kind, *settings):
         config = load_config(taught.config, [*settings, f"run.dir={tmp_path}"], kind)
         return read_inputs(config, taught.folder, kind).config.train.tag_lr
 
-    assert rate("train", *taught.grpo) == 1e-3
+    assert rate("train", *taught.grpo) == 1e-4
     assert rate("train", *taught.grpo, "train.tag_lr=0.5") == 0.5
     assert rate("train", "model.tags=[<new>]") is None
     assert rate("sft", *taught.grpo, "rewards=[]") is None
