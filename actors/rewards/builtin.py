@@ -36,9 +36,10 @@ def tag_format(
             raise ValueError(f"options.json names {tag!r}, which opens no pair among {', '.join(tags)}")
     errors, reasons = [], finish_reasons or ["stop"] * len(completions)
     for completion, tail, reason in zip(completions, _tails(completions, others), reasons, strict=True):
-        # With thinking turned off, the prompt has written the whole block.
-        written = next((pair for pair in MARKERS.items() if tail.rstrip().endswith(pair[1])), ())
-        text, due = without_reasoning(text_of(completion), tail, tags), [tag for tag in tags if tag not in written]
+        # With thinking turned off, a chat template has written the whole block.
+        is_plain = isinstance(completion, str)
+        written = next((pair for pair in MARKERS.items() if not is_plain and tail.rstrip().endswith(pair[1])), ())
+        text, due = without_reasoning(text_of(completion), tail, tags, is_plain), [t for t in tags if t not in written]
         errors.append(format_error(text, due, reason == "length", json or {}, text_outside))
     if log_extra:
         log_extra(FORMAT_ERROR, errors)
@@ -81,7 +82,7 @@ def answered(completion: Prompt, prompt_tail: str) -> list[dict[str, Any]]:
     messages = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
     *earlier, last = messages
     earlier = [m | {"content": without_reasoning(m["content"])} if m["role"] == "assistant" else m for m in earlier]
-    text = without_reasoning(text_of(messages), prompt_tail).strip()
+    text = without_reasoning(text_of(messages), prompt_tail, is_plain=isinstance(completion, str)).strip()
     return [*earlier, last | {"content": text}] if text or last.get("tool_calls") else []
 
 
@@ -109,7 +110,7 @@ def _best(
         raise ValueError(f"options.inside must be an opening tag such as <answer>, not {inside!r}")
     results = []
     for completion, tail, answer in zip(completions, _tails(completions, others), answers, strict=True):
-        text = without_reasoning(text_of(completion), tail, [inside] if inside else [])
+        text = without_reasoning(text_of(completion), tail, [inside] if inside else [], isinstance(completion, str))
         said = between(text, inside) if inside else text
         results.append(max((0.0 if said is None else float(score(said, t)) for t in truths_of(answer)), default=None))
     return results

@@ -18,7 +18,9 @@ PLAIN_NUMBER = re.compile(r"-?\d[\d,]*(\.\d+)?")
 DELIMITER = re.compile(r"\$|\\boxed|\\\(|\\\[|\n")
 # Prose has a word that stands before another or a number with no operator between. `xyz` has no vowel, so is no word.
 WORD = r"(?<![\w\\])(?!(?:and|or|pi|sin|cos|tan|log|exp|percent)\b)(?=[b-df-hj-np-tv-z]*+[aeiou])[a-z]{2,}+"
-PROSE = re.compile(rf"{WORD}[,.!?]? +\w|\d%? +{WORD}|(?<![\w\\])[a-z]{{4,}}+ +[-*\\]|[a-z]:", re.IGNORECASE)
+ASIDE = r"(?<![\w^])\d++%? +\([a-z][a-z .]++\)"  # such as `42 (rounded)`
+PROSE = re.compile(rf"(?i){WORD}[,.!?]? +\w|\d%? +{WORD}|(?<![\w\\])[a-z]{{4,}}+ +[-*\\]|[a-z][\"']?:|{ASIDE}")
+EULER = re.compile(r"(?<![a-zA-Z\\.])e(?![a-zA-Z]|\.g)")
 COUNTED = re.compile(rf"(.*?\d\S*+)(?: (?=\w{{3}}){WORD}){{1,3}}\.?")  # such as `1/2 cups`
 LATEX_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*{([^{}]*)}")
 # math-verify would drop the `t` of `2t` as a unit. It is one only after a space and a number alone, as in `5 m`.
@@ -28,7 +30,9 @@ LAST_VARIABLE = re.compile(r"(?!(.*= *)?[\d.,]+ +\w$).*(?<![a-zA-Z\\/])([a-z]|ab
 def is_equivalent(said: str, truth: str) -> bool:
     from math_verify import verify  # here, as it takes a second to import
 
-    said, truth = _final(said), _final(truth)
+    if EULER.search(_spelling(truth := _final(truth))):  # then `2e-1` is not 0.2
+        said = re.sub(r"(?<=\d)e(?=[-+])", "e ", said)
+    said = _final(said)
     if _spelling(said) == _spelling(truth) != "":
         return True
     gold = _gold(truth)

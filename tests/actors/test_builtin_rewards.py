@@ -81,6 +81,10 @@ def test_only_what_is_inside_the_tag_counts():
         ("The answer is 12.", 13, 0),
         ("It is 18", 18, 1),
         ("A: 18", 18, 1),
+        *((said, 18, 1) for said in ("18 (rounded)", "18 (US dollars).", "Total = 18 (eggs)", '{"answer": 18}')),
+        ("7 (seven)", 7, 1),
+        ("17 (rounded)", 18, 0),
+        ("18 (x + y)", 18, 0),
         ("So \\boxed{18}.\n\n#### Check\n3 + 4 = 7", 18, 1),
         ("I do not know", 13, 0),
     ],
@@ -95,6 +99,10 @@ def test_math_equivalence(said, answer, score):
         ("6.2e28", r"6.2\times10^{28}", 1),
         ("3e-6", "0.000003", 1),
         ("1e3", "1000", 1),
+        ("2e - 1", "2e-1", 1),
+        ("1+2e", "2e+1", 1),
+        ("2e - 1", "0.2", 0),
+        ("0.2", "2e-1", 1),
         ("-2./7", r"-\frac{2}{7}", 1),
         ("np.arcsin(3/7)", r"\arcsin(3/7)", 1),
         (r"\$27.40", "27.40", 1),
@@ -204,7 +212,29 @@ def test_the_answer_is_judged_and_not_the_reasoning(reward, said, answer, option
 )
 def test_tag_format_counts_what_the_prompt_wrote(tail, said, has_think_tags, score):
     tags = [*(["<think>", "</think>"] if has_think_tags else []), "<answer>", "</answer>"]
-    assert verbatim.tag_format([said], tags, prompt_tails=[tail]) == [score]
+    assert verbatim.tag_format([[assistant(said)]], tags, prompt_tails=[tail]) == [score]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "said", "score"),
+    [
+        ("Reason inside <think></think>", "<answer>4</answer>", 0),
+        ("Reason inside <think></think>", "<think>Hm.</think><answer>4</answer>", 1),
+        ("Put the result after <answer>", "<think>Hm.</think><answer>4</answer>", 1),
+        ("Start with <think>", "<think>Hm.</think><answer>4</answer>", 1),
+        ("2+2? <think>", "Hm.</think><answer>4</answer>", 1),
+        ("2+2?\n<think>\n", "<think>Hm.</think><answer>4</answer>", 0),
+    ],
+)
+def test_a_plain_prompt_may_only_mention_a_tag(prompt, said, score):
+    assert verbatim.tag_format([said], ["<think>", "</think>", "<answer>", "</answer>"], prompts=[prompt]) == [score]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "score"), [("Do not write <think>", 1), ("Capital?\n<think>\n", 0), ("Capital? Assistant: <think>", 0)]
+)
+def test_a_plain_prompt_opens_the_reasoning_where_an_answer_starts(prompt, score):
+    assert verbatim.exact_match(["Bern"], ["Bern"], prompt_tails=[prompt]) == [score]
 
 
 def start_up(project, reward, answers):
