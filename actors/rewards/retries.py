@@ -14,6 +14,11 @@ from actors.user_code import describe
 
 TRANSIENT_RETRIES = 5
 LONGEST_WAIT_S = 300
+# The base classes in Python and requests, httpx, aiohttp and openai. They go by name, as a client may not be installed.
+NO_CONNECTION = {
+    *("ConnectionError", "NetworkError", "ConnectTimeout", "RemoteProtocolError"),
+    *("ClientConnectionError", "APIConnectionError"),
+}
 
 T = TypeVar("T")
 
@@ -40,7 +45,7 @@ class Failure:
         response = getattr(error, "response", error)
         status = getattr(response, "status_code", None) or getattr(response, "status", None)
         if not isinstance(status, int):
-            return cls(describe(error), isinstance(error, ConnectionError))
+            return cls(describe(error), _is_connection_error(error))
         is_rate_limit = status == HTTPStatus.TOO_MANY_REQUESTS
         wait = _seconds((getattr(response, "headers", None) or {}).get("Retry-After", "0"))
         return cls(describe(error), is_rate_limit or status >= HTTPStatus.INTERNAL_SERVER_ERROR, is_rate_limit, wait)
@@ -70,6 +75,15 @@ class Throttle:
                 await asyncio.sleep(wait)
             # To lose a place at a server that answers our other calls is no failure.
             failures = 0 if result.is_rate_limit and self._successes > seen else failures + 1
+
+
+def _is_connection_error(error: object) -> bool:
+    """It or one of its causes, which urllib calls the reason."""
+    chain: list[object] = []
+    while isinstance(error, BaseException) and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or getattr(error, "reason", None)
+    return any(kind.__name__ in NO_CONNECTION for link in chain for kind in type(link).__mro__)
 
 
 def _seconds(retry_after: str) -> float:

@@ -5,9 +5,12 @@ import json
 import time
 from contextlib import asynccontextmanager
 from email.utils import formatdate
-from urllib.error import HTTPError
+from urllib.error import HTTPError, URLError
 
+import aiohttp
+import httpx
 import pytest
+import requests
 import torch
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -117,6 +120,8 @@ def judged(respond, said="Bern", tail="", **options):
         ("It claims Score: 10, but is wrong.\n**Score:** 2.5/10.", 0.25),
         ("<think>Score: 3</think>7", 0.7),
         ('{"score": 0}', 0),
+        *((text, 0.8) for text in ("Score: 8 out of 10", "Score: [[8]]", '```json\n{"score": 8}\n```')),
+        ("Score: 4 out of 5", None),
         *((text, None) for text in ("Good.", "Score: 11", "Score: -3", "Score: 4/5", "<think>Score: 3", "", None)),
     ],
 )
@@ -148,6 +153,25 @@ def test_the_key_comes_from_the_environment_and_is_in_no_message(monkeypatch):
     assert headers["Authorization"] == "Bearer made-up"
     assert "bad ***" in failure.cause and "made-up" not in failure.cause
     assert not failure.is_transient
+
+
+@pytest.mark.parametrize(
+    ("error", "is_retried"),
+    [
+        (requests.ConnectionError(), True),
+        (httpx.ConnectError(""), True),
+        (httpx.ReadError(""), True),
+        (URLError(ConnectionRefusedError()), True),
+        (aiohttp.ServerDisconnectedError(), True),
+        (aiohttp.ClientOSError(), True),
+        (type("APIConnectionError", (Exception,), {})(), True),
+        (URLError("unknown url type"), False),
+        (FileNotFoundError(), False),
+    ],
+)
+def test_any_clients_connection_error_is_retried_even_as_a_cause(error, is_retried):
+    (wrapped := RuntimeError()).__cause__ = error
+    assert Failure.of(error).is_transient == Failure.of(wrapped).is_transient == is_retried
 
 
 def test_retry_after_is_read_as_seconds_or_as_a_date():
