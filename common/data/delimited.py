@@ -67,9 +67,9 @@ def read(
 
 
 def _is_total(cells: list[str]) -> bool:
-    """The word, and beside it only figures."""
-    worded = [cell.rstrip(": ") for cell in cells if any(map(str.isalpha, cell))]
-    return len(worded) == 1 and worded[0] in TOTALS
+    """The word, and after it only figures."""
+    label, *others = list(filter(None, cells)) or [""]
+    return label.rstrip(": ") in TOTALS and not any(map(str.isalpha, "".join(others)))
 
 
 def _find_header(lines: StringIO, path: Path, headings: Sequence[str], skip_lines: int | None) -> tuple[int, str]:

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,7 +14,6 @@ SUFFIXES = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"
 PACKED = ".zst", ".bz2", ".xz", ".lz4", ".zip"
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 SPLIT = re.compile(r"(train|test|eval|val|dev|heldout|holdout)(?:ing|id|idation|uation|set)?")
-TOPICS = {"testing", "dev", "evaluation"}  # as in web-dev
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # `datasets` writes these
 
 
@@ -66,21 +66,19 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _of_one_split(found: list[Path], name: str, split: str) -> list[Path]:
-    """Refuses files whose names suggest several splits. One that suggests none is training data."""
+    """A split's word counts if it begins a name, or alone tells two names apart. With none, a file is training data."""
     shared = os.path.commonpath([path.parent for path in found])
-    words = {path: _words(path) for path in (path.relative_to(shared) for path in found)}
-    stems = set(words.values())
-    has_train = any(word.startswith("train") for stem in stems for word in stem)
-    splits = {}
-    for path, own in words.items():
-        # A topic names a split too where it begins a name, stands beside "train", or alone tells two names apart.
-        begins = {word for part in path.parts for word in _words(Path(part))[:1]}
-        topics = set() if has_train or tuple(word for word in own if word not in TOPICS) in stems else TOPICS - begins
-        named = frozenset(match[1] for word in set(own) - topics if (match := SPLIT.fullmatch(word)))
-        if named or split == "train":
-            splits[named or frozenset([split])] = path
-    if len(splits) > 1:
-        first, second, *_ = splits.values()
+    rivals = defaultdict[tuple[str, ...] | None, dict[str, Path]](dict)  # by their other words, and then by split
+    for path in (path.relative_to(shared) for path in found):
+        words, starts = _words(str(path)), [word for part in reversed(path.parts) for word in _words(part)[:1]]
+        begun = next(filter(None, map(SPLIT.fullmatch, starts)), None)
+        if begun or split == "train":
+            own = begun[1] if begun else split
+            rivals[None][own] = rivals[words][own] = path
+        for index, word in enumerate(words):
+            if named := SPLIT.fullmatch(word):
+                rivals[words[:index] + words[index + 1 :]][named[1]] = path
+    for first, second, *_ in (splits.values() for splits in rivals.values() if len(splits) > 1):
         raise ValueError(
             f"{name} holds several splits, such as {first} and {second}, which would be mixed. "
             "List the files that you mean, or write a glob such as '*train*'"
@@ -88,8 +86,8 @@ def _of_one_split(found: list[Path], name: str, split: str) -> list[Path]:
     return found
 
 
-def _words(path: Path) -> tuple[str, ...]:
-    return tuple(word.lower() for word in WORD.findall(str(path)) if f".{word.lower()}" not in (*SUFFIXES, ".gz"))
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in WORD.findall(name) if f".{word.lower()}" not in (*SUFFIXES, ".gz"))
 
 
 def _is_data(path: Path) -> bool:

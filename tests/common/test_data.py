@@ -133,7 +133,7 @@ def test_a_sheets_total_does_not_train(tmp_path, last):
         read(tmp_path / "a.csv", f"prompt,answer,level\na,17,3\n{last}")
 
 
-@pytest.mark.parametrize("rows", ["Total,17\na,1", "a,1\nTotal 3 and 4,7", "a,1\ntotal,gesamt"])
+@pytest.mark.parametrize("rows", ["Total,17\na,1", "a,1\nTotal 3 and 4,7", "a,1\ntotal,gesamt", "a,1\n12,total"])
 def test_a_row_may_say_total(tmp_path, rows):
     found = read(tmp_path / "a.csv", f"prompt,answer\n{rows}")
     assert "\n".join(f"{row.prompt},{row.columns['answer']}" for row in found) == rows
@@ -149,10 +149,14 @@ def test_a_row_may_say_total(tmp_path, rows):
         ("a_test b_test", False),
         ("train test", True),
         ("x_train x_test", True),
-        ("x.train y.dev", True),
+        ("x.train-0-of-2 x.dev-0-of-1", True),
+        ("gsm8k_train human_eval_train", False),
+        ("train_math train_unit-testing", False),
+        ("math unit_test_generation IFEval-like", False),
+        ("train web-dev", False),
+        ("math test_math", True),
         ("mathTrain mathTest", True),
         ("trainset testset", True),
-        ("math gsm8k_test", True),
         ("math math-dev", True),
         ("math dev-0", True),
         ("math math_holdout", True),
