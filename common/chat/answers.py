@@ -20,14 +20,25 @@ THINKING_IS_OFF = (
 
 def with_reasoning(template: Template, message: Message) -> Message:
     """Data sets and templates each have their own field for reasoning."""
-    key = _reasoning(message) and reasoning_key(template)
+    key = _reasoning(message := tidied(message)) and reasoning_key(template)
     return message | {key: message.get(key) or _reasoning(message)} if key else message
+
+
+def tidied(message: Message) -> Message:
+    """Without markers round a reasoning field, and without a block in the content that adds nothing to that field."""
+    fields = {key: str(message[key]) for key in REASONING_KEYS if message.get(key)}
+    bare = {key: text.strip().removeprefix(OPENER).removesuffix(CLOSER).strip() for key, text in fields.items()}
+    if fields and (thought := THOUGHT.match(message["content"])) and thought["text"].strip() in ("", *bare.values()):
+        message = message | {"content": message["content"][thought.end() :]}
+    return message | {key: text for key, text in bare.items() if text != fields[key].strip()}
 
 
 def answer_text(template: Template, messages: Sequence[Message], tools: Sequence[Schema]) -> str:
     """For the last message. Its reasoning is one block, which the prompt may have opened, or opened and closed."""
     earlier, message = list(map(_bare, messages[:-1])), messages[-1]
-    if _reasoning(message) and "think>" in template.source and not reasoning_key(template):  # it reads the text
+    if _reasoning(message) and (THOUGHT.match(message["content"]) or CLOSER in _reasoning(message)):
+        raise RenderError(f"message {len(messages)} has a reasoning field and another {OPENER} block; keep only one")
+    if _reasoning(message) and _takes_reasoning_as_text(template):
         message = _bare(message) | {"content": f"{OPENER}\n{_reasoning(message)}\n{CLOSER}\n\n{message['content']}"}
     before, thought = template.render(earlier, tools), THOUGHT.match(message["content"])
     if before.rstrip().endswith(CLOSER):
@@ -76,6 +87,12 @@ def _body(template: Template, messages: list[Message], tools: Sequence[Schema]) 
             "assistant's tokens cannot be found. Set model.chat_template, or give the prompt and completion as strings"
         )
     return whole[shared(head, whole) :]
+
+
+def _takes_reasoning_as_text(template: Template) -> bool:
+    """Not one with other markers, even if it reads no field, or reads it only beside a call, as Gemma 4's may."""
+    has_own_form = re.search(rf"[.'\"]({'|'.join(REASONING_KEYS)})\b|<\|channel", template.source)
+    return ("think>" in template.source or not has_own_form) and not reasoning_key(template)
 
 
 def _reasoning(message: Message) -> str:

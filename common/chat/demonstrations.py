@@ -56,8 +56,6 @@ def _turns(tokenizer: Tokenizer, row: Example, history: History) -> list[Turn]:
 
 def _answer(tokenizer: Tokenizer, row: Example, messages: list[Message], text: str) -> list[int]:
     text, calls = text.encode().decode(), messages[-1].get("tool_calls") or []
-    if any(call.get("function", call)["name"] not in text for call in calls):
-        raise InputError(f"{row.place}: the chat template drops tool calls; set model.chat_template")
     if not set(tokenizer.encode_continuation(text)) & set(tokenizer.stop_ids):
         plain = [*messages[:-1], {"role": "assistant", "content": MARK}]
         ending = tokenizer.template.render(plain, row.tools, to_be_answered=False).partition(MARK)[2]

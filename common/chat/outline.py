@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from common.chat.answers import tidied
 from common.chat.prefixes import REASONING_KEYS
 from common.chat.template import Message
 from common.data.chats import trains
@@ -68,20 +69,26 @@ class Outline:
 
     def _message(self, message: Message) -> Message:
         self._index += 1
-        role, content = message["role"], message["content"]
-        *pieces, last = self._markers.split(content) if role == "assistant" else [content]
-        pieces[::2] = [self._mark(piece, "reasoning") for piece in pieces[::2]]
-        outline = message | {"content": "".join(pieces) + self._mark(last, "text", is_quoted=role == "tool")}
+        if message["role"] == "assistant":
+            message = tidied(message) if len(message) > 2 else message
+            outline = message | {"content": self._between_markers(message["content"], "text")}
+        else:
+            outline = message | {"content": self._mark(message["content"], "text", message["role"] == "tool")}
         if len(message) == 2:
             return outline
         fields = {key: str(message[key]) for key in REASONING_KEYS if message.get(key)}
-        marks = {text: self._mark(text, "reasoning") for text in dict.fromkeys(fields.values())}
+        marks = {text: self._between_markers(text, "reasoning") for text in dict.fromkeys(fields.values())}
         outline |= {key: marks[text] for key, text in fields.items()}
         if "tool_call_id" in message:
             outline["tool_call_id"] = self._call_id(message["tool_call_id"])
         return (
             outline | {"tool_calls": list(map(self._call, calls))} if (calls := message.get("tool_calls")) else outline
         )
+
+    def _between_markers(self, text: str, last_kind: str) -> str:
+        *pieces, last = self._markers.split(text)
+        pieces[::2] = [self._mark(piece, "reasoning") for piece in pieces[::2]]
+        return "".join(pieces) + self._mark(last, last_kind)
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         function = call.get("function", call)

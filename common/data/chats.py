@@ -15,6 +15,7 @@ SPELT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 ROLES = "system", "developer", "user", "assistant", "tool"
 SPEAKERS = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai"), "assistant")}
 TOOL_SPEAKERS = "observation", "function", "function_response"  # in ShareGPT's form, and in OpenAI's older one
+TEXT_PARTS = "text", "input_text", "output_text", None
 LOSS_KEYS = {"weight", "loss", "loss_mask", "step_loss_mask", "train", "training"}
 
 
@@ -102,11 +103,15 @@ def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
     if (role := SPEAKERS.get(role, role)) in ROLES:  # a template would write it as it is
         message = message | {"role": role}
     if isinstance(parts := message.get("content"), list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        if not all(map(_is_text, parts)):
             raise InputError(f"{place}: message {number} has a part that is not text, and only text can be trained on")
         message = message | {"content": "".join(part["text"] for part in parts)}
     # Parquet gives every message every field, and a template would take a null `tool_calls` for a call.
     return {key: field for key, field in message.items() if field is not None}
+
+
+def _is_text(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in TEXT_PARTS and isinstance(part.get("text"), str)
 
 
 def _is_plain(message: Any) -> bool:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 from common.config import DataConfig, DataSource
-from common.data.chats import check_losses, check_messages, literal, unspelt
+from common.data.chats import SPELT, check_losses, check_messages, literal, unspelt
 from common.data.records import Record, read_records
 from common.errors import InputError
 
@@ -20,9 +20,12 @@ KNOWN = "prompt", "messages", "conversations", "completion", "text", "answer", "
 MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
 MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|mp[34]|wav|flac)$|^data:", re.IGNORECASE)
 UNSEEN = {
-    "system": "it must be text, and a string prompt needs data.chat: true",
+    "system": "it must be text, beside a chat that has no other system message. A string prompt needs data.chat: true",
     "system_prompt": "write data.columns: {system: system_prompt}",
     "instruction": "write data.columns: {prompt: instruction}",
+    "input": "join it to the prompt, as it follows only a prompt that is mapped from 'instruction'",
+    "context": "join it to the prompt",
+    "functions": "name the tools in the config, or in SFT put their schemas in a column 'tools'",
     "history": "put the earlier turns into the prompt's messages",
     "tools": "name the tools in the config",
 }
@@ -79,6 +82,7 @@ def read_examples(source: DataSource, config: DataConfig, with_answers: bool | N
     # Alpaca's format divides a prompt between two columns.
     lowered = {name.lower(): name for name in names if [name] not in mapped.values()}
     rest = lowered.get("input") if config.columns.get("prompt", "").lower() == "instruction" else None
+    systems = sorted((name for name in known if name.lower() == "system"), reverse=True)  # lower case first
     for index, (place, record) in enumerate(records):
         columns = {name: record.get(written[0]) for name, written in names.items()}
         for name, written in doubled.items():
@@ -89,7 +93,8 @@ def read_examples(source: DataSource, config: DataConfig, with_answers: bool | N
         columns |= {ours: _at(columns, path) for ours, path in mapped.items()}
         if rest and isinstance(columns["prompt"], str) and columns[rest] not in (None, ""):
             columns["prompt"] += f"\n{columns[rest]}"
-        rows.append(_row(index, place, columns, shape, config, with_answers))
+        system = next(filter(None, map(columns.get, systems)), None)
+        rows.append(_row(index, place, columns, shape, system, config, with_answers))
         records[index] = place, {}  # so that the rows take the records' memory
     for ours, (first, *keys) in mapped.items():
         if keys and ours != shape and all(row.columns[ours] is None for row in rows):
@@ -158,7 +163,7 @@ def _shape(known: set[str], mapped: set[str], with_answers: bool) -> str | None:
 
 
 def _row(
-    index: int, place: str, columns: dict[str, Any], shape: str, config: DataConfig, with_answers: bool
+    index: int, place: str, columns: dict[str, Any], shape: str, system: object, config: DataConfig, with_answers: bool
 ) -> Example:
     if columns.get("chat_template_kwargs"):
         raise InputError(f"{place}: rows cannot have their own chat_template_kwargs; use model.template_options")
@@ -168,7 +173,7 @@ def _row(
         prompt, completion = "", _completion(columns.pop(shape), "", place)
     else:  # without answers the model speaks in place of the last message, which rewards still get
         value = columns.pop(shape) if shape == "prompt" or with_answers else columns[shape]
-        prompt = _prompt(value, place, columns.get("system") or columns.get("System"), config)
+        prompt = _prompt(value, place, system, config)
         if shape == "prompt":
             completion = _completion(columns["completion"], prompt, place) if with_answers else None
         elif with_answers:
@@ -183,13 +188,15 @@ def _row(
     return Example(index, place, prompt, columns, completion, tools or ())
 
 
-def _tools(value: object, place: str) -> list[dict[str, Any]]:
+def _tools(value: Any, place: str) -> list[dict[str, Any]]:
     """An SFT row may bring its own schemas, which data sets often store as a string of JSON."""
     with suppress(ValueError, RecursionError):
         value = json.loads(value) if isinstance(value, str) else value
-    if not (isinstance(value, list) and all(isinstance(schema, dict) for schema in value)):
+    are_objects = isinstance(value, list) and all(isinstance(schema, dict) for schema in value)
+    if not (are_objects and all(isinstance(schema.get("function") or {}, dict) for schema in value)):
         raise InputError(f'{place}: "tools" must be a list of JSON schemas, not {value!r:.80}')
-    return value
+    # Parquet gives every schema every field.
+    return [{key: field for key, field in schema.items() if field or key != "function"} for schema in value]
 
 
 def _split(messages: Prompt, place: str) -> tuple[Prompt, Prompt]:
@@ -227,18 +234,22 @@ def _prompt(value: object, place: str, system: object, config: DataConfig) -> Pr
     if not isinstance(value, list):
         raise InputError(f"{place}: a prompt is a string or a list of messages, not {value!r:.80}")
     messages = check_messages(value, place)
-    has_own = messages[0]["role"] in ("system", "developer")
-    if not (isinstance(system, str) and system.strip()):
-        system = None if has_own else config.system
-    if system and not (has_own and messages[0]["content"] == system):
+    system = system if isinstance(system, str) and system.strip() else config.system
+    if system and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system})
     return messages
 
 
 def unseen_columns(rows: Sequence[Example]) -> Iterator[str]:
     """A warning for each column that looks as if it were meant for the model, and is not in the prompt."""
-    for name, remedy in UNSEEN.items():
-        if rows and name in rows[0].columns and (row := next((row for row in rows if row.columns[name]), None)):
-            text = row.prompt if isinstance(row.prompt, str) else "".join(each["content"] for each in row.prompt)
-            if not (row.tools if name == "tools" else str(row.columns[name]) in text):
-                yield f"{row.place}: the model does not see the column {name!r}; {remedy}"
+    for name in rows[0].columns if rows else ():
+        if (remedy := UNSEEN.get(name.lower())) and (row := next((r for r in rows if _is_unseen(r, name)), None)):
+            yield f"{row.place}: the model does not see the column {name!r}; {remedy}"
+
+
+def _is_unseen(row: Example, name: str) -> bool:
+    if not row.columns[name] or name.lower() in ("tools", "functions"):
+        return bool(row.columns[name]) and not row.tools
+    value, shown = str(row.columns[name]).strip(), row.prompt or row.completion or ""
+    is_the_chat = name.lower() != "history" and isinstance(shown, list) and SPELT.match(value)
+    return not is_the_chat and value not in (shown if isinstance(shown, str) else "".join(m["content"] for m in shown))

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from common.chat.demonstrations import demonstration
 from common.chat.prompts import prompt_ids
+from common.chat.survey import Survey
 from common.config import DataConfig
 from common.data.examples import read_examples
 from common.errors import InputError, RunError
@@ -93,8 +94,8 @@ def test_tool_calls_train_and_their_results_do_not(tmp_path):
     row = read(tmp_path, {"messages": [user("a"), call, {"role": "tool", "content": "b"}, assistant("c")]})
     [text] = marked(thaw(tmp_path, template=WITH_TOOLS), row, "buffer")
     assert text.endswith('[assistant {<tool_call>{"name": "f", "arguments": {}}</tool_call>]} [tool b] [assistant {c]}')
-    with pytest.raises(InputError, match="drops tool calls"):
-        marked(thaw(tmp_path), row)
+    with pytest.raises(InputError, match="drops the tool call of message 2"):
+        Survey(thaw(tmp_path), "buffer", 10**6).lengths([row], None)
 
 
 def test_an_answer_follows_the_ids_that_sampling_would_be_given(tmp_path):

@@ -89,6 +89,13 @@ def shown(tokenizer, row, history="buffer", warnings=()):
         ("nemotron_3_nano", assistant("4"), "<think>\n⟦\n</think>\n\n4END⟧"),
         ("qwen3_8", assistant(REASONED), "<think>\n⟦Two pairs.\n</think>\n\n4END⟧"),
         ("qwen3", assistant("4") | {"thinking": "Two pairs."}, f"⟦{REASONED}END⟧"),
+        ("qwen3", assistant("4") | {"reasoning_content": "<think>Two pairs.</think>"}, f"⟦{REASONED}END⟧"),
+        *(
+            (name, assistant(content) | {"reasoning_content": "Two pairs."}, f"⟦{REASONED}END⟧")
+            for name in ("qwen3", "qwen2_5", "llama3_1", "gemma3", "qwen3_coder")
+            for content in ("4", REASONED)
+        ),
+        ("phi3", assistant("4") | {"reasoning": "Two pairs."}, f"⟦{REASONED}<|end|>\nEND⟧"),
         ("qwen3_5_nothink", assistant("<think>\n\n</think>\n\n4"), "<think>\n\n</think>\n\n⟦4END⟧"),
     ],
 )
@@ -96,6 +103,45 @@ def test_reasoning_is_one_block_that_closes(read, name, answer, end):
     text = shown(of(name), read({"messages": [user("2+2?"), answer]}))
     assert text.endswith(end)
     assert (text.count("<think>"), text.count("</think>")) == (1, 1)
+
+
+@pytest.mark.parametrize(("content", "field"), [(REASONED, "Other."), ("4", "One.</think>Two.")])
+def test_two_blocks_of_reasoning_are_refused(read, content, field):
+    with pytest.raises(InputError, match=r"rows\.jsonl:1: .*message 2 .*keep only one"):
+        shown(of("qwen3"), read({"messages": [user("2+2?"), assistant(content) | {"reasoning": field}]}))
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v2"])
+def test_a_field_is_not_made_a_think_block_where_the_markers_are_others(read, name):
+    with pytest.raises(InputError, match="drops the reasoning of message 2"):
+        shown(of(name), read({"messages": [user("2+2?"), assistant("4") | {"reasoning": "Two pairs."}]}))
+
+
+def test_a_marker_in_a_late_rows_reasoning_is_found_at_start_up():
+    rows = [
+        Example(FIRST_ROWS + index, f"row {index}", [user("a")], {}, [assistant("b") | {"thinking": thought}])
+        for index, thought in enumerate(["Hm.", "<|channel|>analysis<|message|>Hm."])
+    ]
+    with pytest.raises(InputError, match="row 1: cannot render"):
+        Survey(of("gptoss"), "buffer", 10**6).lengths(rows, None)
+
+
+def test_only_text_parts_are_joined(read):
+    def answer(kind):
+        parts = [{"type": kind, "text": "a"}, {"type": "text", "text": "b"}]
+        return read({"messages": [user("Hi"), assistant(parts)]}).completion
+
+    assert answer("output_text") == [assistant("ab")]
+    with pytest.raises(InputError, match="message 2 has a part that is not text"):
+        answer("reasoning")
+
+
+def test_a_tool_whose_function_is_null_or_no_object(read):
+    record = {"messages": [user("a"), assistant("b")]}
+    row = read(record | {"tools": [{"type": "web_search", "function": None}]})
+    assert '{"type": "web_search"}' in shown(of("qwen2_5"), row)
+    with pytest.raises(InputError, match="list of JSON schemas"):
+        read(record | {"tools": [{"function": "search"}]})
 
 
 @pytest.mark.parametrize("answer", [assistant(REASONED), assistant("4") | {"reasoning_content": "Two pairs."}])
@@ -166,7 +212,9 @@ def test_a_loss_that_cannot_be_given_is_refused(read, messages, fault):
         {"system": "Reply in Dutch.", "messages": [user("Hi"), assistant("Hoi")]},
         {"system": "Reply in Dutch.", "prompt": [user("Hi")]},
         {"system": "Reply in Dutch.", "prompt": [system("Reply in Dutch."), user("Hi")]},
+        {"system": "Reply in Dutch.\n", "prompt": [system("Reply in Dutch."), user("Hi")]},
         {"System": "Reply in Dutch.", "prompt": "Hi"},
+        {"SYSTEM": "Reply in Dutch.", "prompt": "Hi"},
     ],
 )
 def test_a_system_message_by_any_name(read, record, name, sft):
@@ -175,7 +223,23 @@ def test_a_system_message_by_any_name(read, record, name, sft):
     assert not list(unseen_columns([row]))
 
 
-@pytest.mark.parametrize("name", ["system", "system_prompt", "instruction", "history", "tools"])
+def test_a_system_column_that_differs_from_the_system_message_is_named(read):
+    rows = [
+        read({"system": text, "prompt": [system("Be brief."), user("Hi")]}, False) for text in ("Be brief.", "Rhyme.")
+    ]
+    assert rows[1].prompt == [system("Be brief."), user("Hi")]
+    [warning] = unseen_columns(rows)
+    assert "column 'system'" in warning and "no other system message" in warning
+
+
+@pytest.mark.parametrize("value", ["Hi", [user("Hi")]])
+def test_a_column_that_is_the_prompt_is_seen(read, value):
+    assert not list(unseen_columns([read({"input": value}, False, columns={"prompt": "input"})]))
+
+
+@pytest.mark.parametrize(
+    "name", ["system", "SYSTEM", "system_prompt", "Instruction", "input", "context", "history", "tools", "functions"]
+)
 def test_a_column_that_the_model_does_not_see_is_named(read, name):
     [warning] = unseen_columns([read({"prompt": "Hi", name: "Reply in Dutch."}, sft=False)])
     assert f"rows.jsonl:1: the model does not see the column '{name}'" in warning
@@ -232,7 +296,11 @@ def test_tags_ordinary_added_tokens_and_string_prompts_keep_their_ids(tmp_path, 
     [
         ("m.content if m.role != 'system'", assistant("c"), r"drops the text of message 1 \(system\)"),
         ("m.content * (2 if loop.first else 1)", assistant("c"), r"writes the text of message 1 \(system\) 2 times"),
-        ("m.content", assistant("c") | {"reasoning": "d"}, "drops the reasoning of message 3"),
+        (
+            "m.reasoning if m.tool_calls else m.content",
+            assistant("c") | {"reasoning": "d"},
+            "drops the reasoning of message 3",
+        ),
         ("m.content ~ (messages[0].content if m.role == 'assistant')", assistant("c"), "message 1 .* 2 times"),
         (
             "(m.content if not loop.first) ~ (messages[0].content if m.role == 'assistant')",
