@@ -10,6 +10,7 @@ from textwrap import wrap
 
 from common.chat.demonstrations import rendered
 from common.chat.prefixes import verify
+from common.chat.survey import FIRST_ROWS
 from common.config import Config, Request, RunKind
 from common.data.examples import Example
 from common.errors import RunError
@@ -81,12 +82,13 @@ def _describe_data(console: Console, config: Config, plan: RunPlan, tokenizer: T
     if shared := [row for row in plan.held_out if str(row.prompt or row.completion) in known]:
         console.warn(f"{len(shared)} held-out prompt(s) are also trained on, such as {shared[0].place}")
     kind = "rows" if rows[0].completion else "prompts"
-    console.say(f"lengths    {kind} of {min(lengths)} to {max(lengths)} tokens, median {median(lengths):g}")
+    bounds = f"; upper bounds beyond the first {FIRST_ROWS:,} rows" if rows[-1].id >= FIRST_ROWS else ""
+    console.say(f"lengths    {kind} of {min(lengths)} to {max(lengths)} tokens, median {median(lengths):g}{bounds}")
     if plain := sum(isinstance(row.prompt, str) for row in rows):
         hint = "; data.chat: true would use it" if tokenizer.transformers.chat_template else ""
         console.say(f"template   not used for {plain} string prompts{hint}")
     else:
-        console.say(f"template   from {config.model.chat_template or 'the model'}; it renders every row")
+        console.say(f"template   from {config.model.chat_template or 'the model'}; it renders every shape of row")
         for name, verdict in verify(tokenizer.template).items():
             console.say(f"  {name:<9} {verdict}")
     if tools := {str(tool.get("function", tool).get("name")) for row in rows for tool in row.tools}:
