@@ -14,6 +14,7 @@ SUFFIXES = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"
 PACKED = ".zst", ".bz2", ".xz", ".lz4", ".zip"
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 SPLIT = re.compile(r"(train|test|eval|val|dev|heldout|holdout)(?:ing|id|idation|uation|set)?")
+TOPICS = "dev", "testing"  # at the end of a name, as in web-dev
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # `datasets` writes these
 
 
@@ -66,12 +67,13 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _of_one_split(found: list[Path], name: str, split: str) -> list[Path]:
-    """A split's word counts if it begins a name, or alone tells two names apart. With none, a file is training data."""
+    """A split's word counts if it begins or ends a name, or alone tells two apart. With none, a file is for training."""
     shared = os.path.commonpath([path.parent for path in found])
     rivals = defaultdict[tuple[str, ...] | None, dict[str, Path]](dict)  # by their other words, and then by split
     for path in (path.relative_to(shared) for path in found):
         words, starts = _words(str(path)), [word for part in reversed(path.parts) for word in _words(part)[:1]]
-        begun = next(filter(None, map(SPLIT.fullmatch, starts)), None)
+        ends = [word for word in words[-1:] if word not in TOPICS]
+        begun = next(filter(None, map(SPLIT.fullmatch, starts + ends)), None)
         if begun or split == "train":
             own = begun[1] if begun else split
             rivals[None][own] = rivals[words][own] = path

@@ -155,6 +155,7 @@ def test_a_row_may_say_total(tmp_path, rows):
         ("math unit_test_generation IFEval-like", False),
         ("train web-dev", False),
         ("math test_math", True),
+        ("math gsm8k_test", True),
         ("mathTrain mathTest", True),
         ("trainset testset", True),
         ("math math-dev", True),
