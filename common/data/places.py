@@ -67,7 +67,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _of_one_split(found: list[Path], name: str, split: str) -> list[Path]:
-    """A split's word counts if it begins or ends a name, or alone tells two apart. With none, a file is for training."""
+    """A split's word counts if it begins or ends a name, or alone tells two apart. A file with none is to train."""
     shared = os.path.commonpath([path.parent for path in found])
     rivals = defaultdict[tuple[str, ...] | None, dict[str, Path]](dict)  # by their other words, and then by split
     for path in (path.relative_to(shared) for path in found):
