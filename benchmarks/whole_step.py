@@ -26,7 +26,7 @@ class Workload(NamedTuple):
         return self.prompts * SAMPLES
 
 
-WORKLOADS = {"long-prompts": Workload(180, 32), "long-answers": Workload(40, 128), "tools": Workload(400, 16, 2, 4)}
+WORKLOADS = {"long-prompts": Workload(180, 32), "long-answers": Workload(40, 128), "tools": Workload(400, 16, turns=4)}
 SAMPLES = 8
 RANK, ALPHA, LR = 16, 32, 1e-5
 WORDS = [" the", " cat", " sat", " on", " a", " red", " mat", " and", " dog", " ran", " to", " town"]
@@ -104,7 +104,7 @@ def time_verbatim(folder, steps, name):
                 "groups_per_step": prompts,
                 "lr": LR,
                 "gradient_checkpointing": False,
-                "micro_batch_tokens": 2048 if tools else max(512, 9 * new_tokens),  # one whole group
+                "micro_batch_tokens": 3200 if tools else max(512, 9 * new_tokens),  # whole groups
             },
             "resources": {"learner": {"gpus": 0}, "rollout": {"gpus": 0}},
             "run": {"dir": f"{folder}/run"},
@@ -143,7 +143,7 @@ def time_trl(folder, steps, name, settings):
 
     config = GRPOConfig(
         f"{folder}/trl",
-        max_steps=steps + 1,
+        max_steps=steps,  # it compiles and caches nothing, so it needs no step to warm up
         learning_rate=LR,
         num_generations=SAMPLES,
         max_completion_length=512 if has_tools else workload.new_tokens,  # with tools, that of all turns and replies
@@ -167,7 +167,7 @@ def time_trl(folder, steps, name, settings):
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "frac_reward_zero_std" in entry]
     return {
-        "seconds": seconds[1:],
+        "seconds": seconds,
         "tokens": logs[-1]["num_tokens"] / len(logs),
         "sampled": logs[-1]["completions/mean_length"] * workload.rows,
         "flat": max(log["frac_reward_zero_std"] for log in logs),
@@ -204,7 +204,7 @@ def compare(folder, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps on each side, after one to warm up")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps on each side")
     parser.add_argument("--trl", choices=TRL_SETTINGS, help="use these settings for TRL, with no search")
     options = parser.parse_args()
     describe_machine("torch", "transformers", "peft", "trl", "ray")

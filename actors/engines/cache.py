@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from actors.engines import PREFILL_TOKENS, Context
 from common.model.attention import Layer, Mixer, attend, using
+from common.model.cpu_attention import decode_after
 from common.model.loading import Model
 from common.model.trees import Packed, Tree
 
 PIECE_TOKENS = 1024  # bounds the mask of one attention call
+SHARED_TOKENS = 64  # on a CPU, rows that begin with so many of the same read those keys only once
 EMPTY = -1
 
 
@@ -75,8 +77,7 @@ class CachedDecoder:
         slots, ids = slots[order], np.array(tokens)[order]
         positions = self._lengths[slots]
         self._slots, self._positions = self._tensor(slots), self._tensor(positions)
-        runs = [list(run) for _, run in groupby(range(len(slots)), lambda row: slots[row] - row)]
-        self._runs = [(slice(run[0], run[-1] + 1), slots[run[0]], positions[run].max() + 1) for run in runs]
+        self._runs = list(self._neighbours(slots))
         self._masks: dict[int | None, Tensor] = {}
         logits = self._forward(ids[:, None], positions[:, None], 1)[:, 0]
         self._ids[slots, positions], self._lengths[slots] = ids, positions + 1
@@ -109,12 +110,15 @@ class CachedDecoder:
             return torch.cat(outputs, 2)
         keys[self._slots, :, self._positions], values[self._slots, :, self._positions] = key[:, :, 0], value[:, :, 0]
         if layer.window not in self._masks:
-            longest = max(used for *_, used in self._runs)
+            longest = max(used for _, _, used, _ in self._runs)
             self._masks[layer.window] = _visible(self._positions, 0, longest, layer.window or longest)[:, None, None]
-        for rows, slot, used in self._runs:
+        for rows, slot, used, shared in self._runs:
             held = slice(slot, slot + rows.stop - rows.start), slice(None), slice(used)
             mask = self._masks[layer.window][rows, ..., :used]
-            outputs.append(attend(layer, query[rows], keys[held], values[held], mask))
+            if shared and not (layer.window or layer.is_unfused) and key.shape == value.shape:
+                outputs.append(decode_after(shared, query[rows], keys[held], values[held], mask, layer.scale))
+            else:
+                outputs.append(attend(layer, query[rows], keys[held], values[held], mask))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def recur(self, mix: Mixer, *inputs: Tensor) -> Tensor:
@@ -132,6 +136,22 @@ class CachedDecoder:
         return torch.cat(outputs, 1)
 
     # Slots
+
+    def _neighbours(self, slots: np.ndarray) -> Iterator[tuple[slice, int, int, int]]:
+        """Runs of rows in adjacent slots: the rows, their first slot, their keys, and how many of those they share."""
+        lengths = self._lengths[slots]
+        ids = self._ids[slots, : lengths.max() + 1]
+        common = ((ids[1:] != ids[:-1]) | (ids[1:] == EMPTY)).argmax(1)  # with the next row
+        common[(common < SHARED_TOKENS) | (self._model.device.type != "cpu")] = 0
+        shares = np.pad(common > 0, 1)
+        cuts = (np.diff(slots) > 1) | ((common == 0) & (shares[:-2] | shares[2:]))
+        for start, stop in pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(slots)]):
+            yield (
+                slice(start, stop),
+                slots[start],
+                lengths[start:stop].max() + 1,
+                min(common[start : stop - 1], default=0),
+            )
 
     def _take_slots(self, rows: Sequence[Context], length: int) -> list[int]:
         """An episode's own, or else a free one, or else that of the episode which has waited longest."""

@@ -48,6 +48,17 @@ class TreeAttention(torch.autograd.Function):
         return by_query, by_key, by_value, None, None
 
 
+def decode_after(shared: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """One query for each row. All rows have the same first `shared` keys, so those are read from one row, and once."""
+    folded = query.reshape(len(key), key.shape[1], -1, key.shape[3])  # [rows, key heads, their query heads, dim]
+    together = folded.transpose(0, 1).flatten(1, 2)[None]
+    found = _forward(together, key[:1, :, :shared], value[:1, :, :shared], scale=scale)
+    far, far_sum = (part[0].unflatten(1, (len(key), -1)).transpose(0, 1) for part in found)
+    bias = torch.where(mask[..., shared:], 0, -torch.inf).to(query.dtype)
+    near, near_sum = _forward(folded, key[:, :, shared:], value[:, :, shared:], attn_mask=bias, scale=scale)
+    return near.lerp_(far, (far_sum - near_sum).sigmoid_()[..., None].to(far.dtype)).reshape(query.shape)
+
+
 def _spans(tree: Tree) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
     """Indices of each segment's own tokens, and of those together with its descendants'."""
     for start, stop, end in zip(tree.starts, tree.stops, tree.subtree_stops, strict=True):

@@ -50,6 +50,7 @@ def test_a_later_turn_computes_only_what_was_added_until_the_weights_change(make
 @pytest.mark.parametrize("slots", [3, 8])
 @pytest.mark.parametrize("architecture", TREE_ARCHITECTURES)
 def test_episodes_that_come_go_and_rewrite_their_history_at_random(make_pair, frozen, monkeypatch, architecture, slots):
+    monkeypatch.setattr(cache, "SHARED_TOKENS", 10)
     monkeypatch.setattr(cache, "PIECE_TOKENS", 7)
     monkeypatch.setattr(cache, "PREFILL_TOKENS", 20)
     random, contexts = np.random.default_rng(slots), dict.fromkeys(range(6), SYSTEM)
