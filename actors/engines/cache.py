@@ -18,6 +18,8 @@ PIECE_TOKENS = 1024  # bounds the mask of one attention call
 SHARED_TOKENS = 64  # on a CPU, rows that begin with so many of the same read those keys only once
 EMPTY = -1
 
+_Run = tuple[slice | Tensor, int, int, int]  # rows in adjacent slots, the first slot, their keys, and those they share
+
 
 @dataclass(frozen=True)
 class _Piece:
@@ -36,7 +38,7 @@ class CachedDecoder:
     """Decodes many prompts together, and computes only what no slot holds yet. It is the model's layout."""
 
     def __init__(self, model: Model, most_rows: int, max_length: int) -> None:
-        self._model, self._bounds = model, (most_rows, max_length)
+        self._model, self._bounds, self._is_on_cpu = model, (most_rows, max_length), model.device.type == "cpu"
         self._ids = np.full((0, 0), EMPTY)  # [slots, length]: what each holds
         self._keys: dict[torch.nn.Module, list[Tensor]] = {}  # and values: [slots, heads, length, dim]
         self._states: list[Tensor] = []  # of each mixer, after the last token of each slot
@@ -77,7 +79,11 @@ class CachedDecoder:
         slots, ids = slots[order], np.array(tokens)[order]
         positions = self._lengths[slots]
         self._slots, self._positions = self._tensor(slots), self._tensor(positions)
-        self._runs = list(self._neighbours(slots))
+        if self._is_on_cpu:
+            self._runs: list[_Run] = list(self._neighbours(slots))
+        else:  # more calls would cost more than the idle slots in between, which get a neighbour's query
+            rows = self._tensor(np.searchsorted(slots, np.arange(slots[0], slots[-1] + 1)))
+            self._runs = [(rows, slots[0], positions.max() + 1, 0)]
         self._masks: dict[int | None, Tensor] = {}
         logits = self._forward(ids[:, None], positions[:, None], 1)[:, 0]
         self._ids[slots, positions], self._lengths[slots] = ids, positions + 1
@@ -113,13 +119,13 @@ class CachedDecoder:
             longest = max(used for _, _, used, _ in self._runs)
             self._masks[layer.window] = _visible(self._positions, 0, longest, layer.window or longest)[:, None, None]
         for rows, slot, used, shared in self._runs:
-            held = slice(slot, slot + rows.stop - rows.start), slice(None), slice(used)
             mask = self._masks[layer.window][rows, ..., :used]
+            held = slice(slot, slot + len(mask)), slice(None), slice(used)
             if shared and not (layer.window or layer.is_unfused) and key.shape == value.shape:
                 outputs.append(decode_after(shared, query[rows], keys[held], values[held], mask, layer.scale))
             else:
                 outputs.append(attend(layer, query[rows], keys[held], values[held], mask))
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return torch.cat(outputs) if self._is_on_cpu else outputs[0][self._slots - slot]
 
     def recur(self, mix: Mixer, *inputs: Tensor) -> Tensor:
         index, self._mixers_seen = self._mixers_seen, self._mixers_seen + 1
@@ -137,12 +143,11 @@ class CachedDecoder:
 
     # Slots
 
-    def _neighbours(self, slots: np.ndarray) -> Iterator[tuple[slice, int, int, int]]:
-        """Runs of rows in adjacent slots: the rows, their first slot, their keys, and how many of those they share."""
+    def _neighbours(self, slots: np.ndarray) -> Iterator[_Run]:
         lengths = self._lengths[slots]
         ids = self._ids[slots, : lengths.max() + 1]
         common = ((ids[1:] != ids[:-1]) | (ids[1:] == EMPTY)).argmax(1)  # with the next row
-        common[(common < SHARED_TOKENS) | (self._model.device.type != "cpu")] = 0
+        common[common < SHARED_TOKENS] = 0
         shares = np.pad(common > 0, 1)
         cuts = (np.diff(slots) > 1) | ((common == 0) & (shares[:-2] | shares[2:]))
         for start, stop in pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(slots)]):

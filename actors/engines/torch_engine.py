@@ -101,12 +101,15 @@ class TorchEngine:
         settings = self._settings
         model = self._load_whole(settings.model.name)
         ids = torch.as_tensor(np.random.default_rng(0).integers(min(settings.id_count, 100), size=(2, 8)))
+        ids[1, :2] = ids[0, :2]
         ids = ids.to(model.device)
 
         @torch.no_grad()
         def agrees() -> bool:
             decoder = CachedDecoder(model, 2, 8)
-            decoder.add([Context(tuple(ids[0, :7].tolist())), Context(tuple(ids[1, :4].tolist()))], 8)
+            for lengths in ((3, 3), (7, 4)):  # the rows fork, and then each goes on from what it kept
+                decoder.keep([])
+                decoder.add([Context(tuple(ids[n, :length].tolist()), (), n) for n, length in enumerate(lengths)], 8)
             found = decoder.step(ids[[0, 1], [7, 4]].tolist())
             return same_logprobs(found.float().log_softmax(-1), expected, self._dtype)
 

@@ -246,7 +246,9 @@ def _user_arguments(given: dict[str, Any], section: str) -> dict[str, Any]:
             raise InputError(f"{section}.vllm.{name}: set {section}.{moved[name]} instead")
         if name in ours:
             raise InputError(f"{section}.vllm.{name}: Verbatim sets this argument itself; remove it")
-    if (method := (given.get("speculative_config") or {}).get("rejection_sample_method")) in ("synthetic", "fly"):
+    if not isinstance(speculation := given.get("speculative_config") or {}, dict):
+        raise InputError(f"{section}.vllm.speculative_config must be a mapping, such as {{method: suffix}}")
+    if (method := speculation.get("rejection_sample_method")) in ("synthetic", "fly"):
         raise InputError(
             f"{section}.vllm.speculative_config: with rejection_sample_method {method}, tokens are not drawn from the "
             "distribution whose logprobs they get, so the gradient would be biased; remove it"

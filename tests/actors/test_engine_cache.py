@@ -47,12 +47,15 @@ def test_a_later_turn_computes_only_what_was_added_until_the_weights_change(make
         assert counts == [len(SYSTEM) + 2, 4 * 3, distinct]
 
 
-@pytest.mark.parametrize("slots", [3, 8])
+@pytest.mark.parametrize("slots", [3, 5, 8])
 @pytest.mark.parametrize("architecture", TREE_ARCHITECTURES)
 def test_episodes_that_come_go_and_rewrite_their_history_at_random(make_pair, frozen, monkeypatch, architecture, slots):
     monkeypatch.setattr(cache, "SHARED_TOKENS", 10)
     monkeypatch.setattr(cache, "PIECE_TOKENS", 7)
     monkeypatch.setattr(cache, "PREFILL_TOKENS", 20)
+    if slots == 5:  # as a GPU decodes
+        start = cache.CachedDecoder.__init__
+        monkeypatch.setattr(cache.CachedDecoder, "__init__", lambda d, *a: start(d, *a) or setattr(d, "_is_on_cpu", 0))
     random, contexts = np.random.default_rng(slots), dict.fromkeys(range(6), SYSTEM)
     with make_pair(architecture, max_sequences=slots) as pair:
         for _ in range(6):

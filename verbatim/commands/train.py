@@ -64,6 +64,8 @@ def _attempt(inputs: Inputs, supervisor: "Supervisor", display: Display, exporte
         )
     if not step:
         learner.save_start()
+    if plan.kind != "sft":
+        rollouts.choose_streaming(loaded.engines["rollout actor 0"])
     _introduce(plan, supervisor, loaded, exporter.url)
 
     source: loop.GroupSource = rollouts
@@ -72,7 +74,6 @@ def _attempt(inputs: Inputs, supervisor: "Supervisor", display: Display, exporte
         source = demonstrations = Demonstrations(supervisor, rollouts.prompts)
         reporter = SftReporter(plan, demonstrations, display)
     else:
-        rollouts.choose_streaming(loaded.engines["rollout actor 0"])
         rollouts.begin(step)
         reporter = SamplingReporter(plan, rollouts, display)
     with trackers.opened(config, step, display) as sinks:
@@ -89,7 +90,8 @@ def _introduce(plan: "RunPlan", supervisor: "Supervisor", loaded: "Loaded", url:
     if len(files := config.data.train.files) > 1:
         say(f"data      {len(files)} files: {shorten(', '.join(Path(file).name for file in files), 200)}")
     place = f"{config.train.ranks} ranks on {device}" if config.train.ranks > 1 else device
-    say(f"learner   {place}, {config.model.compute_dtype(device)}, {len(plan.train)} rows")
+    streaming = ", streaming" if loaded.rollouts.streams else ""
+    say(f"learner   {place}, {config.model.compute_dtype(device)}, {len(plan.train)} rows{streaming}")
     if slots.rollouts:
         engine = loaded.engines["rollout actor 0"]
         say(f"rollouts  {len(slots.rollouts)} x {engine} on {slots.rollouts[0].hardware.device}")
