@@ -54,6 +54,9 @@ def assert_same_figures(found, released):
     figures = dict(flattened(found))
     for name, value in flattened(released):
         assert name in figures
+        if name.endswith("frac_identical_groups") and figures[name] is None:  # with one sample, the release said 1
+            assert value == 1
+            continue
         assert name.startswith(MEASURED) or figures[name] == pytest.approx(value, abs=1e-4), name
 
 

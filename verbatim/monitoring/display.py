@@ -44,7 +44,7 @@ class Display(Console):
             parts.append(f"masked {metrics['distill/frac_masked']:4.0%}")
         if "frac_unscored" in metrics:
             parts.append(f"reward {number(metrics['reward'])}{_unscored(metrics['frac_unscored'])}")
-            parts.append(f"flat {number(metrics['frac_reward_zero_std'], '4.0%')}")
+            parts.append(f"flat {metrics['frac_reward_zero_std']:4.0%}")
         parts += [
             f"length {metrics['completions/mean_length']:5.1f}",
             f"cut {metrics['completions/clipped_ratio']:4.0%}",

@@ -26,7 +26,7 @@ def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metri
         "reward": _of(fmean, rewards),
         "reward_std": _of(stdev, rewards, least=2),
         "reward_variance_within_groups": _of(fmean, (_of(variance, report.rewards, least=2) for report in reports)),
-        "frac_reward_zero_std": _of(fmean, (bool(is_flat(group.rewards)) for group in groups)),
+        "frac_reward_zero_std": fmean(bool(is_flat(report.rewards)) for report in reports),
         "frac_unscored": fmean(reward is None for reward in rewards),
         "completions/clipped_ratio": fmean(truncated),
         "completions/frac_identical_groups": _of(fmean, (group.distinct == 1 for group in groups)),
