@@ -247,12 +247,11 @@ def test_the_learners_context_for_each_token_is_what_the_engine_was_given(play, 
     trained = Counter()
     for batch in pack([[WeightedEpisode(episode, 1) for episode in group.episodes]], 600):
         ids, contexts = batch.input_ids[0].tolist(), []  # what each place attends to, from the segments alone
-        for segment in batch.segments:
-            prefix = ids[len(contexts) :][: segment.prefix]
-            contexts += [prefix[: index + 1] for index in range(segment.prefix)]
-            for length in segment.branches:
-                branch = ids[len(contexts) :][:length]
-                contexts += [prefix + branch[: index + 1] for index in range(length)]
+        whole = {None: []}
+        for number, segment in enumerate(batch.segments):
+            before, own = whole[segment.parent], ids[len(contexts) :][: segment.length]
+            contexts += [before + own[: index + 1] for index in range(segment.length)]
+            whole[number] = contexts[-1]
         trained.update((tuple(contexts[s]), t) for s, t in zip(batch.sources, batch.targets.tolist(), strict=True))
     assert trained == played.engine.given
     assert new_trainer(played.config, frozen, "cpu", 170).probe([group], "it").max < 1e-3
