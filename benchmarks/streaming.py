@@ -25,7 +25,7 @@ def time_run(folder, steps, streaming, median_s):
         "environment": f"{Path(__file__).with_name('slow_tool.py')}:SlowTool",
         "episode": {"max_turns": 1, "timeout_s": 600},
         "rollout": {"engine": "torch", "group_size": SAMPLES, "max_tokens": 8, "max_sequences": 16},
-        "train": {"steps": steps, "groups_per_step": GROUPS, "lr": 1e-7, "streaming": streaming},
+        "train": {"steps": steps, "groups_per_step": GROUPS, "lr": 1e-7, "kl_coef": 0.01, "streaming": streaming},
         "metrics": {"port": None},
         "run": {"dir": f"{folder}/run-{streaming}"},
     }
@@ -35,7 +35,7 @@ def time_run(folder, steps, streaming, median_s):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--median-s", type=float, default=1.0, help="of a tool's wait")
+    parser.add_argument("--median-s", type=float, default=0.55, help="of a tool's wait")
     options = parser.parse_args()
     describe_machine("torch", "ray")
     with tempfile.TemporaryDirectory() as folder:
@@ -46,8 +46,7 @@ def main():
     print(f"without streaming: {spread(slow)} s a step, of which {waiting:.1f} s waiting and {learner:.1f} s learning")
     print(f"with streaming: {spread(fast)} s a step, {ratio(slow, fast)} times as fast")
     print("step by step:", spread([before / after for before, after in zip(slow, fast, strict=True)], ".2f"))
-    differences = [abs(a["grad_norm"] / b["grad_norm"] - 1) for a, b in zip(*runs, strict=True)]
-    print(f"the gradients' norms differ by at most {max(differences):.0e} of themselves")
+    print("the gradient's norm in step 1, where the weights are the same:", *(run[0]["grad_norm"] for run in runs))
 
 
 if __name__ == "__main__":

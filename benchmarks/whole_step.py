@@ -143,7 +143,7 @@ def time_trl(folder, steps, name, settings):
 
     config = GRPOConfig(
         f"{folder}/trl",
-        max_steps=steps,  # it compiles and caches nothing, so it needs no step to warm up
+        max_steps=steps,  # the first is a little slower, which the median ignores
         learning_rate=LR,
         num_generations=SAMPLES,
         max_completion_length=512 if has_tools else workload.new_tokens,  # with tools, that of all turns and replies
