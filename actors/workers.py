@@ -7,8 +7,8 @@ from ray.actor import ActorHandle
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from actors.user_code import Host
 from common.errors import InputError
+from common.user_code import Host
 
 TRIES = 3  # one death may be chance
 LOST = RayActorError, OutOfMemoryError  # the second is for an actor that Ray's memory monitor killed

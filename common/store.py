@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # a mistake in the config should not wait for it
 
 FORMAT = 1
 MARKER, LOCK, SETTINGS, COMPARISONS = "run.json", ".lock", "config.yaml", "evals"
-METRICS, EVALUATIONS = "metrics.jsonl", "eval.jsonl"
+METRICS, EVALUATIONS, DIFFICULTY = "metrics.jsonl", "eval.jsonl", "difficulty.jsonl"
 TOKENIZERS = {"student": ".", "teacher": "teacher"}  # the folders that hold them
 
 Record = dict[str, Any]  # a line of a log, or another JSON object
@@ -105,10 +105,12 @@ class RunStore:
         if began_from and self.stands_in_for(Path(began_from)):
             settings = settings | {"model": settings["model"] | {"name": began_from}}
         self._write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
-        for name in (METRICS, EVALUATIONS):
+        for name in (METRICS, EVALUATIONS, DIFFICULTY) if self.difficulty() else (METRICS, EVALUATIONS):
             self._write(name, json_lines(record for record in self._read(name) if step and record["step"] <= step))
         for later in (own for own in self.archive_steps() if own > step):
             self.archive(later).unlink()
+        for later in (own for own in self.held_out_steps() if own > step or not step):
+            self.held_out(later).unlink()
         if not step:
             shutil.rmtree(self.start, ignore_errors=True)
             for role, tokenizer in tokenizers.items():
@@ -177,18 +179,26 @@ class RunStore:
     def archive_steps(self) -> list[int]:
         return _steps(self.path / "trajectories", r"\.parquet")
 
-    def read_archive(self, step: int) -> "pa.Table":
+    def held_out(self, step: int) -> Path:
+        """The samples of the evaluation after this step."""
+        return self.path / "held_out" / f"step-{step:06d}.parquet"
+
+    def held_out_steps(self) -> list[int]:
+        return _steps(self.path / "held_out", r"\.parquet")
+
+    def read_archive(self, step: int, is_held_out: bool = False) -> "pa.Table":
         import pyarrow.parquet as pq
 
+        path = self.held_out(step) if is_held_out else self.archive(step)
         try:
-            return pq.read_table(self.archive(step))
+            return pq.read_table(path)
         except (OSError, ValueError) as error:
-            raise InputError(f"{self.archive(step)} cannot be read: {error}") from None
+            raise InputError(f"{path} cannot be read: {error}") from None
 
-    def write_archive(self, step: int, table: "pa.Table") -> None:
+    def write_archive(self, step: int, table: "pa.Table", is_held_out: bool = False) -> None:
         import pyarrow.parquet as pq
 
-        with atomically(self.archive(step)) as partial:
+        with atomically(self.held_out(step) if is_held_out else self.archive(step)) as partial:
             pq.write_table(table, partial, compression="zstd")
 
     # Logs
@@ -198,6 +208,12 @@ class RunStore:
 
     def record_evaluation(self, record: Record) -> None:
         self._append(EVALUATIONS, record)
+
+    def record_difficulty(self, record: Record) -> None:
+        self._append(DIFFICULTY, record)
+
+    def difficulty(self) -> list[Record]:
+        return self._read(DIFFICULTY)
 
     def metrics(self) -> list[Record]:
         return self._read(METRICS)

@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from actors import user_code
 from actors.rewards import builtin
 from actors.rewards.judge import Judge
 from actors.rewards.retries import Limits
@@ -18,12 +17,13 @@ from actors.rewards.reward_model import RewardModel
 from actors.rewards.worker import PROVIDED
 from actors.rollout.tasks import GroupSettings
 from actors.tools.worker import Toolkit
-from actors.user_code import UserCode
+from common import user_code
 from common.config import Config, RewardConfig, Role, RunKind
 from common.data.examples import Example, read_examples
 from common.errors import InputError
 from common.model.source import Source
 from common.store import RunStore
+from common.user_code import UserCode
 from verbatim.gold_answers import check_answers
 
 # The built-in rewards that are classes. Their fields are their options, and a worker calls `load` once.

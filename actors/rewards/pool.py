@@ -11,9 +11,9 @@ from ray.exceptions import RayTaskError
 
 from actors.rewards.retries import Failure, Limits, Throttle
 from actors.rewards.worker import Call, Outcome, RewardWorker, Score
-from actors.user_code import UserCode
 from actors.workers import LOST, start_worker
 from common.config import ScoringConfig
+from common.user_code import UserCode
 
 ASYNC_GRACE_S = 5  # an async function is timed by its worker, unless it blocks the loop
 

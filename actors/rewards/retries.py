@@ -10,7 +10,7 @@ from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Self, TypeVar
 
-from actors.user_code import describe
+from common.user_code import describe
 
 TRANSIENT_RETRIES = 5
 LONGEST_WAIT_S = 300

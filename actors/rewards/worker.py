@@ -11,11 +11,11 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from actors import user_code
 from actors.rewards import verl
 from actors.rewards.retries import Failure
-from actors.user_code import UserCode
+from common import user_code
 from common.errors import InputError
+from common.user_code import UserCode
 
 COPIES = "\0environments"  # a name that no column of the data has
 PROVIDED = (

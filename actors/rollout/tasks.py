@@ -7,7 +7,6 @@ from typing import Any
 from actors.rewards.retries import Limits
 from actors.rewards.worker import TrainerState
 from actors.tools.worker import Toolkit
-from actors.user_code import UserCode
 from common.chat.template import Message
 from common.config import EpisodeConfig, ScoringConfig
 from common.data.examples import Example
@@ -15,6 +14,7 @@ from common.groups import GroupId, is_flat
 from common.messages import Sums
 from common.tokenizer.drift import Drift
 from common.trajectory import TokenSequence
+from common.user_code import UserCode
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from actors import user_code
 from actors.tools.environment import Environment, Step
-from actors.user_code import UserCode
+from common import user_code
 from common.chat.template import Schema
 from common.data.chats import check_messages
 from common.errors import InputError
+from common.user_code import UserCode
 
 STOPPING_S = 0.5  # for a function that was interrupted to return
 

@@ -1,7 +1,7 @@
 """The settings of a run. scripts/settings-page writes docs/settings.md from these classes and their docstrings."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -9,6 +9,8 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    PrivateAttr,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
@@ -17,13 +19,21 @@ from pydantic import (
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
-LossName = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
+LossName = Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo", "score_centering"]
+AdvantageName = Literal["grpo", "rloo", "gdpo", "turns"]
 RunKind = Literal["train", "sft", "distill", "eval"]
 Role = Literal["student", "teacher"]
 History = Literal["buffer", "template"]
 
 ENVIRONMENT = "environment"  # the name of its reward
-BUILT_IN_REWARDS = ("tag_format", "exact_match", "f1", "math_equivalence", "judge", "reward_model")
+BUILT_IN_REWARDS = ("tag_format", "exact_match", "f1", "math_equivalence", "judge", "reward_model", "overlong")
+PYTHON = "<python>:"  # begins the name of an object that a mapping held
+SAMPLER_TOP_TOKENS = 8  # score centering reads this many of the sampler's likeliest tokens at each position
+
+
+def _names_code(reference: str) -> bool:
+    source, _, name = reference.rpartition(":")
+    return bool(source) and name.isidentifier()
 
 
 class Section(BaseModel):
@@ -169,7 +179,7 @@ class RewardConfig(Section):
     """The function's value is multiplied by this before the values of all reward functions are added up."""
     max: float | None = None
     """The highest value that the function can return, which lets a run tell a solved task from one that gives no
-    signal. If not set, it is 1 for each built-in reward but `reward_model`, and unknown for any other."""
+    signal. If not set, it is known for each built-in reward but `reward_model`, and unknown for any other."""
     options: dict[str, Any] = {}
     """Further keyword arguments that are passed to the function on each call."""
     max_concurrency: PositiveInt | None = None
@@ -187,7 +197,9 @@ class RewardConfig(Section):
 
     @property
     def maximum(self) -> float | None:
-        return 1.0 if self.max is None and self.is_built_in and self.function != "reward_model" else self.max
+        if self.max is not None or not self.is_built_in:
+            return self.max
+        return {"reward_model": None, "overlong": 0.0}.get(self.function, 1.0)
 
     @model_validator(mode="before")
     @classmethod
@@ -201,8 +213,7 @@ class RewardConfig(Section):
     @field_validator("function")
     @classmethod
     def _has_source_and_name(cls, value: str) -> str:
-        source, _, name = value.rpartition(":")
-        if not ((source and name.isidentifier()) or value in BUILT_IN_REWARDS):
+        if not (_names_code(value) or value in BUILT_IN_REWARDS):
             raise ValueError(
                 f"{value!r} names no function; write file.py:function, package.module:function, "
                 f"or one of {', '.join(BUILT_IN_REWARDS)}"
@@ -241,6 +252,11 @@ class RolloutConfig(EngineConfig):
     """The most tokens that the model may generate in one completion, or in one turn of an episode."""
     temperature: float = Field(1.0, ge=0.01, le=2)  # vLLM refuses a higher one, and silently raises a lower one
     """The sampling temperature, from 0.01 to 2. The learner computes its logprobs at the same temperature."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    """Samples only from the likeliest tokens whose probabilities add up to this. The learner [normalises over the same
+    tokens](algorithms.md#top-p-and-top-k)."""
+    top_k: Annotated[int, Field(ge=2)] | None = None
+    """Samples only from this many of the likeliest tokens. If not set, it is 512 where `top_p` is below 1."""
     stop: list[Text] = []
     """Sampling stops at any of these strings. The token that completes one is kept whole, and rewards see it."""
     max_sequences: PositiveInt = 128
@@ -249,11 +265,19 @@ class RolloutConfig(EngineConfig):
     """[How new weights reach the engines](scaling.md#how-weights-travel). `auto` takes NCCL where it applies, and falls
     back to Ray's object store if that fails. The transfer by NCCL has never run."""
 
+    @property
+    def kept_tokens(self) -> int | None:
+        """The top-k of training. None if it samples from the whole distribution."""
+        return self.top_k or (512 if self.top_p < 1 else None)
+
 
 class TeacherConfig(EngineConfig, ModelFiles):
     max_tokens: PositiveInt | None = None
     """The longest sequence that the teacher scores, in its own tokens. If not set, there is room for its longest prompt
     and twice the student's longest answer, as far as its context allows."""
+    context: Text | None = None
+    """[Text that only the teacher sees](distillation.md#self-distillation) before the prompt, with the row's columns in
+    braces. With it, `teacher.name` may be left out, and is then the model that the run starts from."""
 
     @property
     def model(self) -> ModelConfig:
@@ -299,7 +323,7 @@ class EpisodeConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt
-    """How many steps to train for. Each step takes one batch and makes one optimiser update."""
+    """How many steps to train for. Each step takes one batch, and makes an optimiser update for each minibatch."""
     lr: Positive
     """AdamW's learning rate. For a large model, start near 2e-5 with LoRA, and near 1e-6 with all weights."""
     tag_lr: Positive | None = None
@@ -315,8 +339,20 @@ class TrainConfig(Section):
     """AdamW's weight decay. It is not applied to norms, biases or the tags' embeddings."""
     max_grad_norm: Positive | None = 1.0
     """The gradient is scaled down to this norm if it is larger. `null` turns that off."""
-    loss: LossName = "dapo"
-    """Chooses [the policy-gradient loss](configuration.md#losses)."""
+    loss: Text = "dapo"
+    """Chooses [the loss](algorithms.md#losses): `dapo`, `grpo`, `dr_grpo`, `gspo`, `cispo`, `score_centering`, or your
+    own as `file.py:function`."""
+    advantage: Text = "grpo"
+    """Chooses [the advantages](algorithms.md#advantages): `grpo`, `rloo`, `gdpo`, `turns`, or your own as
+    `file.py:function`."""
+    discount: Annotated[float, Field(ge=0, le=1)] = 1
+    """With `advantage: turns`, a reward counts this much less for each turn that it lies ahead."""
+    minibatches: PositiveInt = 1
+    """How many [optimiser updates](algorithms.md#minibatches) a step makes, each on a share of its groups."""
+    ratio_mask: tuple[NonNegative, Positive] | None = None
+    """A token has no loss if its ratio is [outside this range](algorithms.md#ratio-masks), such as `[0.5, 5]`."""
+    remember_difficulty: bool = False
+    """[Draws a prompt less often](mixtures.md#remembered-difficulty) if its last group's rewards were all equal."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The ratio of the learner's probability to the sampler's is clipped below at 1 - `clip_low`."""
     clip_high: NonNegative | None = None
@@ -326,7 +362,7 @@ class TrainConfig(Section):
     weights is kept in memory and in the run's folder."""
     scale_rewards: Literal["auto", "group", "batch", "none"] = "auto"
     """Advantages are divided by the standard deviation of the rewards in the `group` or in the `batch`, or by nothing.
-    `auto` means `none` for `dr_grpo`, and `group` for the other losses."""
+    `auto` means `none` for `dr_grpo` and for `rloo`, and otherwise `group`."""
     mask_truncated: bool = False
     """Leaves completions that hit a token limit out of the loss. Their rewards still count in the group's mean."""
     micro_batch_tokens: PositiveInt = 4096
@@ -350,7 +386,25 @@ class TrainConfig(Section):
 
     @property
     def divides_by_tokens(self) -> bool:
-        return self.loss in ("dapo", "cispo")
+        return self.loss not in ("grpo", "dr_grpo", "gspo")
+
+    @field_validator("loss", "advantage")
+    @classmethod
+    def _is_built_in_or_named(cls, value: str, info: ValidationInfo) -> str:
+        known = get_args(LossName if info.field_name == "loss" else AdvantageName)
+        if value not in known and not _names_code(value):
+            raise ValueError(f"{value!r} is not known; use {', '.join(known)}, or file.py:function")
+        return value
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.minibatches > self.groups_per_step:
+            raise ValueError("minibatches cannot exceed groups_per_step, as each one has whole groups")
+        if self.ratio_mask and not self.ratio_mask[0] < 1 < self.ratio_mask[1]:
+            raise ValueError("ratio_mask must have 1 between its two ends, as in [0.5, 5]")
+        if self.discount != 1 and self.advantage != "turns" and not _names_code(self.advantage):
+            raise ValueError("discount has no effect without advantage: turns")
+        return self
 
 
 class EvalConfig(Section):
@@ -375,6 +429,11 @@ class EvalConfig(Section):
     pass_reward: float | None = None
     """A sample counts as passed in pass@k if its reward is at least this. If not set, it is the highest possible
     reward, with 1 for each function that declares no `max`."""
+    best: Text | None = None
+    """[Keeps the best checkpoint](experiments.md#the-best-checkpoint) by this held-out figure: `reward`, one reward's
+    name, or a metric of `eval.jsonl`. Higher is better, except for a loss or a KL, or after a minus sign."""
+    patience: PositiveInt | None = None
+    """Stops the run after this many evaluations in a row that do not improve on `eval.best`."""
 
 
 class GuardConfig(Section):
@@ -435,6 +494,9 @@ class MetricsConfig(Section):
 class RunConfig(Section):
     dir: Path
     """The folder for the run's metrics, trajectories and checkpoints. If it already holds this run, that resumes."""
+    fork: Path | None = None
+    """A checkpoint of another run, or that run for its last one. This run [goes on from there](experiments.md#forks)
+    with its own settings."""
     seed: NonNegativeInt = 0
     """The seed that decides the order of the prompts, the samples and the adapter's initial weights."""
     checkpoint_every: PositiveInt = 50
@@ -457,6 +519,8 @@ class Config(Section):
     """Lists [the functions that the model may call](episodes.md#tools), as `file.py:name` or `package.module:name`."""
     environment: Text | dict[Text, Text] | None = None
     """Names [a class that answers the model's turns](episodes.md#environments) as `file.py:Name`, or maps several."""
+    callbacks: list[Text] = []
+    """Lists [the functions that are called after each step](experiments.md#callbacks), as `file.py:name`."""
     teacher: TeacherConfig | None = None
     """Describes the model that scores the student's samples in [`verbatim distill`](distillation.md)."""
     distill: DistillConfig = DistillConfig()
@@ -469,6 +533,12 @@ class Config(Section):
     resources: ResourcesConfig = ResourcesConfig()
     metrics: MetricsConfig = MetricsConfig()
     run: RunConfig
+    _objects: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @property
+    def objects(self) -> dict[str, Any]:
+        """The Python objects that a mapping held, by the names that stand for them in the settings."""
+        return self._objects
 
     @property
     def takes_turns(self) -> bool:
@@ -481,6 +551,12 @@ class Config(Section):
         """A gradient can be taken before its step is whole only if one late division makes it right."""
         if self.train.scale_rewards == "batch":
             return "train.scale_rewards: batch needs every reward of the step first"
+        if self.train.advantage == "gdpo":
+            return "train.advantage: gdpo needs every reward of the step first"
+        if self.train.minibatches > 1:
+            return "train.minibatches updates the weights within a step"
+        if _names_code(self.train.loss):
+            return "a loss of your own may read the step's totals"
         if self.teacher and (self.distill.loss == "reverse_kl") != self.train.divides_by_tokens:
             return (
                 f"train.loss: {self.train.loss} and distill.loss: {self.distill.loss} are divided by different totals"
@@ -534,15 +610,15 @@ class Config(Section):
             raise ValueError("every weight is 0, so nothing could be learned")
         return rewards
 
-    @field_validator("tools", "environment")
+    @field_validator("tools", "environment", "callbacks")
     @classmethod
-    def _name_their_source(cls, value: Any) -> Any:
+    def _name_their_source(cls, value: Any, info: ValidationInfo) -> Any:
         listed = [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value or []
         for reference in listed:
-            source, _, name = reference.rpartition(":")
-            if not (source and name.isidentifier()):
+            name = reference.rpartition(":")[2]
+            if not _names_code(reference):
                 raise ValueError(f"{reference!r} names nothing; write file.py:name or package.module:name")
-            if isinstance(value, list) and sum(other.endswith(f":{name}") for other in value) > 1:
+            if info.field_name == "tools" and sum(other.endswith(f":{name}") for other in value) > 1:
                 raise ValueError(f"two tools are called {name!r}")
         return value
 
@@ -590,4 +666,8 @@ class Config(Section):
     def _has_something_to_evaluate(self) -> Self:
         if self.eval.every and not self.data.eval:
             raise ValueError("eval.every is set, but data.eval names no file")
+        if self.eval.best and not self.data.eval:
+            raise ValueError("eval.best is set, but data.eval names no file")
+        if self.eval.patience and not (self.eval.best and self.eval.every):
+            raise ValueError("eval.patience needs eval.best and eval.every")
         return self

@@ -20,7 +20,6 @@ from actors.rollout.groups import GroupRunner
 from actors.rollout.tasks import GroupTask
 from actors.tools.pool import Session, ToolPool
 from actors.tools.worker import Toolkit
-from actors.user_code import gather
 from common.chat.parsing import Parser
 from common.chat.prefixes import TOOL
 from common.config import EpisodeConfig
@@ -31,6 +30,7 @@ from common.hardware import Hardware
 from common.tokenizer.drift import Drift
 from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import from_table, to_table
+from common.user_code import gather
 from learner.model.packing import WeightedEpisode, pack
 from tests.tiny import CHATML, FORGETFUL, ROOT, WITH_TOOLS, freeze, new_trainer, write_rows
 from verbatim.inputs import read_inputs

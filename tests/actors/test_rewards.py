@@ -16,9 +16,9 @@ from actors.rewards.pool import RewardPool
 from actors.rewards.retries import Limits
 from actors.rewards.worker import Call, Score, TrainerState
 from actors.rollout.groups import total_reward
-from actors.user_code import UserCode, gather
 from common.config import ScoringConfig
 from common.errors import InputError
+from common.user_code import UserCode, gather
 from tests.tiny import ROOT
 
 FILES = ROOT / "tests/user_files"

@@ -18,6 +18,7 @@ from typing import Any, ClassVar, NoReturn
 from common.errors import InputError
 
 OUR_PACKAGES = ("common", "actors", "learner")
+HOME = Path(__file__).parent.parent  # of those
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ def finite(value: Any) -> float | None:
 
 def describe(error: BaseException) -> str:
     """An exception in one line, with the place where the user's code raised it or called what did."""
-    ours = (str(Path(__file__).parent), "<")
+    ours = (*(f"{HOME / name}/" for name in OUR_PACKAGES), "<frozen", "<string")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     frames = [frame for frame in frames if "/lib/python" not in frame.filename]
     place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""

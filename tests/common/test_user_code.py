@@ -20,7 +20,7 @@ def run(tmp_path):
             (tmp_path / name).write_text(text)
         start = f"""
             from pathlib import Path
-            from actors import user_code
+            from common import user_code
             here = Path({str(tmp_path)!r})
             gather, load = lambda name: user_code.gather(f"{{here}}/{{name}}", here), user_code.load
         """
