@@ -109,7 +109,7 @@ class Bench:
         policy.zero_grad(set_to_none=False)
         batches = policy.micro_batches(with_advantages(groups, self.config.train), 1024)
         for batch, (logprobs, _) in policy.run(batches):
-            (-(torch.as_tensor(batch.advantages[batch.episodes]) * logprobs).sum() / totals.tokens).backward()
+            (-(torch.as_tensor(batch.advantages) * logprobs).sum() / totals.tokens).backward()
         return torch.cat([p.grad.flatten() for p in policy.parameters() if p.requires_grad]).double()
 
     def update(self, step):

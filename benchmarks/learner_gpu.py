@@ -15,11 +15,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.learner_step import SAMPLES, learner_config, random_groups
 from benchmarks.measuring import alone, describe_machine, new_trainer, ratio, spread
+from common.config import TrainConfig
 from common.hardware import GB, Hardware
 from common.tokenizer.frozen import FrozenTokenizer
 from learner.model.arithmetic import PEAK_TFLOPS
 from learner.model.memory import Size, estimate
-from learner.objectives.advantages import advantages
+from learner.objectives.advantages import with_advantages
 
 FIELDS = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
 MODELS = {"toy": (1, 64, 64, 8), "0.6b": (28, 1024, 3072, 16), "4b": (36, 2560, 9728, 32)}
@@ -89,7 +90,8 @@ def time_transformers(folder, options):
         rows = [episode.sequences[0] for group in groups for episode in group.episodes]
         ids = torch.stack([torch.from_numpy(row.token_ids) for row in rows]).to(device, torch.long)
         old = torch.stack([torch.from_numpy(row.columns["logprobs"][-new:]) for row in rows]).to(device)
-        gains = torch.tensor(advantages([[e.reward for e in g.episodes] for g in groups], "group"), device=device)
+        weighted = with_advantages(groups, TrainConfig(steps=1, lr=1))
+        gains = torch.tensor([[episode.advantage for episode in group] for group in weighted], device=device)
         size = max(1, options["micro_batch_tokens"] // ids.shape[1])
         for part, before, gain in zip(ids.split(size), old.split(size), gains.view(-1, 1).split(size), strict=True):
             with torch.autocast(device, torch.bfloat16):

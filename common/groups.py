@@ -1,7 +1,9 @@
 """A group's ID and the run's seed decide its prompt and its sampling seeds, so resume needs no other state."""
 
 import hashlib
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple, Self
 
@@ -34,8 +36,20 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8]) >> 1
 
 
-def prompt_index(group: GroupId, groups_per_step: int, rows: int, seed: int, shuffle: bool) -> int:
-    epoch, offset = divmod((group.step - 1) * groups_per_step + group.slot, rows)
+def whose_turn(position: int, weights: Sequence[float]) -> tuple[int, int]:
+    """The task of the run's nth group, and how many that task has had before. Each task's are evenly spaced."""
+    shares, half = [Fraction(weight) / sum(map(Fraction, weights)) for weight in weights], Fraction(1, 2)
+    had = [max(0, math.ceil((position - len(shares)) * share - half)) for share in shares]
+    while True:
+        task = min(range(len(shares)), key=lambda task: (had[task] + half) / shares[task])
+        if sum(had) == position:
+            return task, had[task]
+        had[task] += 1
+
+
+def prompt_index(group: GroupId, position: int, rows: int, seed: int, shuffle: bool) -> int:
+    """`position` counts the groups that have been drawn from these rows before, less refills."""
+    epoch, offset = divmod(position, rows)
     first = int(_order(rows, seed, epoch)[offset]) if shuffle else offset
     if not group.refill or rows == 1:
         return first
@@ -43,7 +57,7 @@ def prompt_index(group: GroupId, groups_per_step: int, rows: int, seed: int, shu
     return (first + 1 + derive_seed(seed, "refill", group) % (rows - 1)) % rows
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=64)
 def _order(rows: int, seed: int, epoch: int) -> np.ndarray:
     # NumPy promises that RandomState's stream never changes, so an upgrade cannot reorder a resumed run.
     return np.random.RandomState(derive_seed(seed, "epoch", epoch) % 2**32).permutation(rows)

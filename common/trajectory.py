@@ -31,6 +31,7 @@ SCHEMA = pa.schema(
         "extras": pa.string(),
     }
 )
+NOTES = "task", "answer", "turn_rewards", "messages"  # columns of text that an archive may lack
 TEACHER_COLUMNS = "teacher_chunks", "teacher_logprobs", "teacher_ranked"
 PER_CHUNK = "teacher_ranked"  # the one column that has no entry for each token, as it would be mostly padding
 
@@ -87,9 +88,16 @@ class Episode:
     reward: float | None = None  # None is unscored
     trainable: bool = True
     finish_reason: str = "stop"
-    # For the archive. The learner does not read these back.
     reward_values: dict[str, float | None] = field(default_factory=dict)
-    extras: dict[str, object] = field(default_factory=dict)
+    extras: dict[str, object] = field(default_factory=dict)  # this and the transcript are for the archive alone
+    turn_rewards: Sequence[float] = ()  # the part of the reward that an environment gave to each turn
+    transcript: str | None = None  # JSON of the prompt, the completion and the tools, as rewards saw them
+
+    @property
+    def turn_lengths(self) -> list[int]:
+        """A template always writes something between two turns."""
+        edges = (np.flatnonzero(np.diff(s.loss_mask, prepend=0, append=0)) for s in self.sequences)
+        return [int(length) for own in edges for length in own[1::2] - own[::2]]
 
     @property
     def sampled_tokens(self) -> int:
@@ -109,6 +117,8 @@ class Group:
     id: GroupId
     prompt_id: int
     episodes: tuple[Episode, ...]
+    task: str = ""
+    answer: str | None = None  # the row's, for the archive
 
 
 def to_sequences(turns: Sequence[Turn]) -> tuple[TokenSequence, ...]:
@@ -154,11 +164,16 @@ def to_table(group: Group, fingerprint: str, teacher: str | None = None) -> pa.T
             "reward": episode.reward,
             "finish_reason": episode.finish_reason,
             "extras": json.dumps(episode.extras) if episode.extras else None,
+            "task": group.task or None,
+            "answer": group.answer,
+            "turn_rewards": json.dumps(episode.turn_rewards) if any(episode.turn_rewards) else None,
+            "messages": None if index else episode.transcript,
         }
         for episode_id, episode in enumerate(group.episodes)
         for index, sequence in enumerate(episode.sequences)
     ]
     fields = [*SCHEMA, *((f"rewards/{name}", pa.float64()) for name in group.episodes[0].reward_values)]
+    fields += [(name, pa.string()) for name in NOTES]
     for name, values in group.episodes[0].sequences[0].columns.items():
         if name not in SCHEMA.names:
             kind = pa.from_numpy_dtype(values.dtype)
@@ -188,11 +203,15 @@ def from_table(table: pa.Table, tokenizer: FrozenTokenizer, teacher: FrozenToken
 
     facts = table.select(["episode_id", "reward", "trainable", "finish_reason"]).to_pylist()
     _require(all(np.isfinite(fact["reward"] or 0) for fact in facts), "a reward is not finite")
-    episodes = []
+    read = [name for name in table.column_names if name.startswith("rewards/") or name in ("task", "turn_rewards")]
+    notes, episodes = table.select(["episode_id", *read]).to_pylist(), []
     for _, (first, *others) in groupby(range(len(facts)), lambda index: facts[index].pop("episode_id")):
         arrays = ({name: _array(table[name][index].values) for name in names} for index in (first, *others))
+        values = {name.removeprefix("rewards/"): value for name, value in notes[first].items() if "/" in name}
+        facts[first] |= {"reward_values": values, "turn_rewards": json.loads(notes[first].get("turn_rewards") or "[]")}
         episodes.append(Episode(tuple(_checked(own, tokenizer.id_count) for own in arrays), **facts[first]))
-    return Group(GroupId.parse(table["group_id"][0].as_py()), table["prompt_id"][0].as_py(), tuple(episodes))
+    group, prompt = GroupId.parse(table["group_id"][0].as_py()), table["prompt_id"][0].as_py()
+    return Group(group, prompt, tuple(episodes), notes[0].get("task") or "")
 
 
 def _array(values: pa.Array) -> np.ndarray:

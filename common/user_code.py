@@ -5,6 +5,7 @@ import difflib
 import importlib
 import math
 import os
+import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -30,6 +31,13 @@ class UserCode:
     options: dict[str, Any] = field(default_factory=dict)  # more keywords for each call
     is_built_in: bool = False
     imports_itself: bool = False  # through its local modules, so that it needs its own name
+    pickled: bytes = b""  # an object from the user's own process, which is never stored
+    needs: tuple["UserCode", ...] = ()  # the local modules that this object refers to
+
+    @property
+    def texts(self) -> dict[Path, bytes]:
+        """What the run keeps a copy of."""
+        return {code.root / path: text for code in (self, *self.needs) for path, text in code.files.items()}
 
 
 class Host:
@@ -59,6 +67,8 @@ def gather(reference: str, folder: Path) -> UserCode:
             raise InputError(f"{path}:{getattr(error, 'lineno', None) or 1}: not valid Python: {error}") from None
         for module in _imports(tree, relative.parent.parts):
             found = list(_files(root, module))
+            if root == HOME and module.partition(".")[0] in (*OUR_PACKAGES, "verbatim"):  # a script in our checkout
+                continue
             if found and (name := module.partition(".")[0]) in OUR_PACKAGES:
                 raise InputError(f"{found[0]} cannot be imported, as Verbatim has a package called {name}; rename it")
             pending += found
@@ -116,6 +126,13 @@ def _offer(code: UserCode) -> None:
 
 
 def load(code: UserCode) -> Callable[..., Any]:
+    if code.pickled:
+        for module in code.needs:
+            _offer(module)
+        try:
+            return pickle.loads(code.pickled)
+        except Exception as error:
+            raise InputError(f"{code.function} cannot be loaded in a worker: {describe(error)}") from None
     _offer(code)
     try:
         module = importlib.import_module(_name_of(code) if code.source.endswith(".py") else code.source)

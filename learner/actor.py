@@ -4,7 +4,7 @@ Every rank gets every call. Groups come to the first alone, and its answer is th
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,12 +15,14 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError
 
+from common.config import TrainConfig
 from common.errors import InputError, LostError, RunError, SuspectGapError
 from common.hardware import Hardware
 from common.messages import Bucket, Gap, Likelihood, StepResult
 from common.store import RunStore
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import from_table
+from common.user_code import UserCode
 from learner.io.inbox import Inbox
 from learner.settings import LearnerSettings
 
@@ -50,6 +52,12 @@ class LearnerActor:
                 f"{self._store.path}: {error.strerror}. It must be on a volume that every learner's node shares"
             ) from None
         return mark
+
+    def try_code(self, code: Mapping[str, UserCode], train: TrainConfig) -> None:
+        from learner.objectives.own import require_usable
+
+        self._hardware.prepare()
+        require_usable(code, train, self._hardware.device)
 
     def open_rendezvous(self) -> tuple[str, int]:
         from learner.model.sharding import Rendezvous
@@ -100,8 +108,11 @@ class LearnerActor:
     def _finish(self, result: StepResult, started: float) -> StepResult:
         self.release_memory()
         peak = max(self._trainer.ranks.gather(self._hardware.peak_bytes()))
-        if not (self._rank or result.suspicion):
-            self._store.write_archive(self._trainer.version, self._table)
+        if self._table is not None and not result.suspicion:
+            known = {(str(id), i): v for id, own in self._trainer.advantages.items() for i, v in enumerate(own)}
+            rows = zip(*self._table.select(["group_id", "episode_id"]).to_pydict().values(), strict=True)
+            table = self._table.append_column("advantage", pa.array(map(known.get, rows), pa.float64()))
+            self._store.write_archive(self._trainer.version, table)
             self._table = None
         return replace(result, seconds={**result.seconds, "learner": time.perf_counter() - started}, peak_bytes=peak)
 

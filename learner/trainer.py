@@ -1,4 +1,4 @@
-"""One optimiser step on one batch of groups. Every rank makes the same calls, and only the first has groups."""
+"""One step on one batch of groups. Every rank makes the same calls, and only the first has groups."""
 
 import time
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -26,21 +27,25 @@ from learner.model.packing import WeightedEpisode
 from learner.model.policy import Policy
 from learner.model.sharding import ALONE, Ranks
 from learner.model.trainable import Loader, trainable_copy
-from learner.objectives import policy_gradient
+from learner.objectives import own, policy_gradient
 from learner.objectives.advantages import with_advantages
-from learner.objectives.losses import Totals
 from learner.objectives.policy_gradient import Findings
 from learner.objectives.supervised import likelihood
+from learner.objectives.tokens import Totals
 from learner.optimizer import Optimizer
 from learner.settings import LearnerSettings
 
+Weighted = list[list[WeightedEpisode]]  # by group
+MOVED = -1  # in place of the weights' version, once an update within the step has made them differ from any sampler's
+
 
 @dataclass
-class _Early:
-    """What has been done of a step that is not whole yet."""
+class _Step:
+    """What has been done of the step under way, and what is left."""
 
-    groups: set[GroupId] = field(default_factory=set)
+    advantages: dict[GroupId, list[float]] = field(default_factory=dict)  # of the groups that it has begun on
     parts: list[Findings] = field(default_factory=list)
+    minibatches: list[tuple[Weighted, Totals]] = field(default_factory=list)  # after the first
     seconds: float = 0
 
 
@@ -60,7 +65,8 @@ class Trainer:
         self.dtype: torch.dtype = getattr(torch, precision)
         self.gap_limit = guard.limit_for(precision, settings.max_gap)
         self._suspect_gaps: list[np.ndarray] = []
-        self._early = _Early()
+        self._step, self._own = _Step(), own.load(settings.code)
+        self.advantages: dict[GroupId, list[float]] = {}  # of the last step's episodes, for the archive
         self._base = ranks.gather("" if ranks.index else source.verify() or digest(source.base))[0]
         self.version = checkpoints.verify(resume, tokenizer, self._base, ranks) if resume else 0
 
@@ -95,31 +101,40 @@ class Trainer:
         """Starts on some of the coming step's groups. Its tokens are not counted yet, so their limit stands in."""
         started, episodes, limit = time.perf_counter(), self.settings.episodes, self.settings.max_sampled
         guard.lags(groups, self.version, self.settings.train.max_staleness)
-        self._early.parts += self._findings(groups, Totals(episodes * limit, episodes, limit))
-        self._early.groups.update(group.id for group in groups)
-        self._early.seconds += self._since(started)
+        self._step.parts += self._findings(self._weigh(groups), Totals(episodes * limit, episodes, limit), self.version)
+        self._step.seconds += self._since(started)
 
     def step(self, groups: Sequence[Group]) -> StepResult:
         """A result with a suspicion is not applied yet: `settle` ends that step."""
         started = time.perf_counter()
         result = self._imitate(groups) if self.settings.is_supervised else self._reinforce(groups)
-        seconds, work = self._since(started) + self._early.seconds, sum(self.ranks.gather(self.policy.work), Work())
-        self._early, self.policy.work = _Early(), Work()
-        figures = {**result.figures, "computed_tokens": work.tokens}
-        if self.policy.device.type == "cuda" and (peak := peak_flops(torch.cuda.get_device_name())):
-            figures["learner/share_of_peak"] = work.flops / (seconds * peak * self.ranks.count)
-        result = replace(result, figures=figures, seconds={"forward_backward": seconds})
+        self._step.seconds += self._since(started)
         return result if result.suspicion else self.settle(result)
 
     def settle(self, result: StepResult) -> StepResult:
-        """Applies the step's gradient, or drops it if the result says that the step is skipped."""
-        started = time.perf_counter()
+        """Applies the gradient and trains any further minibatches, unless the result says that the step is skipped."""
+        started, step, earlier = time.perf_counter(), self._step, self._step.seconds
+        self._step, self.advantages = _Step(), step.advantages
         if result.skipped:
             self.policy.zero_grad(set_to_none=False)
-        applied = {} if result.skipped else self.optimizer.step(self.version + 1)
+        updates = [] if result.skipped else [self.optimizer.step(self.version + 1)]
+        for weighted, totals in [] if result.skipped else step.minibatches:
+            began = time.perf_counter()
+            step.parts += self._findings(weighted, totals, MOVED)
+            step.seconds += self._since(began)
+            updates.append(self.optimizer.step(self.version + 1))
+        if len(updates) > 1:
+            loss, tokens = sum(part.loss for part in step.parts) / len(updates), sum(part.tokens for part in step.parts)
+            result = replace(result, loss=loss, trained_tokens=tokens)
         self.version += 1
-        seconds = {**result.seconds, "optimizer": self._since(started)}
-        return replace(result, figures={**result.figures, **applied}, seconds=seconds, suspicion=None)
+
+        work, self.policy.work = sum(self.ranks.gather(self.policy.work), Work()), Work()
+        figures = {**result.figures, **policy_gradient.means_of(step.parts), "computed_tokens": work.tokens}
+        figures |= {name: fmean(update[name] for update in updates) for name in (updates[0] if updates else ())}
+        if self.policy.device.type == "cuda" and (peak := peak_flops(torch.cuda.get_device_name())):
+            figures["learner/share_of_peak"] = work.flops / (step.seconds * peak * self.ranks.count)
+        seconds = {"forward_backward": step.seconds, "optimizer": self._since(started) - (step.seconds - earlier)}
+        return replace(result, figures=figures, seconds=seconds, suspicion=None)
 
     def _since(self, started: float) -> float:
         if self.policy.device.type == "cuda":
@@ -133,33 +148,54 @@ class Trainer:
 
     def _reinforce(self, groups: Sequence[Group]) -> StepResult:
         lags = guard.lags(groups, self.version, self.settings.train.max_staleness)
-        totals, skipped = self.ranks.gather(policy_gradient.totals_of(groups, self.settings))[0]
+        step, (totals, skipped), count = self._step, self._totals(groups), self.settings.train.minibatches
         if skipped:
-            self._early.parts.clear()
-        elif self._early.parts and self.settings.train.divides_by_tokens:
+            step.parts.clear()
+        elif step.parts and self.settings.train.divides_by_tokens:
             self._scale_early(self.settings.episodes * self.settings.max_sampled / totals.tokens)
-        result = self.backward([] if skipped else [g for g in groups if g.id not in self._early.groups], totals)
+        weighted = self._weigh([] if skipped else [group for group in groups if group.id not in step.advantages])
+        if count > 1:  # the advantages are fixed first, and the guard judges only what precedes any update
+            shares = [(weighted[first::count], self._totals(groups[first::count])[0]) for first in range(count)]
+            (weighted, totals), *step.minibatches = shares
+        step.parts += self._findings(weighted, totals, self.version)
+        result = self._judged(step.parts)
         staleness = {"staleness/mean": float(lags.mean()), "staleness/max": int(lags.max())} if len(lags) else {}
         return replace(result, figures={**result.figures, **staleness}, skipped=skipped)
+
+    def _totals(self, groups: Sequence[Group]) -> tuple[Totals, str | None]:
+        return self.ranks.gather(policy_gradient.totals_of(groups, self.settings))[0]
 
     def _scale_early(self, factor: float) -> None:
         for gradient in (weight.grad for weight in self.policy.parameters() if weight.grad is not None):
             gradient.mul_(factor)
-        for part in self._early.parts:
+        for part in self._step.parts:
             part.loss *= factor
 
-    def _findings(self, groups: Sequence[Group], totals: Totals) -> list[Findings]:
-        train = self.settings.train
-        batches = self.policy.micro_batches(with_advantages(groups, train), train.micro_batch_tokens)
-        own = policy_gradient.accumulate(self.policy, batches, totals, self.settings, self.version, self._reference)
-        return list(chain(*self.ranks.gather(own)))
+    def _weigh(self, groups: Sequence[Group]) -> Weighted:
+        """The episodes that add to the gradient."""
+        weighted = with_advantages(groups, self.settings.train, self.settings.weights, self._own.get("advantage"))
+        for group, episodes in zip(groups, weighted, strict=True):
+            self._step.advantages[group.id] = [float(np.mean(episode.advantage)) for episode in episodes]
+        return [[e for e in episodes if policy_gradient.adds_to_gradient(e, self.settings)] for episodes in weighted]
+
+    def _findings(self, weighted: Weighted, totals: Totals, version: int) -> list[Findings]:
+        batches, loss = (
+            self.policy.micro_batches(weighted, self.settings.train.micro_batch_tokens),
+            self._own.get("loss"),
+        )
+        found = policy_gradient.accumulate(self.policy, batches, totals, self.settings, version, self._reference, loss)
+        return list(chain(*self.ranks.gather(found)))
 
     def backward(self, groups: Sequence[Group], totals: Totals) -> StepResult:
-        """Accumulates the policy gradient, and has the guard judge the logprobs that it came from."""
-        parts = self._early.parts + self._findings(groups, totals)
+        """Accumulates the policy gradient of these groups, outside of any step."""
+        result = self._judged(self._findings(self._weigh(groups), totals, self.version))
+        self._step = _Step()
+        return result
+
+    def _judged(self, parts: Sequence[Findings]) -> StepResult:
+        """Has the guard judge the logprobs that the gradient came from."""
         gaps, tokens = [part.gaps for part in parts], sum(part.tokens for part in parts)
-        names = parts[0].sums if parts else ()
-        figures = {name: sum(part.sums[name] for part in parts) / tokens for name in names}
+        figures = policy_gradient.means_of(parts)
         figures["sampling/logp_difference_limit"] = self.gap_limit.mean
         result = StepResult(sum(part.loss for part in parts), tokens, figures, gap=guard.measure(gaps))
         try:
@@ -179,8 +215,10 @@ class Trainer:
         guard.lags(groups, self.version, 0)
         episodes = [[WeightedEpisode(episode, 0) for episode in group.episodes] for group in groups]
         batches = self.policy.micro_batches(episodes, self.settings.train.micro_batch_tokens)
-        own = [guard.gaps(logprobs, batch.columns, self.version) for batch, (logprobs, *_) in self.policy.run(batches)]
-        gaps = list(chain(*self.ranks.gather(own)))
+        found = [
+            guard.gaps(logprobs, batch.columns, self.version) for batch, (logprobs, *_) in self.policy.run(batches)
+        ]
+        gaps = list(chain(*self.ranks.gather(found)))
         return guard.judge(gaps, self.gap_limit, f"the probe of {sampler} after step {self.version}")
 
     @torch.no_grad()

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from common.chat.demonstrations import demonstration
 from common.config import Config
+from common.config.objects import named
 from common.data.examples import Example
 from common.groups import GroupId
 from common.model.source import Source
@@ -23,6 +24,7 @@ from learner.io.weights import as_bytes
 from learner.model.sharding import ALONE
 from learner.settings import LearnerSettings
 from learner.trainer import Trainer
+from verbatim.sending import CodeFinder
 
 ROOT = Path(__file__).parent.parent
 CHATML = (
@@ -40,6 +42,7 @@ MERGES = [("a", "b"), ("ab", "c"), (".", "."), ("..", "."), ("h", "e"), ("l", "l
 TAGS = ["<hypothesis>", "</hypothesis>", "<mod>", "</mod>"]
 ANSWER = "<hypothesis>abc</hypothesis><mod>[1]</mod>"
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+LOSSES = "dapo", "grpo", "dr_grpo", "gspo", "cispo"  # those that need no further column
 WINDOW = 8
 SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "rope_theta": 1e4}
@@ -167,7 +170,9 @@ def make_config(folder, **sections):
     }
     for name, section in sections.items():
         values[name] = values.get(name, {}) | section
-    return Config.model_validate(values)
+    config = Config.model_validate(named(values, objects := {}))
+    config.objects.update(objects)
+    return config
 
 
 def freeze(model, today=None):
@@ -181,7 +186,10 @@ def models_of(config):
 
 def new_trainer(config, frozen, device, max_length, resume=None, supervised=False, ranks=ALONE):
     kind = "sft" if supervised else "distill" if config.teacher else "train"
-    return Trainer(LearnerSettings.of(config, kind, Source.of(config.model), max_length), frozen, device, resume, ranks)
+    chosen = {key: getattr(config.train, key) for key in ("loss", "advantage")}
+    code = {key: CodeFinder(Path(), config.objects)(own) for key, own in chosen.items() if ":" in own}
+    settings = LearnerSettings.of(config, kind, Source.of(config.model), max_length, code)
+    return Trainer(settings, frozen, device, resume, ranks)
 
 
 def as_sequence(sample, prompt):

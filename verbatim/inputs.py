@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -17,14 +17,14 @@ from actors.rewards.reward_model import RewardModel
 from actors.rewards.worker import PROVIDED
 from actors.rollout.tasks import GroupSettings
 from actors.tools.worker import Toolkit
-from common import user_code
-from common.config import Config, RewardConfig, Role, RunKind
+from common.config import Config, DataSource, RewardConfig, Role, RunKind, Task
 from common.data.examples import Example, read_examples
 from common.errors import InputError
 from common.model.source import Source
 from common.store import RunStore
 from common.user_code import UserCode
 from verbatim.gold_answers import check_answers
+from verbatim.sending import CodeFinder
 
 # The built-in rewards that are classes. Their fields are their options, and a worker calls `load` once.
 MODEL_REWARDS: dict[str, Any] = {"judge": Judge, "reward_model": RewardModel}
@@ -37,9 +37,19 @@ class Inputs:
     config: Config
     models: dict[Role, Source]
     tags: list[str]  # those that the model inherits, and those that the config adds
-    groups: GroupSettings
+    tasks: dict[str, GroupSettings]  # a run that is no mixture has one, with the empty name
     train: list[Example]
     held_out: list[Example]
+    objective: dict[str, UserCode]  # the "loss" and the "advantage", if they are the user's own
+    callbacks: list[Callable[..., Any]]
+
+    @property
+    def code(self) -> dict[Path, bytes]:
+        """All of the user's that the workers run."""
+        codes = list(self.objective.values())
+        for task in self.tasks.values():
+            codes += [*task.rewards.values(), *task.toolkit.tools, *task.toolkit.environments.values()]
+        return {path: text for code in codes for path, text in code.texts.items()}
 
     @property
     def store(self) -> RunStore:
@@ -65,23 +75,44 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
         models["teacher"] = Source.of(config.teacher.model)
         config = config.changed(teacher={"name": models["teacher"].model.name})
 
-    rewards = {reward.name: _gather(reward, folder, tags) for reward in config.rewards}
-    train = [] if kind == "eval" else read_examples(config.data.train, config.data, kind == "sft")
-    held_out = read_examples(config.data.eval, config.data, kind == "sft") if config.data.eval else []
-    toolkit = Toolkit(
-        [user_code.gather(tool, folder) for tool in config.tools],
-        {name: user_code.gather(factory, folder) for name, factory in config.environments.items()},
+    find, train, held_out, tasks = CodeFinder(folder, config.objects), list[Example](), list[Example](), {}
+    for name, task in config.all_tasks.items():
+        rewards = {reward.name: _gather(reward, find, tags, task.max_sampled) for reward in task.rewards}
+        toolkit = Toolkit(list(map(find, task.tools)), {kind: find(own) for kind, own in task.environments.items()})
+        own_train = _read(None if kind == "eval" else task.data.train, name, config, kind, len(train))
+        own_held_out = _read(task.data.eval, name, config, kind, len(held_out))
+        rows = [*own_train, *own_held_out[: config.eval.max_rows]]
+        columns = [column for column in rows[0].columns if column in rows[-1].columns]
+        episode = config.episode.model_copy(update={"max_turns": task.max_turns})
+        sections = config.scoring, episode, config.rollout.stop, config.train.mask_truncated
+        limits = {reward.name: _limits(reward, config.rollout.actors) for reward in task.rewards}
+        tasks[name] = GroupSettings(rewards, task.reward_weights, toolkit, columns, *sections, limits)
+        for reward in task.rewards:
+            check_answers(reward, rows)
+        train, held_out = train + own_train, held_out + rows[len(own_train) :]
+    objective = {key: find(own) for key in ("loss", "advantage") if ":" in (own := getattr(config.train, key))}
+    return Inputs(kind, config, models, tags, tasks, train, held_out, objective, list(map(find.here, config.callbacks)))
+
+
+def _read(source: DataSource | None, name: str, config: Config, kind: RunKind, first_id: int) -> list[Example]:
+    task = config.all_tasks[name]
+    rows = (
+        read_examples(source, task.data, kind == "sft", config.objects.get(source.dataset or "", ())) if source else []
     )
-    if toolkit:
-        train, held_out = ([_in_environment(row, config) for row in rows] for rows in (train, held_out))
-    columns = [name for name in (train or held_out)[0].columns if name in (held_out or train)[0].columns]
-    sections = config.scoring, config.episode, config.rollout.stop, config.train.mask_truncated
-    limits = {reward.name: _limits(reward, config.rollout.actors) for reward in config.rewards}
-    groups = GroupSettings(rewards, config.reward_weights, toolkit, columns, *sections, limits)
-    held_out = held_out[: config.eval.max_rows]
-    for reward in config.rewards:
-        check_answers(reward, [*train, *held_out])
-    return Inputs(kind, config, models, tags, groups, train, held_out)
+    if name:
+        rows = [replace(row, id=first_id + row.id, task=name) for row in rows]
+    if config.teacher and config.teacher.context:
+        rows = [_with_privilege(row, config.teacher.context) for row in rows]
+    return [_in_environment(row, task) for row in rows] if task.has_turns else rows
+
+
+def _with_privilege(row: Example, template: str) -> Example:
+    try:
+        return replace(row, privileged=template.format_map({k: v for k, v in row.columns.items() if v is not None}))
+    except KeyError as error:
+        raise InputError(f"{row.place}: teacher.context needs {error}, which this row does not have") from None
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        raise InputError(f"teacher.context: {error}. Write a column as {{name}}, and a brace as {{{{") from None
 
 
 def _inherited_tags(source: Source) -> Iterator[str]:
@@ -101,13 +132,13 @@ def _with_learned_tags(config: Config) -> Config:
     return config.changed(train={"tag_lr": config.train.lr / 10})
 
 
-def _in_environment(row: Example, config: Config) -> Example:
+def _in_environment(row: Example, task: Task) -> Example:
     if isinstance(row.prompt, str):
         raise InputError(f"{row.place}: with tools or an environment a prompt must be a chat; set data.chat: true")
-    if not isinstance(config.environment, dict):
+    if not isinstance(task.environment, dict):
         return row
-    if not isinstance(name := row.columns.get("environment"), str) or name not in config.environment:
-        raise InputError(f'{row.place}: "environment" is {name!r:.80}, and must be {" or ".join(config.environment)}')
+    if not isinstance(name := row.columns.get("environment"), str) or name not in task.environment:
+        raise InputError(f'{row.place}: "environment" is {name!r:.80}, and must be {" or ".join(task.environment)}')
     return replace(row, environment=name)
 
 
@@ -117,11 +148,12 @@ def _limits(reward: RewardConfig, actors: int) -> Limits:
     return Limits(most and max(1, most // actors), reward.retries, reward.backoff_s)
 
 
-def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:
+def _gather(reward: RewardConfig, find: CodeFinder, tags: list[str], max_sampled: int) -> UserCode:
     if not reward.is_built_in:
-        return replace(user_code.gather(reward.function, folder), options=reward.options)
+        return replace(find(reward.function), options=reward.options)
     function = MODEL_REWARDS.get(reward.function) or getattr(builtin, reward.function)
-    options = {"tags": tags} | reward.options if reward.function == "tag_format" else reward.options
+    defaults: dict[str, dict] = {"tag_format": {"tags": tags}, "overlong": {"limit": max_sampled}}
+    options = defaults.get(reward.function, {}) | reward.options
     known = inspect.signature(function).parameters.keys() - {*PROVIDED, "answer", "others", "_"}
     try:
         if unknown := options.keys() - known:
@@ -129,11 +161,13 @@ def _gather(reward: RewardConfig, folder: Path, tags: list[str]) -> UserCode:
         inside = options.get("inside")
         if isinstance(inside, str) and inside not in tags and (close := get_close_matches(inside, tags, 1, 0.8)):
             raise ValueError(f"options.inside: {inside} is not one of the model's tags; did you mean {close[0]}?")
-        nothing: dict[str, list] = {} if reward.function in MODEL_REWARDS else {"completions": [], "answer": []}
+        nothing: dict[str, list] = (
+            {} if reward.function in MODEL_REWARDS else {"completions": [], "completion_ids": [], "answer": []}
+        )
         function(**nothing, **options)  # with nothing to score, it only checks its options
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(f"reward {reward.name}: options.{fault['loc'][0]}: {fault['msg']}") from None
     except ValueError as error:
         raise InputError(f"reward {reward.name}: {error}") from None
-    return UserCode(function.__module__, function.__name__, folder, {}, options, is_built_in=True)
+    return UserCode(function.__module__, function.__name__, find.folder, {}, options, is_built_in=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import ray
 
+from actors.rollout.tasks import GroupSettings
 from actors.tools.worker import ToolSpec, ToolWorker
 from common.config import DataConfig, DataSource, Role
 from common.data.examples import Example, unseen_columns
@@ -43,49 +44,51 @@ class RunPlan(Inputs):
         return self.tokenizers["student"]
 
 
+class _Fitting(NamedTuple):
+    """The rows of a task that fit."""
+
+    rows: list[Example]
+    lengths: list[int]
+    longest: int  # with its answer
+
+
 def resolve(inputs: Inputs, supervisor: Supervisor) -> RunPlan:
     """It first loads what is quick to load and likely to be wrong."""
-    config, is_sft, console = inputs.config, inputs.kind == "sft", supervisor.console
-    console.doing("loading the tokenizer and the rewards" if inputs.groups.rewards else "loading the tokenizer")
-    loading = each(supervisor.rollouts, "load_code", inputs.groups)
+    config, console = inputs.config, supervisor.console
+    has_rewards = any(task.rewards for task in inputs.tasks.values())
+    console.doing("loading the tokenizer and the rewards" if has_rewards else "loading the tokenizer")
+    loading = each(supervisor.rollouts, "load_code", inputs.tasks)
+    if inputs.objective:
+        loading |= each(supervisor.ranks, "try_code", inputs.objective, config.train)
     freezing = {TOKENIZER: supervisor.tokenizer.frozen.remote("student")}  # now, so that all three load at once
-    tools = _describe_tools(inputs, supervisor) if inputs.groups.toolkit else {}
+    tools = {name: _describe_tools(task, supervisor) for name, task in inputs.tasks.items() if task.toolkit}
     supervisor.wait("loading the tokenizer", freezing)
     for role in inputs.models:
         supervisor.tokenizers[role] = supervisor.ask_tokenizer("loading the tokenizer", "frozen", role)
     supervisor.wait("loading the rewards", loading)
-    needs = any(spec.tools for spec in tools.values()), any(spec.has_user_turns for spec in tools.values())
-    for role in inputs.models if tools and not is_sft else ():
+    specs = [spec for own in tools.values() for spec in own.values()]
+    needs = any(spec.tools for spec in specs), any(spec.has_user_turns for spec in specs)
+    for role in inputs.models if tools and inputs.kind != "sft" else ():
         if warning := supervisor.ask_tokenizer("trying the template", "require_turns", *needs, role):
             console.warn(warning)
 
-    context = supervisor.ask_tokenizer("loading the tokenizer", "context", "student")
-    context = _least(context, config.episode.max_tokens) if tools and not is_sft else context
-    new_tokens, eval_tokens = (0, 0) if is_sft else (config.rollout.max_tokens, config.eval_max_tokens)
-    eval_setting = "eval.max_tokens" if config.eval.max_tokens else "rollout.max_tokens"
-    limit = _limit(config.data, context, new_tokens, "rollout.max_tokens")
-    train, train_lengths = _within(limit, inputs.train, tools, config.data.train, supervisor)
-    limit = _limit(config.data, context, eval_tokens, eval_setting)
-    held_out, held_out_lengths = _within(limit, inputs.held_out, tools, config.data.eval, supervisor)
+    train, held_out = (
+        [_fitting(inputs, name, is_held_out, tools.get(name, {}), supervisor) for name in inputs.tasks]
+        for is_held_out in (False, True)
+    )
     for warning in supervisor.ask_tokenizer("checking the rows", "warnings", "student"):
         console.warn(warning)
-
-    def longest(own: list[int], answer: int) -> int:
-        if not (own and tools) or is_sft:
-            return max(own) + answer if own else 0
-        enough = max(own) + config.episode.max_turns * (answer + config.episode.max_reply_tokens + SEAM_TOKENS)
-        return min(filter(None, [context, config.episode.max_tokens or enough]))
-
-    lengths = train_lengths + held_out_lengths
-    engine = max(longest(train_lengths, new_tokens), longest(held_out_lengths, eval_tokens))
+    train_rows, held_out_rows = ([row for own in part for row in own.rows] for part in (train, held_out))
+    lengths = [length for own in train + held_out for length in own.lengths]
+    learner, engine, teacher = max(own.longest for own in train), max(own.longest for own in train + held_out), 0
     # The learner sees no held-out prompts, but an episode of several turns may be as long as the engine allows.
-    learner = longest(train_lengths, new_tokens) if train and not (is_sft or tools) else engine
-    # Another tokenizer may need more tokens for the same answer.
-    teacher = (
-        _teacher_length(inputs, train + held_out, 2 * (engine - min(lengths)), supervisor) if config.teacher else 0
-    )
+    if inputs.kind == "sft" or tools or not train_rows:
+        learner = engine
+    if config.teacher:  # another tokenizer may need more tokens for the same answer
+        rows = [row.for_teacher() for row in train_rows + held_out_rows]
+        teacher = _teacher_length(inputs, rows, 2 * (engine - min(lengths)), supervisor)
     return RunPlan(
-        **vars(replace(inputs, train=train, held_out=held_out)),
+        **vars(replace(inputs, train=train_rows, held_out=held_out_rows)),
         tokenizers=supervisor.tokenizers,
         lengths=lengths,
         longest=Sides(learner, engine, teacher),
@@ -93,12 +96,31 @@ def resolve(inputs: Inputs, supervisor: Supervisor) -> RunPlan:
     )
 
 
-def _describe_tools(inputs: Inputs, supervisor: Supervisor) -> dict[str, ToolSpec]:
+def _fitting(
+    inputs: Inputs, name: str, is_held_out: bool, tools: dict[str, ToolSpec], supervisor: Supervisor
+) -> _Fitting:
+    config, task, episode = inputs.config, inputs.config.all_tasks[name], inputs.config.episode
+    rows, source = (inputs.held_out, task.data.eval) if is_held_out else (inputs.train, task.data.train)
+    answer, setting = task.max_tokens, f"tasks.{name}.max_tokens" if name else "rollout.max_tokens"
+    if is_held_out and config.eval.max_tokens:
+        answer, setting = config.eval.max_tokens, "eval.max_tokens"
+    answer = 0 if inputs.kind == "sft" else answer
+    context = supervisor.ask_tokenizer("loading the tokenizer", "context", "student")
+    context = _least(context, episode.max_tokens) if tools and answer else context
+    limit = _limit(task.data, context, answer, setting)
+    rows, lengths = _within(limit, [row for row in rows if row.task == name], tools, source, supervisor)
+    if not (rows and tools and answer):
+        return _Fitting(rows, lengths, max(lengths) + answer if rows else 0)
+    enough = max(lengths) + task.max_turns * (answer + episode.max_reply_tokens + SEAM_TOKENS)
+    return _Fitting(rows, lengths, min(filter(None, [context, episode.max_tokens or enough])))
+
+
+def _describe_tools(task: GroupSettings, supervisor: Supervisor) -> dict[str, ToolSpec]:
     """By environment."""
-    groups, worker = inputs.groups, {"the tool worker": spawn(ray.remote(ToolWorker), {"num_cpus": 0})}
+    worker = {"the tool worker": spawn(ray.remote(ToolWorker), {"num_cpus": 0})}
     try:
-        supervisor.call("importing the tools", worker, "load", groups.toolkit, groups.episode.timeout_s)
-        return supervisor.call("describing the tools", worker, "describe", groups.columns)[0]
+        supervisor.call("importing the tools", worker, "load", task.toolkit, task.episode.timeout_s)
+        return supervisor.call("describing the tools", worker, "describe", task.columns)[0]
     finally:
         ray.kill(*worker.values())
 

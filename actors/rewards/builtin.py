@@ -1,4 +1,4 @@
-"""The rewards that a config names without a file. Each gives 0 to 1, and has TRL's signature."""
+"""The rewards that a config names without a file. Each but `overlong` gives 0 to 1, and all have TRL's signature."""
 
 import re
 import string
@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from pydantic import validate_call
+from pydantic import PositiveInt, validate_call
 
 from actors.rewards.mathematics import is_equivalent
 from actors.rewards.reasoning import MARKERS, without_reasoning
@@ -44,6 +44,16 @@ def tag_format(
     if log_extra:
         log_extra(FORMAT_ERROR, errors)
     return [float(error is None) for error in errors]
+
+
+@validate_call
+def overlong(
+    completion_ids: list[list[int]], limit: PositiveInt, buffer: PositiveInt | None = None, **_: Any
+) -> list[float]:
+    """DAPO's penalty, which falls from 0 to -1 over the last `buffer` tokens before the limit."""
+    if (buffer := buffer or max(1, limit // 5)) > limit:
+        raise ValueError(f"options.buffer is more than the limit of {limit} tokens")
+    return [max(-1, min(0, (limit - buffer - len(ids)) / buffer)) for ids in completion_ids]
 
 
 @validate_call

@@ -87,6 +87,8 @@ class RewardWorker(user_code.Host):
         for name, function in self._functions.items():
             if rewards[name].is_built_in and inspect.isclass(function):
                 self._functions[name], self._options[name] = _ready(name, function(**self._options[name])), {}
+            elif not verl.is_for_verl(function) and _is_factory(name, function, columns, self._options[name]):
+                self._functions[name], self._options[name] = _made(name, function, self._options[name]), {}
         singly = {name for name, f in self._functions.items() if verl.is_for_verl(f) or hasattr(f, "is_called_singly")}
         own = [name for name, f in self._functions.items() if not (rewards[name].is_built_in or verl.is_for_verl(f))]
         for name, function in self._functions.items():
@@ -137,6 +139,24 @@ def _ready(name: str, reward: Any) -> Any:
     return reward
 
 
+def _is_factory(name: str, function: Any, columns: Sequence[str], options: Mapping[str, object]) -> bool:
+    """A class, or a function that takes nothing that rewards are given."""
+    accepted = _accepted(name, function, columns, options)
+    return inspect.isclass(function) or (
+        accepted is not None and accepted.isdisjoint({*PROVIDED, *columns} - {*options})
+    )
+
+
+def _made(name: str, factory: Any, options: Mapping[str, object]) -> Any:
+    try:
+        reward = factory(**options)
+    except Exception as error:
+        raise InputError(f"reward {name}: making it from its options failed: {user_code.describe(error)}") from None
+    if not callable(reward):
+        raise InputError(f"reward {name} takes no `completions`, and it returned {reward!r:.80} and not a function")
+    return reward
+
+
 class _Log:
     def __init__(self, size: int) -> None:
         self.extras: list[dict[str, object]] = [{} for _ in range(size)]
@@ -179,7 +199,16 @@ def _score(value: object, extras: dict[str, object]) -> Score:
 def _accepted(name: str, function: Any, columns: Sequence[str], options: Mapping[str, object]) -> set[str] | None:
     """The keywords that the function takes, or None for all."""
     parameters = inspect.signature(function).parameters.values()
+    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    named = {parameter.name for parameter in parameters}
+    if not takes_all and (unknown := options.keys() - named):
+        own = ", ".join(sorted(named - {*PROVIDED, *columns})) or "none"
+        raise InputError(
+            f"reward {name} has the option {min(unknown)!r}, but takes no argument of that name. Its options: {own}"
+        )
     for parameter in parameters:
+        if parameter.kind == parameter.POSITIONAL_ONLY and parameter.default is parameter.empty:
+            raise InputError(f"reward {name} takes {parameter.name!r} by position only, but rewards get keywords")
         required = parameter.default is parameter.empty and parameter.kind not in (
             parameter.VAR_KEYWORD,
             parameter.VAR_POSITIONAL,
@@ -188,11 +217,6 @@ def _accepted(name: str, function: Any, columns: Sequence[str], options: Mapping
             raise InputError(
                 f"reward {name} needs the argument {parameter.name!r}, but rewards are given "
                 f"{', '.join([*PROVIDED, *columns])}. Map a column to it with data.columns: "
-                f"{{{parameter.name}: NAME}}, or rename the argument"
+                f"{{{parameter.name}: NAME}}, rename the argument, or set it in the reward's options"
             )
-    named = {parameter.name for parameter in parameters}
-    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
-        return None
-    if unknown := options.keys() - named:
-        raise InputError(f"reward {name} has the option {min(unknown)!r}, but takes no argument of that name")
-    return named
+    return None if takes_all else named

@@ -3,7 +3,7 @@
 import asyncio
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,23 +26,24 @@ from common.trajectory import Episode, Group, to_sequences, to_table
 
 @ray.remote
 class RolloutActor(EngineActor):
-    _settings: GroupSettings | None = None
+    _pools: dict[str, tuple[RewardPool, ToolPool]] | None = None  # by task
     _adapter: Path | None = None  # the folder that the engine reads
     _arriving: Path | None = None
 
-    async def load_code(self, settings: GroupSettings) -> None:
+    async def load_code(self, tasks: Mapping[str, GroupSettings]) -> None:
         """The user's functions, which are quick to load and likely to be wrong."""
-        self._settings = settings
         self._replaced: list[str] = []  # workers, since the last report
-        columns = [*settings.columns, "environments"] if settings.toolkit.environments else settings.columns
-        self._rewards = RewardPool(settings.rewards, columns, settings.scoring, self._replaced, settings.limits)
-        self._tools = ToolPool(settings.toolkit, settings.episode, self._replaced)
-        pools = (self._rewards, settings.rewards), (self._tools, settings.toolkit)
-        await asyncio.gather(*(pool.start() for pool, is_used in pools if is_used))
+        self._pools, starts = {}, []
+        for name, task in tasks.items():
+            columns = [*task.columns, "environments"] if task.toolkit.environments else task.columns
+            rewards = RewardPool(task.rewards, columns, task.scoring, self._replaced, task.limits)
+            self._pools[name] = rewards, (tools := ToolPool(task.toolkit, task.episode, self._replaced))
+            starts += [pool.start() for pool, is_used in ((rewards, task.rewards), (tools, task.toolkit)) if is_used]
+        await asyncio.gather(*starts)
 
     async def start(
         self,
-        settings: GroupSettings,
+        tasks: Mapping[str, GroupSettings],
         engine: EngineSettings,
         source: Source,
         learner: ActorHandle,
@@ -58,27 +59,29 @@ class RolloutActor(EngineActor):
         from common.chat.parsing import Parser
         from common.tokenizer.tokenizer import Tokenizer
 
-        if not self._settings:
-            await self.load_code(settings)
+        if not self._pools:
+            await self.load_code(tasks)
         tokenizer, teacher = Tokenizer(frozen), None
         self._learner, self._frozen, self._keeps_weights = learner, frozen, bool(engine.model.lora)
         self._teacher_fingerprint = teacher_frozen.fingerprint if teacher_frozen else None
         name = await self._start_engine(engine, frozen, None if learner else source)
         if teacher_frozen:
             teacher = TeacherScorer(tokenizer, Tokenizer(teacher_frozen), teachers)
-        rollout: Rollout = one_turn
-        if settings.toolkit:
-            rollout = ToolLoop(settings.episode, Parser(tokenizer), self._tools, self._rewards.reads_environments)
-        self._runner = GroupRunner(
-            settings, tokenizer, self._engine, engine.max_length, self._rewards, rollout, teacher
-        )
+        self._runners: dict[str, GroupRunner] = {}
+        for task, (rewards, tools) in (self._pools or {}).items():
+            rollout: Rollout = one_turn
+            settings, length = tasks[task], engine.max_length
+            if settings.toolkit:
+                rollout = ToolLoop(settings.episode, Parser(tokenizer), tools, rewards.reads_environments)
+                length = min(length, settings.episode.max_tokens or length)
+            self._runners[task] = GroupRunner(settings, tokenizer, self._engine, length, rewards, rollout, teacher)
         return name
 
     async def collect(self, tasks: Sequence[GroupTask]) -> AsyncIterator[tuple[GroupId, GroupReport]]:
         """Each group's report, once the learner has the group. One that will be refilled is not sent."""
 
         async def deliver(task: GroupTask) -> tuple[GroupId, GroupReport]:
-            group, report = await self._runner.run(task)
+            group, report = await self._runners[task.example.task].run(task)
             if not (task.may_refill and report.teaches_nothing):
                 await push(self._learner, to_table(group, self._frozen.fingerprint, self._teacher_fingerprint))
             replaced, self._replaced[:] = tuple(self._replaced), []
@@ -88,7 +91,8 @@ class RolloutActor(EngineActor):
             yield await delivered
 
     async def evaluate(self, tasks: Sequence[GroupTask]) -> list[GroupReport]:
-        return [report for _, report in await asyncio.gather(*map(self._runner.run, tasks))]
+        runs = (self._runners[task.example.task].run(task) for task in tasks)
+        return [report for _, report in await asyncio.gather(*runs)]
 
     @ray.method(num_returns=2)
     async def probe(self, tasks: Sequence[GroupTask]) -> tuple[int, list[pa.Table]]:
@@ -96,7 +100,7 @@ class RolloutActor(EngineActor):
         from actors.rollout.episodes import one_turn
 
         async def sample(task: GroupTask) -> Group:
-            recorders, _ = await self._runner.play(task, one_turn)
+            recorders, _ = await self._runners[task.example.task].play(task, one_turn)
             return Group(task.id, task.example.id, tuple(Episode(to_sequences(r.turns)) for r in recorders))
 
         groups = await asyncio.gather(*map(sample, tasks))

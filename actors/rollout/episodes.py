@@ -26,6 +26,7 @@ class Result:
     calls: int = 0
     tool_errors: list[str] = field(default_factory=list)
     cut_replies: int = 0
+    turn_rewards: dict[int, float] = field(default_factory=dict)  # the environment's, by the turn's index
 
     def earn(self, reward: float | Failure | None) -> None:
         if isinstance(reward, Failure):
@@ -70,6 +71,8 @@ class ToolLoop:
             return False
         parsed = self.parser.parse(turn.ids, turn.context, example.tools)
         step = await self._respond(parsed, recorder.messages[-1], session, result)
+        if step.reward:
+            result.turn_rewards[len(recorder.turns) - 1] = step.reward
         if not (step.reply or step.history):
             return False
         if len(recorder.turns) == self.config.max_turns:

@@ -1,6 +1,7 @@
 """Runs one group: plays an episode for each seed, has them scored, and builds the trajectories."""
 
 import asyncio
+import json
 import time
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -74,7 +75,10 @@ class GroupRunner:
         by_reward = {name: outcome.scores for name, outcome in zip(self.settings.rewards, outcomes, strict=True)}
         if self.settings.toolkit.environments:
             by_reward[ENVIRONMENT] = [result.score for result in results]
-        episodes = [self._episode(r, {name: by_reward[name][i] for name in by_reward}) for i, r in enumerate(recorders)]
+        episodes = [
+            self._episode(recorder, result, {name: scores[index] for name, scores in by_reward.items()})
+            for index, (recorder, result) in enumerate(zip(recorders, results, strict=True))
+        ]
         sampled = [recorder.sampled for recorder in recorders]
         report = GroupReport(
             rewards=[episode.reward for episode in episodes],
@@ -93,10 +97,14 @@ class GroupRunner:
             distance=distance,
             answers=list(map(_answer, recorders, episodes)) if task.wants_answers else [],
             seconds=seconds,
+            prompt_id=task.example.id,
+            task=task.example.task,
         )
-        return Group(task.id, task.example.id, tuple(episodes)), report
+        return Group(task.id, task.example.id, tuple(episodes), task.example.task, task.example.answer), report
 
-    def _episode(self, recorder: Recorder, scores: Mapping[str, Score]) -> Episode:
+    def _episode(self, recorder: Recorder, result: Result, scores: Mapping[str, Score]) -> Episode:
+        row = recorder.example
+        completion = recorder.messages[0]["content"] if isinstance(row.prompt, str) else recorder.messages
         return Episode(
             sequences=to_sequences(recorder.turns),
             reward=total_reward(self.settings.weights, scores),
@@ -104,6 +112,8 @@ class GroupRunner:
             finish_reason=recorder.finish_reason,
             reward_values={name: score.value for name, score in scores.items()},
             extras={name: value for score in scores.values() for name, value in score.extras.items()},
+            turn_rewards=[result.turn_rewards.get(index, 0.0) for index in range(len(recorder.turns))],
+            transcript=json.dumps({"prompt": row.prompt, "completion": completion, "tools": row.tools}, default=str),
         )
 
     def _has_stop_string(self, ids: Sequence[int]) -> bool:

@@ -102,6 +102,8 @@ class GroupReport:
     answers: list[Answer]
     seconds: dict[str, float]  # by phase; generation includes the waits for tools
     replaced: tuple[str, ...] = ()  # "reward" or "tool", for each worker that its actor has had to replace
+    prompt_id: int = 0
+    task: str = ""
 
     @property
     def teaches_nothing(self) -> bool:

@@ -64,7 +64,7 @@ class TeacherScorer:
 
     def align(self, recorder: Recorder) -> Iterator[AlignedTurn]:
         """It ends early if the teacher's template refuses a turn."""
-        example, teacher = recorder.example, self._teacher
+        example, teacher = recorder.example.for_teacher(), self._teacher
         if isinstance(example.prompt, str):
             yield self._aligned(prompt_ids(teacher, example), recorder.turns[0].ids, Opening())
             return

@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     PrivateAttr,
+    ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -119,7 +120,13 @@ class DataSource(Section):
     revision: Text | None = None
     """The branch, tag or commit of the hub data set. Set it so that a resumed run reads the same rows."""
 
+    @property
+    def is_in_memory(self) -> bool:
+        return (self.dataset or "").startswith(PYTHON)
+
     def __str__(self) -> str:
+        if self.is_in_memory:
+            return f"the data given from Python (content {str(self.dataset).removeprefix(PYTHON)})"
         if self.dataset:
             return f"{self.dataset} ({', '.join(filter(None, [self.subset, self.split, self.revision]))})"
         return f"{self.files[0]} and {len(self.files) - 1} more" if self.files[1:] else self.files[0]
@@ -510,15 +517,95 @@ class RunConfig(Section):
     """The run fails if one wait takes more seconds than this: for loading, a step, a weight update or a save."""
 
 
-class Config(Section):
-    model: ModelConfig
-    data: DataConfig
+class Judging(Section):
+    """What a whole run and each task of a mixture both have."""
+
     rewards: list[RewardConfig] = []
     """Lists [the functions that score the completions](rewards.md), each as a string or a mapping. SFT has none."""
     tools: list[Text] = []
     """Lists [the functions that the model may call](episodes.md#tools), as `file.py:name` or `package.module:name`."""
     environment: Text | dict[Text, Text] | None = None
     """Names [a class that answers the model's turns](episodes.md#environments) as `file.py:Name`, or maps several."""
+
+    @property
+    def environments(self) -> dict[str, str]:
+        """By the name that rows choose them with. A run's only one has the empty name."""
+        return {"": self.environment} if isinstance(self.environment, str) else self.environment or {}
+
+    @field_validator("rewards")
+    @classmethod
+    def _can_be_told_apart(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
+        names = [reward.name for reward in rewards]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two rewards are called {min(twice)!r}; write one as {{function: ..., name: ...}}")
+        if rewards and not any(reward.weight for reward in rewards):
+            raise ValueError("every weight is 0, so nothing could be learned")
+        return rewards
+
+    @field_validator("tools", "environment", "callbacks", check_fields=False)
+    @classmethod
+    def _name_their_source(cls, value: Any, info: ValidationInfo) -> Any:
+        listed = [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value or []
+        for reference in listed:
+            name = reference.rpartition(":")[2]
+            if not _names_code(reference):
+                raise ValueError(f"{reference!r} names nothing; write file.py:name or package.module:name")
+            if info.field_name == "tools" and sum(other.endswith(f":{name}") for other in value) > 1:
+                raise ValueError(f"two tools are called {name!r}")
+        return value
+
+    @model_validator(mode="after")
+    def _leaves_the_environment_its_name(self) -> Self:
+        if self.environment and any(reward.name == ENVIRONMENT for reward in self.rewards):
+            raise ValueError(f"rewards: {ENVIRONMENT!r} is the name of the environment's own reward; choose another")
+        return self
+
+
+class TaskConfig(Judging):
+    data: DataConfig
+    """The task's own rows, with the keys of `data`."""
+    weight: Positive = 1
+    """The task's share of the groups is its weight over the sum of all tasks' weights."""
+    max_tokens: PositiveInt | None = None
+    """The most tokens in one of its completions. If not set, it is `rollout.max_tokens`."""
+    max_turns: PositiveInt | None = None
+    """The most turns in one of its episodes. If not set, it is `episode.max_turns`."""
+
+
+class Task(TaskConfig):
+    """With all that it takes from the rest of the config. A run that is no mixture has one."""
+
+    max_tokens: int
+    max_turns: int
+    max_environment_reward: float | None
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def max_sampled(self) -> int:
+        """Tokens in an episode."""
+        return self.max_tokens * (self.max_turns if self.has_turns else 1)
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        return {r.name: r.weight for r in self.rewards} | ({ENVIRONMENT: 1.0} if self.environment else {})
+
+    @property
+    def max_reward(self) -> float | None:
+        """None unless each reward that adds has declared its own. A penalty is taken to be 0 at best."""
+        terms = [None if r.maximum is None else r.weight * r.maximum for r in self.rewards if r.weight > 0]
+        terms += [self.max_environment_reward] if self.environment else []
+        return None if not terms or None in terms else sum(filter(None, terms))
+
+
+class Config(Judging):
+    model: ModelConfig
+    data: DataConfig | None = None
+    tasks: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], TaskConfig] = {}
+    """Maps the names of [a mixture's tasks](mixtures.md) to the keys below, in place of `data`. The run's own rewards,
+    tools and environment apply to every task as well."""
     callbacks: list[Text] = []
     """Lists [the functions that are called after each step](experiments.md#callbacks), as `file.py:name`."""
     teacher: TeacherConfig | None = None
@@ -565,23 +652,38 @@ class Config(Section):
 
     def evaluates_after(self, step: int) -> bool:
         is_due = step in (0, self.train.steps) or bool(self.eval.every and step % self.eval.every == 0)
-        return is_due and self.data.eval is not None
+        return is_due and self.has_held_out
 
     @property
     def eval_max_tokens(self) -> int:
         return self.eval.max_tokens or self.rollout.max_tokens
 
     @property
-    def max_reward(self) -> float | None:
-        """None unless each reward that adds has declared its own. A penalty is taken to be 0 at best."""
-        terms = [None if r.maximum is None else r.weight * r.maximum for r in self.rewards if r.weight > 0]
-        terms += [self.episode.max_reward] if self.environment else []
-        return None if not terms or None in terms else sum(filter(None, terms))
+    def all_tasks(self) -> dict[str, Task]:
+        """By name. That of a run which is no mixture is empty."""
+        return {
+            name: Task.model_construct(
+                data=own.data,
+                weight=own.weight,
+                rewards=self.rewards + own.rewards,
+                tools=self.tools + own.tools,
+                environment=own.environment or self.environment,
+                max_tokens=own.max_tokens or self.rollout.max_tokens,
+                max_turns=own.max_turns or self.episode.max_turns,
+                max_environment_reward=self.episode.max_reward,
+            )
+            for name, own in ({"": TaskConfig(data=self.data)} if self.data else self.tasks).items()
+        }
 
     @property
-    def environments(self) -> dict[str, str]:
-        """By the name that rows choose them with. A run's only one has the empty name."""
-        return {"": self.environment} if isinstance(self.environment, str) else self.environment or {}
+    def has_held_out(self) -> bool:
+        return any(task.data.eval for task in self.all_tasks.values())
+
+    @property
+    def max_reward(self) -> float | None:
+        """None unless it is known, and the same for every task."""
+        first, *others = {task.max_reward for task in self.all_tasks.values()}
+        return None if others else first
 
     @property
     def implied_kind(self) -> RunKind:
@@ -590,42 +692,25 @@ class Config(Section):
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.tools or self.environment)
+        return any(task.has_turns for task in self.all_tasks.values())
 
     @property
     def reward_weights(self) -> dict[str, float]:
-        return {r.name: r.weight for r in self.rewards} | ({ENVIRONMENT: 1.0} if self.environment else {})
+        return {name: weight for task in self.all_tasks.values() for name, weight in task.reward_weights.items()}
 
     def changed(self, **sections: dict[str, Any]) -> Self:
         """A copy with these keys of these sections replaced."""
         return self.model_copy(update={name: getattr(self, name).model_copy(update=v) for name, v in sections.items()})
 
-    @field_validator("rewards")
-    @classmethod
-    def _can_be_told_apart(cls, rewards: list[RewardConfig]) -> list[RewardConfig]:
-        names = [reward.name for reward in rewards]
-        if twice := {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"two rewards are called {min(twice)!r}; write one as {{function: ..., name: ...}}")
-        if rewards and not any(reward.weight for reward in rewards):
-            raise ValueError("every weight is 0, so nothing could be learned")
-        return rewards
-
-    @field_validator("tools", "environment", "callbacks")
-    @classmethod
-    def _name_their_source(cls, value: Any, info: ValidationInfo) -> Any:
-        listed = [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value or []
-        for reference in listed:
-            name = reference.rpartition(":")[2]
-            if not _names_code(reference):
-                raise ValueError(f"{reference!r} names nothing; write file.py:name or package.module:name")
-            if info.field_name == "tools" and sum(other.endswith(f":{name}") for other in value) > 1:
-                raise ValueError(f"two tools are called {name!r}")
-        return value
-
     @model_validator(mode="after")
-    def _leaves_the_environment_its_name(self) -> Self:
-        if self.environment and any(reward.name == ENVIRONMENT for reward in self.rewards):
-            raise ValueError(f"rewards: {ENVIRONMENT!r} is the name of the environment's own reward; choose another")
+    def _has_data_or_tasks(self) -> Self:
+        if bool(self.data) == bool(self.tasks):
+            raise ValueError("data: in a mixture each task has its own" if self.data else "data: this key is required")
+        for name, task in self.all_tasks.items() if self.tasks else ():
+            try:
+                Judging(rewards=task.rewards, tools=task.tools, environment=task.environment)
+            except ValidationError as error:
+                raise ValueError(f"tasks.{name}: {error.errors()[0]['ctx']['error']}") from None
         return self
 
     @model_validator(mode="after")
@@ -656,6 +741,14 @@ class Config(Section):
             return values | {"eval": {"temperature": 1} | values.get("eval", {})}
         return values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _teaches_itself(cls, values: Any) -> Any:
+        teacher, model = (values.get(name) if isinstance(values, dict) else None for name in ("teacher", "model"))
+        if isinstance(teacher, dict) and isinstance(model, dict) and teacher.get("context") and "name" not in teacher:
+            return values | {"teacher": {key: model[key] for key in ModelFiles.model_fields if key in model} | teacher}
+        return values
+
     @model_validator(mode="after")
     def _can_stream(self) -> Self:
         if self.train.streaming is True and self.why_unstreamed:
@@ -664,9 +757,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _has_something_to_evaluate(self) -> Self:
-        if self.eval.every and not self.data.eval:
+        if self.eval.every and not self.has_held_out:
             raise ValueError("eval.every is set, but data.eval names no file")
-        if self.eval.best and not self.data.eval:
+        if self.eval.best and not self.has_held_out:
             raise ValueError("eval.best is set, but data.eval names no file")
         if self.eval.patience and not (self.eval.best and self.eval.every):
             raise ValueError("eval.patience needs eval.best and eval.every")

@@ -4,7 +4,6 @@ import difflib
 import glob
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from copy import deepcopy
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -12,15 +11,17 @@ from typing import Any, NoReturn, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from common.config import Config, DataSource, RunKind
+from common.config import PYTHON, Config, DataSource, RunKind, TaskConfig, TrainConfig
 from common.config import yaml_file as config_yaml
+from common.config.objects import named
 from common.config.yaml_file import Key, dotted
 from common.data.places import resolved
 from common.errors import InputError
 from common.files import expanded
 from common.store import RunStore
 
-TRUNCATING_SAMPLERS = {"top_p", "top_k", "min_p", "repetition_penalty"}
+OTHER_SAMPLERS = {"min_p", "repetition_penalty"}
+OF_SAMPLES = "advantage", "minibatches", "ratio_mask", "remember_difficulty"  # keys of `train`
 # What TRL and verl call the keys that users are likeliest to bring. docs/migrating.md has more.
 ELSEWHERE = {
     "learning_rate": "train.lr",
@@ -44,8 +45,9 @@ def load_config(
     source: str | Path | Mapping[str, Any], overrides: Sequence[str] = (), kind: RunKind | None = "train"
 ) -> Config:
     """The config, valid for the command and with absolute paths. A mapping's are relative to the current folder."""
+    objects: dict[str, Any] = {}
     if isinstance(source, Mapping):
-        raw, places, folder = deepcopy(dict(source)), dict[Key, str]({(): "config"}), Path.cwd()
+        raw, places, folder = named(source, objects), dict[Key, str]({(): "config"}), Path.cwd()
     else:
         (raw, places), folder = config_yaml.read(Path(source)), Path(source).absolute().parent
     overridden = [_override(raw, text, places) for text in overrides]
@@ -75,7 +77,12 @@ def load_config(
             refuse(key, f"there is no file {found}")
         return str(found.parent.resolve() / found.name)  # a link keeps its name, which says what kind of file it is
 
+    def require_object(key: Key, name: str) -> None:
+        if name.startswith(PYTHON) and name not in objects:
+            refuse(key, "this was given from Python, and a run stores only its name. Run that script, or name a file")
+
     def code(key: Key, reference: str) -> str:
+        require_object(key, reference)
         module, _, name = reference.rpartition(":")
         return f"{require(key, module)}:{name}" if module.endswith(".py") else reference
 
@@ -91,34 +98,46 @@ def load_config(
         return name
 
     def data(key: Key, source: DataSource) -> dict[str, Any]:
+        require_object(key, source.dataset or "")
         try:
-            return resolved(source, partial(locate, key), "train" if key[1] == "train" else "test").model_dump()
+            return resolved(source, partial(locate, key), "train" if key[-1] == "train" else "test").model_dump()
         except (ValueError, OSError) as error:
             refuse(key, error)
 
-    values = config.model_dump(exclude_unset=True)
-    if config.data.eval:
-        values["data"]["eval"] = data(("data", "eval"), config.data.eval)
-    values["data"]["train"] = values["data"]["eval"] if kind == "eval" else data(("data", "train"), config.data.train)
-    if config.data.eval:
-        trained, held_out = (set(values["data"][name]["files"]) for name in ("train", "eval"))
-        if trained != held_out and (both := trained & held_out):  # naming the same for both is no accident
-            refuse(("data", "train"), f"it takes in {min(both)}, which data.eval holds out; leave it out of one")
+    def task(key: Key, settings: Config | TaskConfig, own: dict[str, Any]) -> None:
+        if settings.data and settings.data.eval:
+            own["data"]["eval"] = data((*key, "data", "eval"), settings.data.eval)
+        if settings.data:
+            place = (*key, "data", "train")
+            own["data"]["train"] = own["data"]["eval"] if kind == "eval" else data(place, settings.data.train)
+            trained, held_out = (set((own["data"].get(name) or {}).get("files", ())) for name in ("train", "eval"))
+            if trained != held_out and (both := trained & held_out):  # naming the same for both is no accident
+                refuse(place, f"it takes in {min(both)}, which data.eval holds out; leave it out of one")
+        for index, reward in enumerate(own.get("rewards", [])):
+            reward["function"] = code(place := (*key, "rewards", index), reward["function"])
+            if reward["function"] == "reward_model" and isinstance(name := reward.get("options", {}).get("model"), str):
+                reward["options"]["model"] = model((*place, "options", "model"), name)
+        own["tools"] = [code((*key, "tools", index), tool) for index, tool in enumerate(settings.tools)]
+        if factories := {name: code((*key, "environment"), given) for name, given in settings.environments.items()}:
+            own["environment"] = factories.get("", factories)
+
+    task((), config, values := config.model_dump(exclude_unset=True))
+    for name, settings in config.tasks.items():
+        task(("tasks", name), settings, values["tasks"][name])
     finders = {"name": model, "base": model, "chat_template": require, "response_template": require}
     for section, (name, find) in product(("model", "teacher"), finders.items()):
         if (values.get(section) or {}).get(name):
             values[section][name] = find((section, name), values[section][name])
     if config.eval.models:
         values["eval"]["models"] = [model(("eval", "models", i), name) for i, name in enumerate(config.eval.models)]
-    for index, reward in enumerate(values.get("rewards", [])):
-        reward["function"] = code(("rewards", index), reward["function"])
-        if reward["function"] == "reward_model" and isinstance(given := reward.get("options", {}).get("model"), str):
-            reward["options"]["model"] = model(("rewards", index, "options", "model"), given)
-    values["tools"] = [code(("tools", index), tool) for index, tool in enumerate(config.tools)]
-    if environments := {name: code(("environment",), factory) for name, factory in config.environments.items()}:
-        values["environment"] = environments.get("", environments)
+    for name in values["train"].keys() & {"loss", "advantage"}:
+        values["train"][name] = code(("train", name), values["train"][name])
+    values["callbacks"] = [code(("callbacks", index), given) for index, given in enumerate(config.callbacks)]
     values["run"]["dir"] = expanded(config.run.dir)
-    return Config.model_validate(values)
+    if config.run.fork:  # like `run.dir`, it is relative to the current folder
+        values["run"]["fork"] = expanded(config.run.fork).resolve()
+    (config := Config.model_validate(values)).objects.update(objects)
+    return config
 
 
 def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
@@ -126,22 +145,30 @@ def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
         yield ("teacher",), "`verbatim distill` needs one, such as teacher: {name: MODEL}"
     if command in ("train", "sft") and config.teacher:
         yield ("teacher",), f"`verbatim {command}` uses none; run `verbatim distill`, or add teacher=null"
-    if command in ("train", "eval") and not (config.reward_weights or config.teacher):
-        other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
-        yield ("rewards",), f"`verbatim {command}` needs one, or an environment{other}"
-    if command == "sft" and config.rewards:
-        remedy = "For GRPO use `verbatim train`; for SFT on this config's data, add rewards=[] and another run.dir"
-        yield ("rewards",), f"`verbatim sft` uses none. {remedy}"
+    for name, task in config.all_tasks.items():
+        key: Key = ("tasks", name, "rewards") if name else ("rewards",)
+        if command in ("train", "eval") and not (task.reward_weights or config.teacher):
+            other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
+            yield key, f"`verbatim {command}` needs one, or an environment{other}"
+        if command == "sft" and task.rewards:
+            remedy = "For GRPO use `verbatim train`; for SFT on this config's data, add rewards=[] and another run.dir"
+            yield key, f"`verbatim sft` uses none. {remedy}"
+        for index, reward in enumerate(task.rewards):
+            if reward.max_concurrency and reward.max_concurrency < config.rollout.actors:
+                fault = "rollout actors share it, so it must be at least rollout.actors"
+                yield (*key, index, "max_concurrency"), fault
+    for name in OF_SAMPLES if command == "sft" else ():
+        if getattr(config.train, name) != TrainConfig.model_fields[name].default:
+            yield ("train", name), "`verbatim sft` samples nothing, so this would have no effect"
+    if config.teacher and config.train.loss == "score_centering":
+        yield ("train", "loss"), "score_centering cannot be used with a teacher"
     if command in ("train", "distill") and config.reward_weights and config.rollout.group_size == 1:
         yield ("rollout", "group_size"), "rewards are compared within a group, so it must be at least 2"
-    for index, reward in enumerate(config.rewards):
-        if reward.max_concurrency and reward.max_concurrency < config.rollout.actors:
-            yield (
-                ("rewards", index, "max_concurrency"),
-                "rollout actors share it, so it must be at least rollout.actors",
-            )
-    if command == "distill" and config.train.max_refills and not config.reward_weights:
-        yield ("train", "max_refills"), "it replaces groups whose rewards are equal, and this run has no rewards"
+    if command == "sft" and ":" in config.train.loss:
+        yield ("train", "loss"), "`verbatim sft` always raises the likelihood of the written answers"
+    for name in ("max_refills", "remember_difficulty") if command == "distill" and not config.reward_weights else ():
+        if getattr(config.train, name):
+            yield ("train", name), "it replaces groups whose rewards are equal, and this run has no rewards"
 
 
 def could_be_on_hub(name: str) -> bool:
@@ -150,11 +177,15 @@ def could_be_on_hub(name: str) -> bool:
 
 def _stand_in_for_training(raw: dict[str, Any], places: dict[Key, str]) -> None:
     """An evaluation reads no training settings or data, so they may be missing."""
-    raw["train"] = {"steps": 1, "lr": 1}
-    if isinstance(data := raw.get("data"), dict):
-        if not data.get("eval"):
-            raise InputError(f"{_place(('data', 'eval'), places)}: data.eval: name the file of rows to evaluate on")
-        data["train"] = data["eval"]
+    raw |= {"train": {"steps": 1, "lr": 1}, "callbacks": []}
+    tasks = raw["tasks"] if isinstance(raw.get("tasks"), dict) and raw["tasks"] else {"": raw}
+    for name, task in list(tasks.items()):
+        if isinstance(task, dict) and isinstance(data := task.get("data"), dict):
+            data["train"] = data.get("eval")
+            if not data["train"]:
+                del tasks[name]
+    if not tasks:
+        raise InputError(f"{_place(('data', 'eval'), places)}: data.eval: name the file of rows to evaluate on")
 
 
 def _override(raw: dict[str, Any], text: str, places: dict[Key, str]) -> Key:
@@ -184,10 +215,10 @@ def _override(raw: dict[str, Any], text: str, places: dict[Key, str]) -> Key:
 def _explain(fault: Mapping[str, Any], places: dict[Key, str]) -> str:
     key: Key = fault["loc"]
     match fault["type"]:
-        case "extra_forbidden" if key[0] == "rollout" and key[-1] in TRUNCATING_SAMPLERS:
+        case "extra_forbidden" if key[0] == "rollout" and key[-1] in OTHER_SAMPLERS:
             cause = (
-                "not allowed in training: the learner scores the whole distribution, so tokens sampled from a "
-                "changed one would bias the gradient. Use rollout.temperature; evaluation has eval.top_p and eval.top_k"
+                "not allowed in training: the learner would score another distribution than was sampled, which "
+                "biases the gradient. Use rollout.temperature, rollout.top_p or rollout.top_k"
             )
         case "extra_forbidden":
             cause = f"unknown key; {_instead(key)}"
@@ -200,7 +231,8 @@ def _explain(fault: Mapping[str, Any], places: dict[Key, str]) -> str:
         case "model_type":
             cause = f"expected a section with the keys {', '.join(_keys(key))}, not {fault['input']!r:.80}"
         case "path_type" | "string_type":
-            cause = f"expected text, not {fault['input']!r:.80}; put a number in quotes"
+            advice = "; put a number in quotes" if isinstance(fault["input"], int | float) else ""
+            cause = f"expected text, not {fault['input']!r:.80}{advice}"
         case _:
             cause = f"{fault['msg'][0].lower()}{fault['msg'][1:]} (got {fault['input']!r:.80})"
     return ": ".join(filter(None, [_place(key, places), dotted(key), cause]))
@@ -219,6 +251,8 @@ def _instead(key: Key) -> str:
 
 def _keys(key: Key) -> list[str]:
     section: type[BaseModel] = Config
+    if key[:1] == ("tasks",):
+        section, key = TaskConfig, key[2:]
     for name in key:
         if isinstance(name, str):
             kind: Any = section.model_fields[name].annotation

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -42,6 +42,24 @@ class Example:
     completion: Prompt | None = None  # for SFT: the text, or the messages, that follow the prompt
     tools: Sequence[dict[str, Any]] = ()  # the schemas that the prompt offers
     environment: str = ""  # which of several
+    task: str = ""  # of a mixture
+    privileged: str = ""  # what only a teacher sees
+
+    @property
+    def answer(self) -> str | None:
+        """That column as text, for people."""
+        value = self.columns.get("answer")
+        return None if value is None else str(value)[:2000].encode(errors="replace").decode()
+
+    def for_teacher(self) -> "Example":
+        if not self.privileged:
+            return self
+        if isinstance(self.prompt, str):
+            return replace(self, prompt=f"{self.privileged}\n{self.prompt}")
+        first, *rest = self.prompt
+        if first["role"] not in ("system", "developer"):
+            return replace(self, prompt=[{"role": "system", "content": self.privileged}, *self.prompt])
+        return replace(self, prompt=[first | {"content": f"{first['content']}\n\n{self.privileged}"}, *rest])
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """A frozen dataclass's own way takes several times as long, and start-up sends every row to an actor."""
@@ -61,11 +79,14 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def read_examples(source: DataSource, config: DataConfig, with_answers: bool | None = False) -> list[Example]:
-    """With `with_answers` None, answers are read if the data has them."""
+def read_examples(
+    source: DataSource, config: DataConfig, with_answers: bool | None = False, given: Sequence[dict[str, Any]] = ()
+) -> list[Example]:
+    """With `with_answers` None, answers are read if the data has them. `given` are the rows of a source in memory."""
     own = [theirs.lower() for ours, theirs in config.columns.items() if ours in KNOWN[:5]]
     headings = [*own, *KNOWN[:5], *(name.lower() for name in config.columns.values())]
-    if not (records := list(read_records(source, config, headings))):
+    in_memory = ((f"{source}, row {number}", row) for number, row in enumerate(given, 1))
+    if not (records := list(in_memory if source.is_in_memory else read_records(source, config, headings))):
         raise InputError(f"{source}: there are no rows")
     names = _names(records)
     mapped = {ours: _path(ours, theirs, names, source) for ours, theirs in config.columns.items()}

@@ -18,7 +18,7 @@ from common.trajectory import Columns, Episode, TokenSequence
 @dataclass(frozen=True)
 class WeightedEpisode:
     episode: Episode
-    advantage: float
+    advantage: float | np.ndarray  # or one for each sampled token
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class PackedBatch:
     sources: np.ndarray  # the place in the flattened input that predicts it
     targets: np.ndarray
     columns: Columns
-    episodes: np.ndarray  # an index into `advantages`
-    advantages: np.ndarray  # [episodes]
+    episodes: np.ndarray  # counted from 0
+    advantages: np.ndarray
 
 
 def pack(groups: Sequence[Sequence[WeightedEpisode]], budget: int, ranks: int = 1) -> list[PackedBatch]:
@@ -138,5 +138,5 @@ def _batch(
             name: np.concatenate([sequence.sampled(name) for sequence in sequences]) for name in sequences[0].columns
         },
         episodes=np.repeat(np.arange(len(episodes)), [weighted.episode.sampled_tokens for weighted in episodes]),
-        advantages=np.array([weighted.advantage for weighted in episodes], np.float32),
+        advantages=np.concatenate([np.full(own.episode.sampled_tokens, own.advantage, np.float32) for own in episodes]),
     )

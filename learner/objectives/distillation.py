@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from common.config import DistillConfig, TrainConfig
+from common.config import DistillConfig
 from common.errors import RunError
 from common.trajectory import TEACHER_COLUMNS
-from learner.objectives.losses import Statistics, Tokens, Totals, token_clip
+from learner.objectives.losses import dapo
+from learner.objectives.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -34,25 +35,19 @@ class Chunks:
         return values.new_zeros(len(self.lasts)).index_add(0, self.owners, values[self.members])
 
 
-def distillation_loss(
-    tokens: Tokens,
-    plain: Tensor,
-    columns: Mapping[str, Tensor],
-    totals: Totals,
-    config: DistillConfig,
-    train: TrainConfig,
-) -> tuple[Tensor, Statistics]:
+def distillation_loss(tokens: Tokens, plain: Tensor, columns: Mapping[str, Tensor], config: DistillConfig) -> Tensor:
     """`plain` is [n, 1 + k] at temperature 1: each token's logprob, then the highest ones where it was sampled."""
     chunks = Chunks.of(columns)
     advantages = chunks.teacher_logprobs - chunks.sums(plain[:, 0].detach())
     if config.loss == "uld":
         episodes = tokens.episodes[chunks.lasts]
         loss = (sorted_distance(plain, chunks, config.top_k) / episodes.bincount()[episodes]).sum()
-        loss = loss / totals.episodes
+        loss = loss / tokens.totals.episodes
     else:
         own = torch.zeros_like(tokens.advantages).index_put((chunks.members,), advantages[chunks.owners])
-        loss = token_clip(replace(tokens, advantages=own), train)[0].sum() / totals.tokens
-    return config.weight * loss, {"distill/advantage": advantages, "distill/abs_advantage": advantages.abs()}
+        loss = dapo(replace(tokens, advantages=own, logged={})).sum() / tokens.totals.tokens
+    tokens.logged.update({"distill/advantage": advantages.sum(), "distill/abs_advantage": advantages.abs().sum()})
+    return config.weight * loss
 
 
 def sorted_distance(plain: Tensor, chunks: Chunks, k: int) -> Tensor:

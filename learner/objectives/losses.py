@@ -1,117 +1,88 @@
-"""The policy-gradient losses. Each gives a micro-batch's share of the step's loss, so the shares add up.
+"""The policy-gradient losses. Like a user's, each gives a value for each token, and the step's loss is their mean.
 
-The ratio is always exp(learner - sampler): with one optimiser step per batch, the sampler is the old policy.
+The ratio is always exp(learner - sampler): the sampler is the old policy, in every minibatch of a step.
 Clipping limits how far the policy has moved, so it ignores the part of the ratio that is only rounding.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from common.config import LossName, TrainConfig
+from learner.objectives.tokens import MAX_LOG_RATIO, Tokens
 
-# A ratio of e^20 is far outside every clip range. Beyond e^88 it would be infinite, and its gradient NaN.
-MAX_LOG_RATIO = 20.0
 MAX_ROUNDING_WEIGHT = 3.0  # what no clip bounds is truncated here, as TRL's correction for vLLM is
+CENTERING_MASK = 0.5, 5.0
+
+Loss = Callable[[Tokens], Tensor]
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """A micro-batch's sampled tokens. Every tensor is [n]."""
-
-    logprobs: Tensor
-    sampler_logprobs: Tensor
-    advantages: Tensor
-    episodes: Tensor  # which episode each token belongs to, from 0
-    reference_logprobs: Tensor | None = None
-    is_on_policy: Tensor | bool = False  # sampled by the very weights that now train
-
-    @property
-    def log_ratio(self) -> Tensor:
-        return (self.logprobs - self.sampler_logprobs).clamp(max=MAX_LOG_RATIO)
-
-    @property
-    def rounding(self) -> Tensor:
-        """The log ratio where the weights are the same, and only the sampler's and the learner's kernels differ."""
-        return self.log_ratio.detach() * self.is_on_policy
-
-    @property
-    def episode_lengths(self) -> Tensor:
-        return self.episodes.bincount()[self.episodes]
+def dapo(tokens: Tokens) -> Tensor:
+    return clipped(tokens, tokens.log_ratio, tokens.rounding)
 
 
-@dataclass(frozen=True)
-class Totals:
-    """The size of the whole step, skipped flat groups included."""
-
-    tokens: int  # sampled tokens, less those of masked episodes
-    episodes: int
-    max_tokens: int
+def grpo(tokens: Tokens) -> Tensor:
+    return dapo(tokens) * tokens.episode_weight
 
 
-Statistics = dict[str, Tensor]  # a value per token, reported as its mean
-Objective = Callable[[Tokens, TrainConfig], tuple[Tensor, Statistics]]
-Divisor = Callable[[Tokens, Totals], Tensor | int]
+def dr_grpo(tokens: Tokens) -> Tensor:
+    return dapo(tokens) * tokens.limit_weight
 
 
-def token_clip(tokens: Tokens, config: TrainConfig) -> tuple[Tensor, Statistics]:
-    return _clip(tokens.log_ratio, tokens.rounding, tokens.advantages, config)
+def gspo(tokens: Tokens) -> Tensor:
+    log_ratio, rounding = tokens.episode_mean(tokens.log_ratio), tokens.episode_mean(tokens.rounding)
+    return clipped(tokens, log_ratio, rounding) * tokens.episode_weight
 
 
-def sequence_clip(tokens: Tokens, config: TrainConfig) -> tuple[Tensor, Statistics]:
-    def episode_mean(values: Tensor) -> Tensor:
-        return torch.zeros_like(values).index_add(0, tokens.episodes, values / tokens.episode_lengths)[tokens.episodes]
-
-    return _clip(episode_mean(tokens.log_ratio), episode_mean(tokens.rounding), tokens.advantages, config)
-
-
-def capped_weight(tokens: Tokens, config: TrainConfig) -> tuple[Tensor, Statistics]:
-    ratio = tokens.log_ratio.detach().exp()
-    cap = 1 + (4.0 if config.clip_high is None else config.clip_high)
-    capped = (ratio > cap) & (tokens.advantages > 0)
-    return -ratio.clamp(max=cap) * tokens.advantages * tokens.logprobs, {"cispo_clip_ratio": capped}
+def cispo(tokens: Tokens) -> Tensor:
+    ratio, clip = tokens.ratio.detach(), tokens.config.clip_high
+    cap = 1 + (4.0 if clip is None else clip)
+    tokens.log("cispo_clip_ratio", (ratio > cap) & (tokens.advantages > 0))
+    return -ratio.clamp(max=cap) * tokens.advantages * tokens.logprobs
 
 
-def _clip(log_ratio: Tensor, rounding: Tensor, advantages: Tensor, config: TrainConfig) -> tuple[Tensor, Statistics]:
-    ratio, centre = log_ratio.exp(), rounding.exp()
+def score_centering(tokens: Tokens) -> Tensor:
+    """A masked policy gradient, less its expectation under the sampler, which the mask has moved away from 0."""
+    assert tokens.top_logprobs is not None and tokens.sampler_top_logprobs is not None
+    low, high = tokens.config.ratio_mask or CENTERING_MASK
+
+    def kept(p: Tensor, q: Tensor) -> Tensor:
+        return ((p >= low * q) & (p <= high * q)).float()
+
+    ratio, p, q = tokens.ratio.detach(), tokens.top_logprobs.detach().exp(), tokens.sampler_top_logprobs.exp()
+    mask, tail = kept(ratio, torch.ones_like(ratio)), kept(*((1 - own.sum(1)).clamp(min=0) for own in (p, q)))
+    expected = ((kept(p, q) - tail[:, None]) * p * tokens.top_logprobs).sum(1)
+    tokens.log("ratio_mask/masked", 1 - mask)
+    return -tokens.advantages * (mask * ratio * tokens.logprobs - expected)
+
+
+def clipped(tokens: Tokens, log_ratio: Tensor, rounding: Tensor) -> Tensor:
+    config, advantages, ratio, centre = tokens.config, tokens.advantages, log_ratio.exp(), rounding.exp()
     low = centre * (1 - config.clip_low)
     high = centre * (1 + (config.clip_low if config.clip_high is None else config.clip_high))
-    weight = (MAX_ROUNDING_WEIGHT / centre).clamp(max=1)
     below, above = (ratio < low) & (advantages < 0), (ratio > high) & (advantages > 0)
-    clipped = {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below | above}
-    return -weight * torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages), clipped
+    for side, flags in {"low": below, "high": above, "region": below | above}.items():
+        tokens.log(f"clip_ratio/{side}_mean", flags)
+    weight = (MAX_ROUNDING_WEIGHT / centre).clamp(max=1)
+    return -weight * torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages)
 
 
-def by_token(tokens: Tokens, totals: Totals) -> int:
-    return totals.tokens
+LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (dapo, grpo, dr_grpo, gspo, cispo, score_centering)}
 
 
-def by_episode(tokens: Tokens, totals: Totals) -> Tensor:
-    return tokens.episode_lengths * totals.episodes
-
-
-def by_token_limit(tokens: Tokens, totals: Totals) -> int:
-    return totals.max_tokens * totals.episodes
-
-
-LOSSES: dict[LossName, tuple[Objective, Divisor]] = {
-    "dapo": (token_clip, by_token),
-    "grpo": (token_clip, by_episode),
-    "dr_grpo": (token_clip, by_token_limit),
-    "gspo": (sequence_clip, by_episode),
-    "cispo": (capped_weight, by_token),
-}
-
-
-def policy_loss(tokens: Tokens, totals: Totals, config: TrainConfig) -> tuple[Tensor, Statistics]:
-    objective, divisor = LOSSES[config.loss]
-    losses, statistics = objective(tokens, config)
+def policy_loss(tokens: Tokens, own: Loss | None = None) -> Tensor:
+    """A micro-batch's share of the step's loss, with the ratio mask and the KL term. The shares add up."""
+    config = tokens.config
+    losses = (own or LOSSES[config.loss])(tokens)
+    if config.ratio_mask and config.loss != "score_centering":
+        is_masked = (tokens.ratio < config.ratio_mask[0]) | (tokens.ratio > config.ratio_mask[1])
+        tokens.log("ratio_mask/masked", is_masked)
+        losses = losses.masked_fill(is_masked, 0)
     if tokens.reference_logprobs is not None:
         # The k3 estimate of KL(policy || reference). The ratio makes its gradient that of the KL itself.
         difference = (tokens.reference_logprobs - tokens.logprobs).clamp(max=MAX_LOG_RATIO)
-        kl = (difference.exp() - difference - 1) * tokens.log_ratio.exp()
+        tokens.log("kl", kl := (difference.exp() - difference - 1) * tokens.ratio)
+        if not config.divides_by_tokens:
+            kl = kl * (tokens.limit_weight if config.loss == "dr_grpo" else tokens.episode_weight)
         losses = losses + config.kl_coef * kl
-        statistics["kl"] = kl.detach()
-    return (losses / divisor(tokens, totals)).sum(), statistics
+    return losses.sum() / tokens.totals.tokens

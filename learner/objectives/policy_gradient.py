@@ -9,11 +9,12 @@ import torch
 
 from common.trajectory import Group
 from learner import guard
-from learner.model.packing import PackedBatch
+from learner.model.packing import PackedBatch, WeightedEpisode
 from learner.model.policy import Policy
 from learner.model.trainable import swapped
 from learner.objectives.distillation import distillation_loss
-from learner.objectives.losses import Tokens, Totals, policy_loss
+from learner.objectives.losses import Loss, policy_loss
+from learner.objectives.tokens import Tokens, Totals
 from learner.settings import LearnerSettings
 
 
@@ -25,6 +26,12 @@ class Findings:
     tokens: int
     sums: dict[str, float]
     gaps: np.ndarray
+
+
+def means_of(parts: Sequence[Findings]) -> dict[str, float | None]:
+    tokens, names = sum(part.tokens for part in parts), dict.fromkeys(name for part in parts for name in part.sums)
+    means = {name: sum(part.sums.get(name, 0) for part in parts) / tokens for name in names}
+    return {name: mean if np.isfinite(mean) else None for name, mean in means.items()}
 
 
 def totals_of(groups: Sequence[Group], settings: LearnerSettings) -> tuple[Totals, str | None]:
@@ -39,6 +46,12 @@ def totals_of(groups: Sequence[Group], settings: LearnerSettings) -> tuple[Total
     return Totals(tokens, len(episodes), settings.max_sampled), skipped
 
 
+def adds_to_gradient(weighted: WeightedEpisode, settings: LearnerSettings) -> bool:
+    """In a built-in loss with no KL term or teacher, an episode whose advantage is 0 adds nothing."""
+    has_more = settings.train.kl_coef or "loss" in settings.code or weighted.episode.has_teacher_scores
+    return weighted.episode.trainable and bool(has_more or np.any(weighted.advantage))
+
+
 def accumulate(
     policy: Policy,
     batches: Sequence[PackedBatch | None],
@@ -46,6 +59,7 @@ def accumulate(
     settings: LearnerSettings,
     version: int,
     reference: dict[str, torch.Tensor],
+    own_loss: Loss | None = None,
 ) -> list[Findings]:
     """Adds the batches' gradient to the policy's. `reference` is what trains, as the KL term's policy has it."""
     references: dict[int, torch.Tensor] = {}
@@ -54,22 +68,28 @@ def accumulate(
             references = {id(batch): logprobs for batch, (logprobs, *_) in policy.run(batches)}
 
     def objective(batch: PackedBatch, outputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, Findings]:
-        logprobs, entropy, *plain = outputs
+        logprobs, entropy, *more = outputs
         on_device = partial(torch.as_tensor, device=logprobs.device)
         columns = {name: on_device(values) for name, values in batch.columns.items()}
         tokens = Tokens(
+            settings.train,
+            totals,
             logprobs,
             sampler_logprobs=columns["logprobs"],
-            advantages=on_device(batch.advantages[batch.episodes]),
+            advantages=on_device(batch.advantages),
             episodes=on_device(batch.episodes),
             reference_logprobs=references.get(id(batch)),
             is_on_policy=columns["policy_versions"] == version,
+            ids=on_device(batch.targets),
+            entropy=entropy,
+            top_logprobs=more[-1] if "top_logprobs" in columns else None,
+            sampler_top_logprobs=columns.get("top_logprobs"),
         )
-        share, statistics = policy_loss(tokens, totals, settings.train)
+        tokens.log("entropy", entropy)
+        share = policy_loss(tokens, own_loss)
         if settings.distill:
-            taught, more = distillation_loss(tokens, plain[0], columns, totals, settings.distill, settings.train)
-            share, statistics = share + taught, statistics | more
-        sums = {name: values.sum().item() for name, values in {"entropy": entropy, **statistics}.items()}
+            share = share + distillation_loss(tokens, more[0], columns, settings.distill)
+        sums = {name: total.item() for name, total in tokens.logged.items()}
         return share, Findings(share.item(), len(logprobs), sums, guard.gaps(logprobs, batch.columns, version))
 
     return policy.descend(batches, objective)

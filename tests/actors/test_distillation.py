@@ -23,7 +23,7 @@ from common.groups import GroupId
 from common.hardware import Hardware
 from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import Episode, Group, from_table, to_sequences, to_table
-from learner.objectives.losses import Totals
+from learner.objectives.tokens import Totals
 from tests import tiny
 from tests.hooks import after
 from tests.tiny import assistant, freeze, gradient, make_config, make_row, new_trainer, own_logprobs, user

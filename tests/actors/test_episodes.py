@@ -90,8 +90,8 @@ def play(project, tmp_path):
         inputs, tokenizer = read_inputs(config, tmp_path, "train"), Tokenizer(freeze(config.model))
 
         async def main():
-            tools = ToolPool(inputs.groups.toolkit, config.episode)
-            rewards = RewardPool(inputs.groups.rewards, ["limit", "environments"], config.scoring)
+            tools = ToolPool(inputs.tasks[""].toolkit, config.episode)
+            rewards = RewardPool(inputs.tasks[""].rewards, ["limit", "environments"], config.scoring)
             await asyncio.gather(tools.start(), *[rewards.start() for _ in config.rewards[:1]])
             if isinstance(scripts, int):
                 settings = EngineSettings(config.model, config.rollout, Hardware(), 270, tokenizer.stop_ids, length)
@@ -104,7 +104,7 @@ def play(project, tmp_path):
                 GroupId(1, 0), row, tuple(range(count)), max_tokens, 1, TrainerState(0, 1, 0), wants_answers=True
             )
             task = replace(task, **sampling)
-            group, report = await GroupRunner(inputs.groups, tokenizer, engine, length, rewards, loop).run(task)
+            group, report = await GroupRunner(inputs.tasks[""], tokenizer, engine, length, rewards, loop).run(task)
             return SimpleNamespace(config=config, tokenizer=tokenizer, engine=engine, group=group, report=report)
 
         return asyncio.run(main())

@@ -51,7 +51,7 @@ def inputs_with(project, *rewards, more=()):
 
 
 async def started(inputs, folder):
-    groups = inputs.groups
+    groups = inputs.tasks[""]
     await (pool := RewardPool(groups.rewards, groups.columns, groups.scoring, None, groups.limits)).start()
     return pool
 
@@ -231,7 +231,7 @@ def test_a_group_is_scored_by_a_reward_model_after_a_prompt_that_opens_the_reaso
         (project.parent / "classifier/config.json").unlink()  # the worker has loaded it for good
         task = GroupTask(GroupId(1, 0), inputs.train[0], (0, 1, 2), 200, 1, STATE)
         engine = Scripted(tokenizer, [[answer] for answer in answers])
-        return await GroupRunner(inputs.groups, tokenizer, engine, 512, pool).run(task)
+        return await GroupRunner(inputs.tasks[""], tokenizer, engine, 512, pool).run(task)
 
     _, report = asyncio.run(play())
     chat = "<|im_start|>user\nhello train 0<|im_end|>\n<|im_start|>assistant\n{}<|im_end|>\n"

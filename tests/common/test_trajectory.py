@@ -126,6 +126,10 @@ def test_a_step_is_its_own_groups_once_each_in_id_order(frozen):
 
 
 def test_each_epoch_has_every_prompt_once_in_a_new_order():
-    order = [prompt_index(GroupId(step, slot), 4, 10, 0, True) for step in range(1, 6) for slot in range(4)]
+    order = [
+        prompt_index(GroupId(step, slot), 4 * (step - 1) + slot, 10, 0, True)
+        for step in range(1, 6)
+        for slot in range(4)
+    ]
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
     assert order[:10] != order[10:]

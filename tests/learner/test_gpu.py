@@ -13,7 +13,7 @@ from common.errors import GapError
 from common.model.lora import use_lean_lora
 from learner.model.policy import Policy
 from learner.model.sharding import ALONE, Ranks, whole
-from learner.objectives.losses import Totals
+from learner.objectives.tokens import Totals
 from tests.actors.test_engines import PROMPT, Pair
 from tests.learner.test_policy import ID_COUNT, awkward_groups, load
 from tests.tiny import GPU, TAGS, freeze, gradient, honest_group, make_config, new_trainer

@@ -1,4 +1,4 @@
-"""Losses against TRL's own code, and advantages."""
+"""Losses against TRL's own code."""
 
 from collections import defaultdict
 
@@ -8,8 +8,8 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from common.config import TrainConfig
-from learner.objectives.advantages import advantages
-from learner.objectives.losses import Tokens, Totals, policy_loss
+from learner.objectives.losses import policy_loss
+from learner.objectives.tokens import Tokens, Totals
 from tests.tiny import honest_group
 
 LENGTHS, MAX_TOKENS = torch.tensor([6, 1, 4, 5, 3, 0]), 8  # the last row is a masked truncation
@@ -53,16 +53,16 @@ def test_loss_and_gradient_equal_trls(model_folder, tmp_path, loss, kl_coef):
     expected = trl._compute_loss(trl.model, batch)
 
     episodes = mask.nonzero()[:, 0]
-    tokens = Tokens(logprobs[mask], sampler[mask], ADVANTAGES[episodes], episodes, reference[mask] if kl_coef else None)
     config = TrainConfig(steps=1, lr=1, loss=loss, clip_low=0.2, clip_high=0.28, kl_coef=kl_coef)
-    found, statistics = policy_loss(tokens, Totals(int(mask.sum()), 6, MAX_TOKENS), config)
+    columns = logprobs[mask], sampler[mask], ADVANTAGES[episodes], episodes, reference[mask] if kl_coef else None
+    found = policy_loss(tokens := Tokens(config, Totals(int(mask.sum()), 6, MAX_TOKENS), *columns))
 
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(torch.autograd.grad(found, logprobs), torch.autograd.grad(expected, logprobs))
-    assert all(values.any() for values in statistics.values()), "the batch must be clipped on both sides"
+    assert all(tokens.logged.values()), "the batch must be clipped on both sides"
     if loss != "gspo":  # TRL counts clipped sequences there, and we count their tokens
-        for name, values in statistics.items():
-            assert values.float().mean().item() == pytest.approx(trl._metrics["train"][name][0], rel=1e-5)
+        for name, total in tokens.logged.items():
+            assert (total / mask.sum()).item() == pytest.approx(trl._metrics["train"][name][0], rel=1e-5)
 
 
 @pytest.mark.parametrize("loss", ["gspo", "dapo"])
@@ -80,16 +80,3 @@ def test_a_narrow_clip_acts_on_lag_and_never_on_rounding(make_trainer, loss):
     assert narrow["clip_ratio/region_mean"] == 0
     assert narrow["grad_norm"] == pytest.approx(wide["grad_norm"], rel=1e-5)  # the ratio still weights each token
     assert (lagged["clip_ratio/region_mean"], lagged["grad_norm"]) == (1, 0)
-
-
-@pytest.mark.parametrize("scale", ["group", "batch", "none"])
-def test_equal_rewards_give_exactly_zero(scale):
-    found = advantages([[0.1] * 3, [1, None, None], [None, None], [0, 1]], scale)
-    assert found[:3] == [[0, 0, 0], [0, 0, 0], [0, 0]]
-
-
-def test_unscored_episodes_stay_out_of_the_baseline():
-    groups = [[1, None, 3], [10, 10]]
-    assert advantages(groups, "none")[0] == [-1, 0, 1]
-    assert advantages(groups, "group")[0][2] == pytest.approx(1 / (2**0.5 + 1e-4))
-    assert advantages(groups, "batch")[0][2] == pytest.approx(1 / (22**0.5 + 1e-4))

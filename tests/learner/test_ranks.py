@@ -19,7 +19,7 @@ from learner.io import weights as export
 from learner.model import kernels as fused
 from learner.model.packing import WeightedEpisode, pack, pad
 from learner.model.sharding import ALONE, Ranks, Rendezvous, whole
-from learner.objectives.losses import Totals
+from learner.objectives.tokens import Totals
 from learner.optimizer import Optimizer
 from tests.tiny import (
     TAGS,

@@ -8,9 +8,8 @@ from common.model import loading
 from common.trajectory import Episode, Group
 from learner.model.arithmetic import Arithmetic, peak_flops
 from learner.model.packing import WeightedEpisode, pack
-from learner.objectives.losses import LOSSES, by_token
 from tests.learner.test_policy import load
-from tests.tiny import gradient, honest_group, make_config, make_row
+from tests.tiny import LOSSES, gradient, honest_group, make_config, make_row
 
 
 def groups_for(trainer):
@@ -41,7 +40,6 @@ def test_the_gradient_and_the_figures_are_those_of_the_whole_step(make_trainer, 
     torch.testing.assert_close(found[2], found[0], atol=1e-6, rtol=1e-4)
     assert found[3] == pytest.approx(found[1], abs=1e-6, rel=1e-4)
     assert found[0].norm() > 1e-2
-    assert trainer.settings.train.divides_by_tokens == (LOSSES[loss][1] is by_token)
 
 
 def test_a_step_that_turns_out_to_be_skipped_leaves_no_gradient(make_trainer):

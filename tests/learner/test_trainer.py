@@ -14,9 +14,19 @@ from common.errors import FingerprintError, GapError, InputError, RunError
 from common.trajectory import Episode
 from learner.io import checkpoints
 from learner.io import weights as export
-from learner.objectives.losses import LOSSES, Totals
+from learner.objectives.tokens import Totals
 from learner.optimizer import learning_rate
-from tests.tiny import freeze, gradient, honest_group, make_config, make_model, make_row, new_trainer, own_logprobs
+from tests.tiny import (
+    LOSSES,
+    freeze,
+    gradient,
+    honest_group,
+    make_config,
+    make_model,
+    make_row,
+    new_trainer,
+    own_logprobs,
+)
 
 BOTH_MODES = pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "all-weights"])
 COMPLETIONS = [[1], [2, 3, 4], [9, 9]]

@@ -44,7 +44,7 @@ def test_any_budget_keeps_every_episode_once_and_is_exceeded_only_by_one_alone(s
     assert whole.input_ids.size == len(prefixes(groups[0] + groups[1]))
     for budget in (40, 150, 300):
         batches = pack(weighted(groups), budget)
-        assert all(batch.input_ids.size <= budget or len(batch.advantages) == 1 for batch in batches)
+        assert all(batch.input_ids.size <= budget or not batch.episodes.any() for batch in batches)
         assert sorted(token for batch in batches for token in batch.targets) == sorted(whole.targets)
 
 

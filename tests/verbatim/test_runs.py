@@ -164,7 +164,7 @@ def test_weights_with_another_fingerprint_are_refused(project, frozen):
         RolloutActor.remote(Hardware(), 1, uuid.uuid4().hex),
         EngineSettings.of(config.model, config.rollout, frozen, 64),
     )
-    ray.get(rollout.start.remote(inputs.groups, engine, inputs.models["student"], None, None, frozen))
+    ray.get(rollout.start.remote(inputs.tasks, engine, inputs.models["student"], None, None, frozen))
     with pytest.raises(FingerprintError, match="version 1 of the weights"):
         ray.get(rollout.receive.remote(Bucket(1, "0" * 64, [])))
     ray.get(rollout.close.remote())

@@ -205,11 +205,11 @@ def test_each_recipes_rewards_pay_for_what_its_sft_teaches(model_folder, tmp_pat
     answers = [good, good.replace('"Al"', '"Au"'), good.replace('"Al"', '"V"'), f"So: {good}", good + " " * 200]
 
     async def play():
-        rewards = RewardPool(inputs.groups.rewards, inputs.groups.columns, config.scoring)
+        rewards = RewardPool(inputs.tasks[""].rewards, inputs.tasks[""].columns, config.scoring)
         await rewards.start()
         engine = Scripted(tokenizer, [[answer] for answer in answers])
         task = GroupTask(GroupId(1, 0), inputs.train[0], tuple(range(len(answers))), 200, 1, TrainerState(0, 1, 0))
-        return await GroupRunner(inputs.groups, tokenizer, engine, 512, rewards).run(task)
+        return await GroupRunner(inputs.tasks[""], tokenizer, engine, 512, rewards).run(task)
 
     _, report = asyncio.run(play())
     assert report.reward_values["tag_format"] == [1, 1, 1, 0, 0]

@@ -56,8 +56,7 @@ def _attempt(inputs: Inputs, supervisor: "Supervisor", display: Display, exporte
     require_shared_folder(supervisor)
     learner, rollouts, _ = loaded = load_models(plan, supervisor, step)
     plan.store.begin(config.model_dump(mode="json"), plan.tokenizers)
-    codes = [*plan.groups.rewards.values(), *plan.groups.toolkit.tools, *plan.groups.toolkit.environments.values()]
-    if changed := plan.store.keep_code({code.root / path: text for code in codes for path, text in code.files.items()}):
+    if changed := plan.store.keep_code(plan.code):
         display.warn(
             f"your code has changed since step {step} ({', '.join(map(str, changed))}), so later figures may not "
             f"compare with earlier ones. {plan.store.code(1).parent} has each version"
@@ -87,7 +86,7 @@ def _introduce(plan: "RunPlan", supervisor: "Supervisor", loaded: "Loaded", url:
     say(f"run       {plan.store.path}" + (f", resumed after step {step}" if step else ""))
     say(f"model     {config.model.name}" + (f", an adapter on {source.base.name}" if source.is_adapter else ""))
     say(f"tokenizer {plan.tokenizer.fingerprint[:16]}" + (f", with {tags}" if tags else ""))
-    if len(files := config.data.train.files) > 1:
+    if config.data and len(files := config.data.train.files) > 1:
         say(f"data      {len(files)} files: {shorten(', '.join(Path(file).name for file in files), 200)}")
     place = f"{config.train.ranks} ranks on {device}" if config.train.ranks > 1 else device
     streaming = ", streaming" if loaded.rollouts.streams else ""

@@ -44,11 +44,12 @@ def diagnose(inputs: Inputs, steps: Sequence[int], errors: Counter[tuple[str, st
         return []
 
     tags = tokenizer.frozen.tags
-    evidence = [*(s.text for s in samples), *(str(reward.options) for reward in config.rewards)]
+    rewards = [reward for task in inputs.tasks.values() for reward in task.rewards.values()]
+    evidence = [*(s.text for s in samples), *(str(reward.options) for reward in rewards)]
     expected = answer_tags(list(tags), (s.prompt for s in samples), evidence)
-    for reward in config.rewards:
-        if reward.function == "tag_format":  # it says which tags an answer needs, whatever the prompts hold
-            expected = inputs.groups.rewards[reward.name].options["tags"]
+    for reward in rewards:
+        if reward.is_built_in and reward.function == "tag_format":  # it says which tags an answer needs
+            expected = reward.options["tags"]
     lines = [f"Likeliest cause: {_cause(config, samples, expected, list(tags), errors)}", f"Of {len(samples)} samples:"]
     lines.append(f"  {fmean(s.finish_reason == 'length' for s in samples):.0%} were cut off at rollout.max_tokens")
     lines.append(f"  {fmean(s.reward is None for s in samples):.0%} were unscored")

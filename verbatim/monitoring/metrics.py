@@ -1,8 +1,10 @@
 """Turns the groups' reports into metrics, under TRL's names where TRL has the metric."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from statistics import fmean, stdev, variance
 from typing import Any
 
@@ -13,6 +15,7 @@ from common.tokenizer.drift import Drift
 Metrics = dict[str, Any]  # by their names in metrics.jsonl
 KL = "distill/reverse_kl_per_byte"
 OF_REWARDS = "reward_variance_within_groups", "frac_reward_zero_std", "frac_unscored"
+OF_TASKS = re.compile(r"reward|frac_reward_zero_std|completions/(mean_length|clipped_ratio)|rewards/.*/mean")
 
 
 def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metrics:
@@ -34,21 +37,22 @@ def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metri
     }
     if distances := [report.distance for report in reports if report.distance]:
         metrics |= _from_the_teacher(distances)
-        if not reports[0].reward_values:
+        if not any(report.reward_values for report in reports):
             metrics = {name: value for name, value in metrics.items() if name not in OF_REWARDS}
     if max_reward is not None:
         metrics["frac_reward_max"] = fmean(r is not None and r >= max_reward - REWARD_ROUNDING for r in rewards)
     drift = sum((report.drift for report in reports), Drift())
     metrics["drift/completions"] = drift.changed_completions / drift.completions
     metrics["drift/tokens"] = drift.changed_tokens / drift.tokens
-    if reports[0].tool_use:
+    if uses := [report for report in reports if report.tool_use]:
         use = sum((report.tool_use for report in reports if report.tool_use), ToolUse())
+        episodes = sum(len(report.rewards) for report in uses)
         metrics |= {
-            "episodes/turns": use.turns / len(rewards),
-            "episodes/rows": use.sequences / len(rewards),
-            "episodes/frac_at_turn_limit": use.at_turn_limit / len(rewards),
+            "episodes/turns": use.turns / episodes,
+            "episodes/rows": use.sequences / episodes,
+            "episodes/frac_at_turn_limit": use.at_turn_limit / episodes,
             "episodes/cut_replies": use.cut_replies,
-            "tools/call_frequency": use.calls / len(rewards),
+            "tools/call_frequency": use.calls / episodes,
             "tools/failure_frequency": len(use.errors) / use.calls if use.calls else None,
         }
     for tag in reports[0].tag_counts:
@@ -57,13 +61,17 @@ def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metri
     for label, function in functions.items():
         metrics[f"completions/{label}_length"] = _of(function, lengths)
         metrics[f"completions/{label}_terminated_length"] = _of(function, terminated)
-    for name in reports[0].reward_values:
-        values = [value for report in reports for value in report.reward_values[name]]
+    for name in dict.fromkeys(name for report in reports for name in report.reward_values):
+        values = [value for report in reports for value in report.reward_values.get(name, ())]
         metrics[f"rewards/{name}/mean"] = _of(fmean, values)
         metrics[f"rewards/{name}/std"] = _of(stdev, values, least=2)
-        within = (_of(variance, report.reward_values[name], least=2) for report in reports)
+        within = (_of(variance, report.reward_values.get(name, ()), least=2) for report in reports)
         metrics[f"rewards/{name}/variance_within_groups"] = _of(fmean, within)
         metrics[f"rewards/{name}/errors"] = sum(failed == name for report in reports for failed, _ in report.errors)
+    for task in sorted({report.task for report in reports} - {""}):
+        own = summarise([replace(report, task="") for report in reports if report.task == task], None)
+        metrics[f"tasks/{task}/share"] = fmean(report.task == task for report in reports)
+        metrics |= {f"tasks/{task}/{name}": value for name, value in own.items() if OF_TASKS.fullmatch(name)}
     return metrics | {name: value for name, value in _logged(reports).items() if name not in metrics}
 
 

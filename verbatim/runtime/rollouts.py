@@ -65,6 +65,8 @@ class Rollouts:
                 deadline = Deadline(f"step {step}", supervisor.timeout_s)
         supervisor.note_progress(supervisor.serving)
         reports = dispatcher.take(step)
+        if self.prompts.difficulty:
+            self.prompts.difficulty.note(step, reports)
         supervisor.restarts.update(kind for report in reports for kind in report.replaced)
         self.seconds["waiting"] = time.perf_counter() - self._started
         return reports

@@ -4,6 +4,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ray import ObjectRef
@@ -11,7 +12,7 @@ from ray.actor import ActorHandle
 
 from actors.engines import EngineSettings
 from actors.rollout.tasks import TeacherPool
-from common.config import Role, RolloutConfig
+from common.config import SAMPLER_TOP_TOKENS, Role, RolloutConfig
 from common.errors import InputError
 from common.tokenizer.frozen import FrozenTokenizer
 from learner.settings import LearnerSettings
@@ -21,6 +22,7 @@ from verbatim.plan import RunPlan
 from verbatim.runtime import stopping
 from verbatim.runtime.cache_loan import CacheLoan, lends_cache
 from verbatim.runtime.calls import each
+from verbatim.runtime.difficulty import Difficulty
 from verbatim.runtime.learner import Learner
 from verbatim.runtime.placement import Sides, reserved
 from verbatim.runtime.prompts import Prompts
@@ -83,12 +85,14 @@ def load_models(plan: RunPlan, supervisor: Supervisor, step: int = 0) -> Loaded:
     def start_rollout(actor: ActorHandle, by_nccl: bool = False) -> ObjectRef:
         own = rollout.model_copy(update={"weight_transfer": "nccl" if by_nccl else "object_store"})
         engine = EngineSettings.of(source.base, own, plan.tokenizer, longest.engine, lends_cache=loan.is_used)
-        return actor.start.remote(plan.groups, engine, source, ranks.get(LEARNER), teachers, *tokenizers())
+        if config.train.loss == "score_centering":
+            engine = replace(engine, top_logprobs=SAMPLER_TOP_TOKENS)
+        return actor.start.remote(plan.tasks, engine, source, ranks.get(LEARNER), teachers, *tokenizers())
 
     address = None
     if len(ranks) > 1:
         [address] = supervisor.call("joining the ranks", {LEARNER: ranks[LEARNER]}, "open_rendezvous")
-    settings = LearnerSettings.of(config, plan.kind, source, longest.engine)
+    settings = LearnerSettings.of(config, plan.kind, source, longest.engine, plan.objective)
     calls, results = each(ranks, "start", settings, step, address, *tokenizers()), dict[str, Any]()
     for name, actor in (supervisor.teachers | supervisor.rollouts).items():
         if any(0 < share < 1 for share in supervisor.slots.gpu_shares[1:]):  # vLLM cannot start while memory changes
@@ -99,7 +103,8 @@ def load_models(plan: RunPlan, supervisor: Supervisor, step: int = 0) -> Loaded:
         supervisor.start_rollout = start_rollout
     for warning in dict.fromkeys(warning for name in ranks for warning in results.pop(name)):
         supervisor.console.warn(warning)
-    rollouts = Rollouts(supervisor, Prompts(config, plan.train, plan.held_out), loan, transfer)
+    difficulty = Difficulty(plan.store, plan.train, step) if config.train.remember_difficulty else None
+    rollouts = Rollouts(supervisor, Prompts(config, plan.train, plan.held_out, difficulty), loan, transfer)
     return Loaded(Learner(supervisor, loan, step), rollouts, results)
 
 

@@ -61,7 +61,10 @@ def test_flat_groups_are_refilled_up_to_the_bound(project):
     result = verbatim.train(project, settings)
 
     def last_drawn(step, slot):
-        drawn = [(group, prompt_index(group, 3, 8, 0, True)) for group in (GroupId(step, slot, n) for n in range(3))]
+        drawn = [
+            (group, prompt_index(group, 3 * (step - 1) + slot, 8, 0, True))
+            for group in (GroupId(step, slot, n) for n in range(3))
+        ]
         return next(((group, row) for group, row in drawn if limits[row]), drawn[-1])
 
     expected = [last_drawn(step, slot) for step in range(1, 7) for slot in range(3)]

@@ -121,7 +121,12 @@ def _try_rewards(console: Console, plan: RunPlan, rollouts: Rollouts, tokenizer:
     config, prompts = plan.config, Prompts(plan.config.changed(train={"groups_per_step": count}), plan.train, [])
     for gap in rollouts.begin(0):
         console.say(f"sampler    agrees with the learner: their logprobs differ by {gap.mean:.0e}")
-    tasks = [replace(prompts.for_group(GroupId(1, slot)), wants_answers=True) for slot in range(count)]
+    tasks = [prompts.for_group(GroupId(1, slot)) for slot in range(count)]
+    for name, task in config.tasks.items():  # each is tried, however small its share
+        if all(own.example.task != name for own in tasks):
+            alone = replace(prompts, config=prompts.config.model_copy(update={"tasks": {name: task}}))
+            tasks.append(alone.for_group(GroupId(1, len(tasks))))
+    tasks = [replace(task, wants_answers=True) for task in tasks]
     reports = rollouts.evaluate(tasks)
     _show_tokens(console, tokenizer, tasks[0].example, reports[0].answers[0].sequences)
     summary = summarise(reports, config.max_reward)
@@ -130,7 +135,7 @@ def _try_rewards(console: Console, plan: RunPlan, rollouts: Rollouts, tokenizer:
         console.say(f"teacher    reverse KL {number(summary[KL])} per byte; {masked:.0%} of tokens were masked")
         if masked == 1:
             raise RunError("the teacher could score no token")
-    means = ", ".join(f"{name} {number(summary[f'rewards/{name}/mean'])}" for name in config.reward_weights)
+    means = ", ".join(f"{name} {number(summary.get(f'rewards/{name}/mean'))}" for name in config.reward_weights)
     console.say(f"rewards    {means or 'none'}; {summary['completions/clipped_ratio']:.0%} of samples were cut off")
     for task, report in zip(tasks, reports, strict=True):
         console.prompt(task.example.prompt)

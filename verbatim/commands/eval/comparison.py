@@ -71,9 +71,9 @@ def _store(folder: Path, inputs: Inputs, models: Sequence[Metrics], found: Seque
     # One tokenizer may have skipped a row that another took.
     rows = [row for row in inputs.held_out if all(row.id in reports for reports in found)]
     if not rows:
-        raise InputError(f"{config.data.eval}: no prompt is short enough for all of the models")
+        raise InputError("data.eval: no prompt is short enough for all of the models")
     texts = [answer.text for reports in found for row in rows for answer in reports[row.id].answers]
-    texts += [str(code.options) for code in inputs.groups.rewards.values()]
+    texts += [str(code.options) for task in inputs.tasks.values() for code in task.rewards.values()]
     expected = answer_tags(tags, (json.dumps(row.prompt, ensure_ascii=False) for row in rows), texts)
     if config.has_turns:  # only a reward can know which turn should have which tag
         expected = []
@@ -86,7 +86,7 @@ def _store(folder: Path, inputs: Inputs, models: Sequence[Metrics], found: Seque
         summary = reward_figures(config, own, first if summaries else None) | format_figures(samples, tags)
         summaries.append({**model, "rows": len(rows), **summary})
     settings = config.model_dump(
-        mode="json", include={"data", "rewards", "tools", "environment", "episode", "eval", "teacher"}
+        mode="json", include={"data", "tasks", "rewards", "tools", "environment", "episode", "eval", "teacher"}
     )
     settings["eval"] |= {"max_tokens": config.eval_max_tokens, "pass_reward": pass_reward(config)}
     record = {"format": FORMAT, "seed": config.run.seed, **settings, "models": summaries}
