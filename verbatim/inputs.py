@@ -86,7 +86,8 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
         episode = config.episode.model_copy(update={"max_turns": task.max_turns})
         sections = config.scoring, episode, config.rollout.stop, config.train.mask_truncated
         limits = {reward.name: _limits(reward, config.rollout.actors) for reward in task.rewards}
-        tasks[name] = GroupSettings(rewards, task.reward_weights, toolkit, columns, *sections, limits)
+        everyones = list(config.reward_weights)
+        tasks[name] = GroupSettings(rewards, task.reward_weights, toolkit, columns, *sections, limits, everyones)
         for reward in task.rewards:
             check_answers(reward, rows)
         train, held_out = train + own_train, held_out + rows[len(own_train) :]

@@ -110,7 +110,7 @@ class GroupRunner:
             reward=total_reward(self.settings.weights, scores),
             trainable=not (self.settings.mask_truncated and recorder.finish_reason == "length"),
             finish_reason=recorder.finish_reason,
-            reward_values={name: score.value for name, score in scores.items()},
+            reward_values=dict.fromkeys(self.settings.all_rewards) | {name: s.value for name, s in scores.items()},
             extras={name: value for score in scores.values() for name, value in score.extras.items()},
             turn_rewards=[result.turn_rewards.get(index, 0.0) for index in range(len(recorder.turns))],
             transcript=json.dumps({"prompt": row.prompt, "completion": completion, "tools": row.tools}, default=str),

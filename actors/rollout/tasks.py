@@ -30,6 +30,7 @@ class GroupSettings:
     stop: Sequence[str]
     mask_truncated: bool
     limits: Mapping[str, Limits]  # by reward
+    all_rewards: Sequence[str] = ()  # of every task, so that all of a run's tables have the same columns
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,27 @@ def logits_of(model, ids, count):
     return logits
 
 
+def test_only_the_teacher_sees_its_context(model_folder, tmp_path):
+    settings = {
+        "model": {"name": str(model_folder())},
+        "teacher": {"context": "It is {answer}."},
+        "data": {"train": [{"prompt": ROW.prompt, "answer": "abc"}]},
+        "train": {"steps": 1, "lr": 1},
+        "run": {"dir": tmp_path},
+    }
+    inputs = read_inputs(load_config(settings, kind="distill"), tmp_path, "distill")
+    assert inputs.config.teacher.name == inputs.config.model.name
+    school = School(model_folder(), model_folder())
+    played = replace(school.play(ANSWERS[0]), example=inputs.train[0])
+    group = school.group([played])
+    [asked], [trained] = school.asked, group.episodes[0].sequences
+    hint = school.teacher.encode("<|im_start|>system\nIt is abc.<|im_end|>\n")
+    assert [*asked.prompt, *asked.sampled] == [*hint, *trained.token_ids]
+    assert school.backward(group)[0]["distill/abs_advantage"] > 1e-3
+    with pytest.raises(InputError, match="row 1: teacher.context needs 'solution'"):
+        read_inputs(load_config(settings, ["teacher.context='{solution}'"], "distill"), tmp_path, "distill")
+
+
 @pytest.mark.parametrize("loss", ["reverse_kl", "uld"])
 @pytest.mark.parametrize(("temperature", "history"), [(1, "buffer"), (0.5, "template")])
 def test_a_teacher_equal_to_the_student_gives_no_advantage(model_folder, loss, temperature, history):
