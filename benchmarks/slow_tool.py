@@ -16,7 +16,8 @@ class SlowTool(verbatim.Environment):
         self._random = random.Random(f"{name}/{STARTED[name]}")  # so a prompt's waits are the same in every run
 
     async def step(self, text):
+        self._text = text
         await asyncio.sleep(self._median_s * self._random.lognormvariate(0, 1))
 
     def get_reward(self):
-        return self._random.random()
+        return random.Random(self._text).random()  # not by the order in which episodes start, which varies

@@ -1,6 +1,7 @@
 """Times steps with and without a streaming learner, when episodes wait for a tool. See docs/benchmarks.md."""
 
 import argparse
+import os
 import random
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from benchmarks.measuring import alone, describe_machine, ratio, spread
 from tests.tiny import make_model, write_rows
 
 GROUPS, SAMPLES = 16, 4
-SIZES = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 16, "num_hidden_layers": 8}
+SIZES = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 16, "num_hidden_layers": 4}
 
 
 def time_run(folder, steps, streaming, median_s):
@@ -35,9 +36,11 @@ def time_run(folder, steps, streaming, median_s):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--median-s", type=float, default=0.55, help="of a tool's wait")
+    parser.add_argument("--median-s", type=float, default=0.65, help="of a tool's wait")
     options = parser.parse_args()
     describe_machine("torch", "ray")
+    # Each actor then computes on one thread, so the learner has a core of its own, and the same one in both runs.
+    os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 1}'
     with tempfile.TemporaryDirectory() as folder:
         make_model(f"{folder}/model", **SIZES)
         runs = [alone(time_run, folder, options.steps, streaming, options.median_s) for streaming in (False, True)]

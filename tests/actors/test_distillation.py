@@ -116,7 +116,7 @@ def test_only_the_teacher_sees_its_context(model_folder, tmp_path):
     hint = school.teacher.encode("<|im_start|>system\nIt is abc.<|im_end|>\n")
     assert [*asked.prompt, *asked.sampled] == [*hint, *trained.token_ids]
     assert school.backward(group)[0]["distill/abs_advantage"] > 1e-3
-    with pytest.raises(InputError, match="row 1: teacher.context needs 'solution'"):
+    with pytest.raises(InputError, match=r"row 1: teacher.context needs 'solution'"):
         read_inputs(load_config(settings, ["teacher.context='{solution}'"], "distill"), tmp_path, "distill")
 
 

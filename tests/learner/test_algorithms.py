@@ -11,7 +11,6 @@ from common.errors import GapError, InputError
 from learner.objectives import losses, own
 from learner.objectives.losses import policy_loss
 from learner.objectives.tokens import Tokens, Totals
-from tests.test_docs import blocks_of
 from tests.tiny import LOSSES, gradient, honest_group
 from verbatim.sending import CodeFinder
 
@@ -58,6 +57,8 @@ def test_a_built_in_loss_is_the_same_when_given_as_a_users(make_trainer, name):
 
 
 def test_the_manuals_loss_and_advantage(make_trainer, tmp_path):
+    from tests.test_docs import blocks_of  # here, as the ranks of another test import this file
+
     for block in blocks_of("docs/algorithms.md"):
         if block.file:
             assert len(block.text.splitlines()) < 15

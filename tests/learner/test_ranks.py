@@ -169,6 +169,13 @@ def assert_same(found, expected):
     assert differences.abs().mean() < TRAIN["lr"] / 1000
 
 
+def test_a_users_loss_in_minibatches_is_the_same_on_two_ranks(on_two_ranks, model_folder, tmp_path):
+    config, frozen, steps = setting(model_folder, tmp_path, "lora")
+    own = {"loss": "tests.learner.test_algorithms:centred_on_its_own_mean", "minibatches": 2}
+    arguments = config.changed(train=own), frozen, steps
+    assert_same(on_two_ranks(*arguments), play(ALONE, *arguments))
+
+
 @pytest.mark.parametrize("failing", ["forward", "backward"])
 def test_a_failed_kernel_trial_leaves_every_shard_training(on_two_ranks, model_folder, tmp_path, failing):
     arguments = setting(model_folder, tmp_path, "all-tags-untied")

@@ -89,7 +89,7 @@ def test_functions_are_known_by_their_names(settings):
 
 def test_what_cannot_be_sent_is_refused(settings):
     lock = threading.Lock()
-    with pytest.raises(InputError, match="lambda cannot be sent to the workers: cannot pickle '_thread.lock'"):
+    with pytest.raises(InputError, match=r"lambda cannot be sent to the workers: cannot pickle '_thread.lock'"):
         inputs_of(settings, rewards=[lambda completions: [lock.locked()]])
 
 
@@ -97,7 +97,7 @@ def test_a_factory_is_called_with_its_options_and_overlong_equals_trls(settings)
     factory = "trl.rewards:get_soft_overlong_punishment"
     theirs = score(settings, {"function": factory, "options": {"max_completion_len": 4, "soft_punish_cache": 2}})
     assert theirs == score(settings, {"function": "overlong", "options": {"buffer": 2}}) == [0, -0.5, -1]
-    with pytest.raises(InputError, match="option 'max_len'.*Its options: max_completion_len, soft_punish_cache"):
+    with pytest.raises(InputError, match=r"option 'max_len'.*Its options: max_completion_len, soft_punish_cache"):
         score(settings, {"function": factory, "options": {"max_len": 4}})
     with pytest.raises(InputError, match="making it from its options failed: ZeroDivisionError"):
         score(settings, {"function": lambda size: 1 / size, "options": {"size": 0}})
@@ -108,7 +108,8 @@ def test_a_scripts_local_modules_travel_with_its_closure(tmp_path):
     (folder / "inner.py").write_text("FACTOR = 7\n")
     (folder / "outer.py").write_text("import inner\ndef scaled(x): return inner.FACTOR * x\n")
     (folder / "script.py").write_text(
-        "import pickle, sys; from pathlib import Path; from outer import scaled; from verbatim.sending import CodeFinder\n"
+        "import pickle, sys; from pathlib import Path; from outer import scaled\n"
+        "from verbatim.sending import CodeFinder\n"
         "code = CodeFinder(Path(), {'<python>:f': lambda: scaled(6)})('<python>:f')\n"
         "sys.stdout.buffer.write(pickle.dumps(code))\n"
     )
@@ -122,7 +123,7 @@ def test_a_scripts_local_modules_travel_with_its_closure(tmp_path):
 def test_a_wrong_loss_is_refused_before_the_model_loads(ray_cluster, settings, monkeypatch):
     monkeypatch.setattr(startup, "load_models", lambda *_: pytest.fail("it was loaded"))
     settings["train"]["loss"] = lambda logprobs, advantages: 0
-    with pytest.raises(InputError, match="train.loss: TypeError"):
+    with pytest.raises(InputError, match=r"train.loss: TypeError"):
         verbatim.train(settings)
 
 
@@ -154,7 +155,7 @@ def test_a_run_of_objects_trains_and_resumes(ray_cluster, settings):
         low, high = sorted([turns[0], turns[1] + row["rewards/lambda"]])
         assert low - 1e-6 <= row["advantage"] <= high + 1e-6
 
-    with pytest.raises(InputError, match="data.train: was .*content"):
+    with pytest.raises(InputError, match=r"data.train: was .*content"):
         verbatim.train(settings | {"data": {"train": ROWS[1:]}})
     with pytest.raises(InputError, match="this was given from Python"):
         verbatim.train(result.dir / "config.yaml")
