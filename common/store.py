@@ -13,13 +13,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import yaml
 
 from common.config import Role
 from common.errors import InputError, RunError
-from common.files import atomically, partial_path, write_atomically
+from common.files import atomically, partial_path, sync, write_atomically
 from common.tokenizer.frozen import FILE_NAME, FrozenTokenizer
 
 if TYPE_CHECKING:  # a mistake in the config should not wait for it
@@ -28,9 +28,24 @@ if TYPE_CHECKING:  # a mistake in the config should not wait for it
 FORMAT = 1
 MARKER, LOCK, SETTINGS, COMPARISONS = "run.json", ".lock", "config.yaml", "evals"
 METRICS, EVALUATIONS, DIFFICULTY = "metrics.jsonl", "eval.jsonl", "difficulty.jsonl"
+BEST, ORIGIN = "best.json", "fork.json"
 TOKENIZERS = {"student": ".", "teacher": "teacher"}  # the folders that hold them
 
 Record = dict[str, Any]  # a line of a log, or another JSON object
+T = TypeVar("T")
+
+
+class Origin(NamedTuple):
+    """Where a fork began."""
+
+    run: str
+    step: int
+    identity: Record  # of that run
+
+    @property
+    def parent(self) -> "RunStore":
+        """It may be gone, once the fork is made."""
+        return RunStore(Path(self.run))
 
 
 @dataclass(frozen=True)
@@ -44,7 +59,7 @@ class RunStore:
     @property
     def has_begun(self) -> bool:
         """If not, it is new, or an attempt that has nothing to lose."""
-        return self.is_run and bool(self.saved_step or self.archive_steps())
+        return self.is_run and bool(self.saved_step not in (0, self.forked_step) or self.archive_steps())
 
     def require_usable(self) -> None:
         try:
@@ -104,15 +119,15 @@ class RunStore:
         step, began_from = self.saved_step, self.settings().get("model", {}).get("name")
         if began_from and self.stands_in_for(Path(began_from)):
             settings = settings | {"model": settings["model"] | {"name": began_from}}
-        self._write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
+        self._write_settings(settings)
         for name in (METRICS, EVALUATIONS, DIFFICULTY) if self.difficulty() else (METRICS, EVALUATIONS):
             self._write(name, json_lines(record for record in self._read(name) if step and record["step"] <= step))
         for later in (own for own in self.archive_steps() if own > step):
             self.archive(later).unlink()
-        for later in (own for own in self.held_out_steps() if own > step or not step):
+        for later in (own for own in self.held_out_steps() if own > step):
             self.held_out(later).unlink()
         if not step:
-            shutil.rmtree(self.start, ignore_errors=True)
+            self._clear()
             for role, tokenizer in tokenizers.items():
                 self._write(f"{TOKENIZERS[role]}/{FILE_NAME}", tokenizer.data)
 
@@ -132,6 +147,48 @@ class RunStore:
 
     def code(self, first_step: int) -> Path:
         return self.path / "code" / f"step-{first_step:06d}"
+
+    # Forks
+
+    def origin(self, fork: Path | None = None) -> Origin | None:
+        """Where this run was forked from. If it has nothing yet, where `fork` says that it will be."""
+        if not fork or self.saved_step or self.has_begun:
+            return self._load(ORIGIN, lambda fields: Origin(**fields)) if self.saved_step else None
+        fork = fork.resolve()
+        if not (parent := RunStore(fork.parent.parent if fork.parent.name == "checkpoints" else fork)).is_run:
+            raise InputError(f"run.fork: {fork} is not a run, or a checkpoint in a run's folder")
+        if not (steps := [own for own in parent.checkpoint_steps() if fork in (parent.path, parent.checkpoint(own))]):
+            kept = ", ".join(parent.checkpoint(own).name for own in parent.checkpoint_steps())
+            raise InputError(f"run.fork: there is no checkpoint at {fork}; the run has {kept or 'none yet'}")
+        return Origin(str(parent.path), steps[-1], parent.identity())
+
+    @property
+    def forked_step(self) -> int:
+        return origin.step if (origin := self.origin()) else 0
+
+    def fork(self, origin: Origin, settings: Record) -> None:
+        """The checkpoint comes last. Until it is there, this folder is an attempt that has nothing to lose."""
+        parent, step = origin.parent, origin.step
+        self._clear()
+        self._write(ORIGIN, json.dumps(origin._asdict(), indent=2).encode())
+        self._write_settings(settings)
+        for name in (METRICS, EVALUATIONS, DIFFICULTY) if parent.difficulty() else (METRICS, EVALUATIONS):
+            self._write(name, json_lines(record for record in parent._read(name) if record["step"] <= step))
+        for name in (f"{folder}/{FILE_NAME}" for folder in TOKENIZERS.values()):
+            if (parent.path / name).exists():
+                self._write(name, (parent.path / name).read_bytes())
+        code = [parent.code(first) for first in _steps(parent.path / "code", "") if first <= step]
+        for folder in [*filter(Path.exists, [parent.start]), *code, parent.checkpoint(step)]:
+            try:
+                with atomically(self.path / folder.relative_to(parent.path)) as partial:
+                    shutil.copytree(folder, partial, copy_function=lambda *ends: sync(Path(shutil.copyfile(*ends))))
+            except OSError as error:
+                raise RunError(f"run.fork: cannot copy {folder} to {self.path}: {error!s:.300}") from None
+
+    def mark_evaluations_as_parents(self) -> None:
+        """For a fork that scores in another way, whose own evaluations must not be compared with them."""
+        marked = (record | {"basis": f"{record.get('basis', '')}/parent"} for record in self.evaluations())
+        self._write(EVALUATIONS, json_lines(marked))
 
     # Checkpoints
 
@@ -157,6 +214,15 @@ class RunStore:
         """The step that the run would resume after."""
         return max(self.checkpoint_steps(), default=0)
 
+    @property
+    def best(self) -> Path | None:
+        """The checkpoint that did best by `eval.best`, which may be `start`. None if the run holds no such weights."""
+        path = self._load(BEST, lambda fields: self.checkpoint(fields["step"]) if fields["step"] else self.start)
+        return path if path and path.is_dir() else None
+
+    def record_best(self, step: int, metric: str, value: float) -> None:
+        self._write(BEST, json_lines([{"step": step, "metric": metric, "value": value}]))
+
     def set_aside(self, damaged: Path) -> Path | None:
         """If it is the checkpoint to resume from, and an earlier one can take its place. Nothing is deleted."""
         if damaged != self.checkpoint(self.saved_step) or len(self.checkpoint_steps()) < 2:
@@ -164,10 +230,10 @@ class RunStore:
         return damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{int(time.time())}"))
 
     def prune(self, keep: int | None = None) -> None:
-        """Removes unfinished checkpoints, and all but the last so many. Each goes whole, under a name nothing reads."""
-        for path in map(self.checkpoint, self.checkpoint_steps()[:-keep] if keep else []):
+        """Removes unfinished checkpoints, and all but the best and the last so many."""
+        for path in set(map(self.checkpoint, self.checkpoint_steps()[:-keep])) - {self.best} if keep else ():
             with suppress(OSError):  # it is tried again after the next one
-                path.rename(partial_path(path))
+                path.rename(partial_path(path))  # so that it goes whole, under a name that nothing reads
         for path in self.path.glob("checkpoints/.*.partial"):
             shutil.rmtree(path, ignore_errors=True)
 
@@ -262,6 +328,22 @@ class RunStore:
         except ValueError as error:
             raise InputError(f"{path} has a line that is not a record ({error}); mend or remove that line") from None
         return records
+
+    def _load(self, name: str, parse: Callable[[Record], T]) -> T | None:
+        try:
+            return parse(json.loads(path.read_bytes())) if (path := self.path / name).exists() else None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error}); mend or remove it") from None
+
+    def _clear(self) -> None:
+        """Of what an attempt that saved no checkpoint has left."""
+        for folder in (self.start, self.path / "code", self.held_out(0).parent):
+            shutil.rmtree(folder, ignore_errors=True)
+        for name in (BEST, ORIGIN, DIFFICULTY):
+            (self.path / name).unlink(missing_ok=True)
+
+    def _write_settings(self, settings: Record) -> None:
+        self._write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
 
     def _write(self, name: str, data: bytes) -> None:
         with self._writing():

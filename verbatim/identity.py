@@ -1,4 +1,4 @@
-"""What must stay the same within a run, so that a resume never continues another one."""
+"""What must stay the same within a run, so that a resume never continues another one, and what a fork may change."""
 
 import hashlib
 import re
@@ -13,14 +13,15 @@ from pydantic_core import to_jsonable_python
 from common.config import Config, DataSource, Role, RunKind
 from common.errors import InputError
 from common.files import sha256
+from common.model.manifest import Manifest
 from common.model.source import ADAPTER_FILE, Source
-from common.store import RunStore
+from common.store import Origin, RunStore
 from verbatim.inputs import Inputs
 
 # These say where, how fast and how long a run trains, but not what it learns, so a resume may change them.
 # Each is a whole name, and frees all that is under it.
 FREE_SETTINGS = (
-    *("scoring", "eval", "guard", "resources", "metrics"),
+    *("scoring", "eval", "guard", "resources", "metrics", "callbacks", "run.fork"),
     *("rewards.max_concurrency", "rewards.retries", "rewards.backoff_s"),
     *("rewards.options.base_url", "rewards.options.api_key_env", "rewards.options.device"),
     *("data.eval", "data.skip_lines", "episode.timeout_s", "episode.workers", "episode.max_reward"),
@@ -33,6 +34,14 @@ FREE_SETTINGS = (
     *("train.steps", "train.ranks", "train.max_staleness", "train.micro_batch_tokens"),
     *("train.gradient_checkpointing", "train.fused_kernels", "train.offload_optimizer", "train.streaming"),
 )
+# A fork may change any setting but these, on which a checkpoint and the run's tokenizers depend.
+FIXED_IN_A_FORK = (
+    *("command", "model", "teacher.name", "teacher.revision"),
+    *("teacher.chat_template", "teacher.template_options", "teacher.response_template"),
+)
+# These decide which prompts a step has, and those what a held-out sample scores.
+ORDER_SETTINGS = "data.train", "data.shuffle", "train.groups_per_step", "run.seed"
+SCORE_SETTINGS = "rewards", "tools", "environment", "episode", "teacher", "rollout.stop"
 
 Identity = dict[str, Any]  # values by dotted name
 
@@ -42,11 +51,13 @@ def claimed(inputs: Inputs) -> Iterator[int]:
     """Takes the folder for this run, and yields the step to resume after. It changes nothing that the run has kept."""
     resumed_step(inputs)  # before the lock is made, and again once it is held
     with (store := inputs.store).locked():
-        step = resumed_step(inputs)
+        resumed_step(inputs)
         store.prune()  # before anything is written, as unfinished checkpoints may be what filled the disk
         if not store.has_begun:
             store.write_identity(identity_of(inputs.config, inputs.kind, inputs.models))
-        yield step
+            if origin := store.origin(inputs.config.run.fork):
+                _fork(inputs.config, origin)
+        yield store.saved_step
 
 
 def resumed_step(inputs: Inputs) -> int:
@@ -54,20 +65,24 @@ def resumed_step(inputs: Inputs) -> int:
     (store := inputs.store).require_usable()
     if not store.saved_step and Path(name := inputs.config.model.name).is_relative_to(store.path):
         raise InputError(f"model.name: {name} is inside run.dir; each stage needs a folder of its own")
+    origin = store.origin(fork := inputs.config.run.fork)
+    places = (origin.parent.path, origin.parent.checkpoint(origin.step)) if origin else ()
+    if fork and (not origin or (fork.exists() and fork.resolve() not in places)):  # the parent may be gone by now
+        raise InputError(
+            f"run.dir: {store.path} holds a run that was not forked from {fork}. "
+            "Choose a new run.dir for the fork, or add run.fork=null to resume this run"
+        )
     if store.has_begun:
         require_same_run(inputs.config, identity_of(inputs.config, inputs.kind, inputs.models))
-    return store.saved_step
+    elif origin:  # a fork that has trained nothing yet may still change its settings
+        _require_forkable(inputs, origin)
+    return store.saved_step or (origin.step if origin else 0)
 
 
 def require_same_run(config: Config, identity: Identity) -> None:
     store = RunStore(config.run.dir)
-    before, now = _comparable(store.identity()), _comparable(identity)
-    before |= dict(_later_defaults(config, before, now))
-    changed = [key for key in before | now if key not in before or key not in now or before[key] != now[key]]
-    if Path(config.model.name) == store.start:  # the run's own copy of what it started from
-        changed = [key for key in changed if not _is_under(key, "model.name", "model.revision", "model.lora")]
-    if changed:
-        lines = "".join(f"\n  {key}: was {_shown(before, key)}, is now {_shown(now, key)}" for key in changed)
+    if changes := _changes(config, before := store.identity(), identity, store):
+        lines = "".join(f"\n  {line}" for line in changes.values())
         own = f"verbatim {before.get('command')} {store.settings_file}"
         if str(before.get("model.name")).startswith("adapter "):  # the earlier stage may have moved on, or be gone
             own += f" model.name={store.start}"
@@ -75,6 +90,51 @@ def require_same_run(config: Config, identity: Identity) -> None:
             f"run.dir: {store.path} holds a run with other settings.{lines}\n"
             f"Choose another run.dir, or resume with the run's own: {own}"
         )
+
+
+def describe_fork(config: Config) -> Iterator[str]:
+    """Lines for the console, if the run is a fork."""
+    if origin := (store := RunStore(config.run.dir)).origin():
+        changes = _changes(config, origin.identity, store.identity(), store, origin.parent)
+        yield f"forked    from {origin.run} after step {origin.step}" + ("" if changes else ", with the same settings")
+        yield from (f"changed   {line}" for line in changes.values())
+        if keys := [key for key in changes if _is_under(key, *ORDER_SETTINGS)]:
+            yield f"data      with another {' and '.join(keys)}, the prompts do not go on from where that run was"
+
+
+def _require_forkable(inputs: Inputs, origin: Origin) -> None:
+    config, store = inputs.config, inputs.store
+    holder = store if store.saved_step else origin.parent
+    changes = _changes(config, origin.identity, identity_of(config, inputs.kind, inputs.models), store, origin.parent)
+    remembered = ["data"] if config.train.remember_difficulty and holder.difficulty() else []  # by the rows' numbers
+    if lines := "".join(f"\n  {changes[key]}" for key in changes if _is_under(key, *FIXED_IN_A_FORK, *remembered)):
+        remedy = f"Keep the settings of {origin.run}, or leave run.fork out and start a new stage from its weights"
+        if "model.name" in changes and holder.start.is_dir():
+            remedy += f". If the model that it started from has moved on or is gone, add model.name={holder.start}"
+        raise InputError(f"run.fork: a fork cannot change these settings.{lines}\n{remedy}")
+    if config.train.kl_coef and inputs.kind != "sft" and not holder.start.is_dir():
+        raise InputError(
+            f"train.kl_coef: {origin.run} did not keep the weights that it started from, so its fork has no reference "
+            "for a KL term. Set train.kl_coef=0, or leave run.fork out and start a new stage from its weights"
+        )
+
+
+def _fork(config: Config, origin: Origin) -> None:
+    if not (store := RunStore(config.run.dir)).saved_step:
+        Manifest.verified(origin.parent.checkpoint(origin.step), lambda name: True)
+        store.fork(origin, config.model_dump(mode="json"))
+    if any(_is_under(key, *SCORE_SETTINGS) for key in _changes(config, origin.identity, store.identity())):
+        store.mark_evaluations_as_parents()
+
+
+def _changes(config: Config, stored: Identity, identity: Identity, *runs: RunStore) -> dict[str, str]:
+    """A line for each setting that differs. A run's own copy of what it started from counts as that model."""
+    before, now = _comparable(stored), _comparable(identity)
+    before |= dict(_later_defaults(config, before, now))
+    changed = [key for key in before | now if key not in before or key not in now or before[key] != now[key]]
+    if Path(config.model.name) in [run.start for run in runs]:
+        changed = [key for key in changed if not _is_under(key, "model.name", "model.revision", "model.lora")]
+    return {key: f"{key}: was {_shown(before, key)}, is now {_shown(now, key)}" for key in changed}
 
 
 def _comparable(identity: Identity) -> Identity:
@@ -132,6 +192,7 @@ def identity_of(config: Config, kind: RunKind, models: Mapping[Role, Source]) ->
         values["teacher"] |= _without_paths(models["teacher"])
         if (folder := Path(config.teacher.name)).is_absolute() and not models["teacher"].is_adapter:
             values["teacher"]["name"] = f"weights {_sampled_hash(folder)[:16]}"
+    values["train"] |= {key: Path(values["train"][key]).name for key in ("loss", "advantage")}
     values["tools"] = [Path(tool).name for tool in config.tools]
     values["environment"] = [f"{name}={Path(factory).name}" for name, factory in config.environments.items()]
     for reward in values.get("rewards", []):

@@ -38,5 +38,5 @@ def run(rollouts: GroupSource, learner: "Learner", progress: Progress, max_stale
                 progress.keep(step, reports, result)  # from here on, any ending logs and saves this step
                 rollouts.load_weights()
 
-            # Logs the step. When they are due, it also probes the engines, evaluates and saves a checkpoint.
+            # Logs the step and calls the callbacks. When those are due, it also probes, evaluates and saves.
             progress.record()

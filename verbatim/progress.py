@@ -1,4 +1,4 @@
-"""How far a run has come. It logs each step, and evaluates and saves when those are due."""
+"""How far a run has come. It logs each step, and evaluates, saves and stops when those are due or asked for."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,8 @@ from common.config import Config
 from common.errors import VerbatimError
 from common.messages import StepResult
 from common.store import RunStore
+from verbatim.best import Best
+from verbatim.callbacks import Callbacks
 from verbatim.monitoring.console import Console
 from verbatim.monitoring.metrics import Metrics
 from verbatim.monitoring.trackers import Sink
@@ -31,18 +33,27 @@ class Reporter(Protocol):
 
 class Progress:
     def __init__(
-        self, config: Config, learner: "Learner", reporter: Reporter, console: Console, sinks: Sequence[Sink]
+        self,
+        config: Config,
+        learner: "Learner",
+        reporter: Reporter,
+        console: Console,
+        sinks: Sequence[Sink],
+        callbacks: Callbacks,
     ) -> None:
         self._config, self._learner, self._reporter, self._console = config, learner, reporter, console
-        self._store, self._sinks = RunStore(config.run.dir), sinks
+        self._store, self._sinks, self._callbacks, self._best = RunStore(config.run.dir), sinks, callbacks, Best(config)
         self._unlogged: tuple[int, Sequence[GroupReport], StepResult] | None = None
         self._tokens = max((record["num_tokens"] for record in self._store.metrics()), default=0)
 
     def remaining_steps(self) -> Iterator[int]:
         done = self._store.saved_step
-        if self._store.lacks_evaluation(self._config.evaluates_after):
+        if self._store.lacks_evaluation(self._is_evaluated_after):
             self._publish({"step": done} | self._evaluate(done))
         for step in range(done + 1, self._config.train.steps + 1):
+            if reason := self._why_stop(step - 1):
+                self._console.say(f"stopped after step {step - 1}, as {reason}")
+                break
             self._started = time.perf_counter()
             yield step
         self._reporter.finish()
@@ -59,7 +70,13 @@ class Progress:
         finally:  # a failed probe or evaluation must not cost the training that came before it
             self._store.record_step(metrics)
             self._publish(metrics)
-        if step == self._config.train.steps or step % self._config.run.checkpoint_every == 0:
+        control = self._callbacks.after_step(metrics)
+        if control.should_evaluate and not self._config.data.eval:
+            self._console.warn("a callback asked for an evaluation, but data.eval names no file")
+        elif (control.should_evaluate or self._is_evaluated_after(step)) and not self._config.evaluates_after(step):
+            self._publish({"step": step} | self._evaluate(step))
+        is_due = step == self._config.train.steps or step % self._config.run.checkpoint_every == 0
+        if is_due or control.should_save or self._why_stop(step) or self._best.is_at(step):
             self._save()
         self._reporter.judge(metrics)
 
@@ -84,6 +101,13 @@ class Progress:
                     )
             raise
 
+    def _why_stop(self, step: int) -> str | None:
+        return "a callback asked" if step == self._callbacks.stops_after else self._best.why_stop(step)
+
+    def _is_evaluated_after(self, step: int) -> bool:
+        is_last = step == self._callbacks.stops_after
+        return self._config.evaluates_after(step) or (is_last and self._config.data.eval is not None)
+
     def _summarise(self) -> Metrics:
         assert self._unlogged
         (step, reports, result), self._unlogged = self._unlogged, None
@@ -95,11 +119,13 @@ class Progress:
     @stopping.deferred()
     def _save(self) -> None:
         self._learner.save(after=self._store.saved_step)
+        self._best.record()  # which keeps it from being pruned
         self._store.prune(self._config.run.keep_checkpoints)
 
     def _evaluate(self, step: int) -> Metrics:
         self._console.doing("evaluating")
         self._store.record_evaluation(record := {"step": step} | self._reporter.evaluate(step))
+        self._best.require_measured()
         return {name: value for name, value in record.items() if name.startswith("eval_")}
 
     def _publish(self, metrics: Metrics) -> None:

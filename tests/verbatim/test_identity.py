@@ -106,6 +106,7 @@ def test_free_settings_may_change_with_all_that_is_under_them(resume, tmp_path):
         "rollout": {"vllm": {"enforce_eager": True}},
         "train": {"steps": 9, "offload_optimizer": True},
         "metrics": {"wandb": {"project": "mine"}},
+        "callbacks": ["watch.py:on_step"],
         **reward(max=3),
     }
     resume({}, free)
@@ -113,6 +114,14 @@ def test_free_settings_may_change_with_all_that_is_under_them(resume, tmp_path):
     stored = json.loads((tmp_path / "run.json").read_text())["identity"]
     assert "train.lr" in stored
     assert not {"data.eval.files", "train.steps", "train.offload_optimizer"} & stored.keys()
+
+
+@pytest.mark.parametrize("key", ["loss", "advantage"])
+def test_a_function_of_one_s_own_may_move_but_not_be_swapped(resume, key):
+    resume({"train": {key: "/old/mine.py:first"}}, {"train": {key: "/new/mine.py:first"}})
+    resume({"train": {key: "<python>:first"}}, {"train": {key: "<python>:first"}})
+    with pytest.raises(InputError, match=rf"train\.{key}: was 'mine\.py:first', is now 'mine\.py:second'"):
+        resume({"train": {key: "/old/mine.py:first"}}, {"train": {key: "/old/mine.py:second"}})
 
 
 def test_a_stored_setting_that_has_become_free_may_change(plain, monkeypatch):

@@ -13,6 +13,7 @@ from common.messages import StepResult
 from common.store import RunStore
 from tests.tiny import ROOT, make_config
 from verbatim import loop
+from verbatim.callbacks import Callbacks
 from verbatim.monitoring.console import Console
 from verbatim.progress import Progress
 from verbatim.runtime import stopping
@@ -27,8 +28,9 @@ class Script:
         self.faults, self.suspect, self.is_vouched_for = dict(faults), suspect, is_vouched_for
         self.events, self.published, self.version = [], [], self.store.saved_step
 
-    def run(self):
-        progress = Progress(self.config, self, self, Console(), [self.published.append])
+    def run(self, callbacks=()):
+        callbacks = callbacks if isinstance(callbacks, Callbacks) else Callbacks(callbacks, self.store.path)
+        progress = Progress(self.config, self, self, Console(), [self.published.append], callbacks)
         with stopping.on_signals():
             loop.run(self, self, progress, self.config.train.max_staleness)
         return self

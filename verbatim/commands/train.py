@@ -7,6 +7,8 @@ from textwrap import shorten
 from typing import TYPE_CHECKING
 
 from verbatim import identity
+from verbatim.best import Best
+from verbatim.callbacks import Callbacks
 from verbatim.inputs import Inputs
 from verbatim.monitoring import trackers
 from verbatim.monitoring.display import Display
@@ -23,13 +25,21 @@ if TYPE_CHECKING:  # these need Ray, which a finished run does not wait for
 def launch(inputs: Inputs) -> None:
     config, store = inputs.config, inputs.store
     trackers.require_installed(config.metrics)
+    callbacks, best = Callbacks(inputs.callbacks, store.path), Best(config)
+    best.require_possible(inputs)
     with ExitStack() as stack:
         step = stack.enter_context(identity.claimed(inputs))
         display = stack.enter_context(closing(Display(config.train.steps, step)))
-        if step >= config.train.steps and not store.lacks_evaluation(config.evaluates_after):
+        for line in identity.describe_fork(config):
+            display.say(line)
+        ending = f"has finished {step} steps. Raise train.steps to go on" if step >= config.train.steps else None
+        if reason := not ending and best.why_stop(step):
+            ending = f"stopped early after step {step}, as {reason}"
+        if ending and not store.lacks_evaluation(config.evaluates_after):
             if inputs.kind != "sft":
                 SignalGuard(inputs, display).at_end()
-            display.say(f"{store.path} has finished {step} steps. Raise train.steps to go on.")
+            display.say(f"{store.path} {ending}.")
+            best.announce(display)
             return
         exporter = stack.enter_context(Exporter(config))
         stored = {role: store.tokenizer(role) for role in inputs.models if step}
@@ -39,11 +49,14 @@ def launch(inputs: Inputs) -> None:
         from verbatim.runtime.startup import supervised
 
         supervisor = stack.enter_context(supervised(inputs, not is_our_own, display, stored, exporter.restarts))
-        supervisor.restarting(partial(_attempt, inputs, supervisor, display, exporter))
+        supervisor.restarting(partial(_attempt, inputs, supervisor, display, exporter, callbacks))
         display.say(f"weights: {store.checkpoint(store.saved_step)}")
+        best.announce(display)
 
 
-def _attempt(inputs: Inputs, supervisor: "Supervisor", display: Display, exporter: Exporter) -> None:
+def _attempt(
+    inputs: Inputs, supervisor: "Supervisor", display: Display, exporter: Exporter, callbacks: Callbacks
+) -> None:
     """Trains from the last checkpoint to the end."""
     from verbatim import loop
     from verbatim.monitoring.reporters import SamplingReporter, SftReporter
@@ -77,7 +90,7 @@ def _attempt(inputs: Inputs, supervisor: "Supervisor", display: Display, exporte
         rollouts.begin(step)
         reporter = SamplingReporter(plan, rollouts, display)
     with trackers.opened(config, step, display) as sinks:
-        progress = Progress(config, learner, reporter, display, [exporter.publish, *sinks])
+        progress = Progress(config, learner, reporter, display, [exporter.publish, *sinks], callbacks)
         loop.run(source, learner, progress, config.train.max_staleness)
 
 
