@@ -41,7 +41,7 @@ FIXED_IN_A_FORK = (
 )
 # These decide which prompts a step has, and those what a held-out sample scores.
 ORDER_SETTINGS = "data.train", "data.shuffle", "train.groups_per_step", "run.seed"
-SCORE_SETTINGS = "rewards", "tools", "environment", "episode", "teacher", "rollout.stop"
+SCORE_SETTINGS = "rewards", "tools", "environment", "episode", "teacher", "rollout.stop", "tasks"
 
 Identity = dict[str, Any]  # values by dotted name
 
@@ -106,7 +106,7 @@ def _require_forkable(inputs: Inputs, origin: Origin) -> None:
     config, store = inputs.config, inputs.store
     holder = store if store.saved_step else origin.parent
     changes = _changes(config, origin.identity, identity_of(config, inputs.kind, inputs.models), store, origin.parent)
-    remembered = ["data"] if config.train.remember_difficulty and holder.difficulty() else []  # by the rows' numbers
+    remembered = ["data", "tasks"] if config.train.remember_difficulty and holder.difficulty() else []  # by row number
     if lines := "".join(f"\n  {changes[key]}" for key in changes if _is_under(key, *FIXED_IN_A_FORK, *remembered)):
         remedy = f"Keep the settings of {origin.run}, or leave run.fork out and start a new stage from its weights"
         if "model.name" in changes and holder.start.is_dir():

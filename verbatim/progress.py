@@ -71,7 +71,7 @@ class Progress:
             self._store.record_step(metrics)
             self._publish(metrics)
         control = self._callbacks.after_step(metrics)
-        if control.should_evaluate and not self._config.data.eval:
+        if control.should_evaluate and not self._config.has_held_out:
             self._console.warn("a callback asked for an evaluation, but data.eval names no file")
         elif (control.should_evaluate or self._is_evaluated_after(step)) and not self._config.evaluates_after(step):
             self._publish({"step": step} | self._evaluate(step))
@@ -105,8 +105,7 @@ class Progress:
         return "a callback asked" if step == self._callbacks.stops_after else self._best.why_stop(step)
 
     def _is_evaluated_after(self, step: int) -> bool:
-        is_last = step == self._callbacks.stops_after
-        return self._config.evaluates_after(step) or (is_last and self._config.data.eval is not None)
+        return self._config.evaluates_after(step) or (step == self._callbacks.stops_after and self._config.has_held_out)
 
     def _summarise(self) -> Metrics:
         assert self._unlogged
