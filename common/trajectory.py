@@ -32,7 +32,10 @@ SCHEMA = pa.schema(
     }
 )
 TEACHER_COLUMNS = "teacher_chunks", "teacher_logprobs", "teacher_ranked"
-PER_CHUNK = "teacher_ranked"  # the one column that has no entry for each token, as it would be mostly padding
+KEPT_COLUMNS = "kept_counts", "kept_ids"  # the size of the set that each token was drawn from, and the sets end to end
+TOP_COLUMNS = "top_ids", "top_logprobs"  # the sampler's likeliest tokens at each position
+NO_ID, NO_LOGPROB = -1, -1e4  # fill those where it kept fewer. The probability is 0, and products stay finite
+RAGGED = "teacher_ranked", "kept_ids"  # these have no entry for each token, as they would be mostly padding
 
 # By name, arrays whose entry i, a number or a vector, describes token i. Nothing that carries them needs their names.
 Columns = Mapping[str, np.ndarray]
@@ -78,7 +81,7 @@ class TokenSequence:
 
     def sampled(self, name: str) -> np.ndarray:
         """A column's entries for the tokens that train."""
-        return self.columns[name] if name == PER_CHUNK else self.columns[name][self.loss_mask == 1]
+        return self.columns[name] if name in RAGGED else self.columns[name][self.loss_mask == 1]
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ def _joined(turns: Sequence[Turn]) -> TokenSequence:
         mask[len(turn.context) : len(turn.context) + len(turn.ids)] = 1
     columns = {name: np.concatenate([turn.columns[name] for turn in turns]) for name in turns[0].columns}
     for name, sampled in list(columns.items()):
-        if name != PER_CHUNK:
+        if name not in RAGGED:
             blank = -1 if name == "policy_versions" else 0
             columns[name] = np.full((len(ids), *sampled.shape[1:]), blank, sampled.dtype)
             columns[name][mask == 1] = sampled
@@ -204,7 +207,7 @@ def _array(values: pa.Array) -> np.ndarray:
 
 def _checked(columns: dict[str, np.ndarray], id_count: int) -> TokenSequence:
     _require({"token_ids", "loss_mask"} <= columns.keys(), "a token is null")
-    lengths = {len(values) for name, values in columns.items() if name != PER_CHUNK}
+    lengths = {len(values) for name, values in columns.items() if name not in RAGGED}
     _require(len(lengths) == 1, "its token columns differ in length")
     ids, mask = columns.pop("token_ids"), columns.pop("loss_mask")
     _require(len(ids), "a row is empty")
@@ -221,7 +224,26 @@ def _checked(columns: dict[str, np.ndarray], id_count: int) -> TokenSequence:
     if (chunks := columns.get("teacher_chunks")) is not None:
         counts_up = (chunks == 0) | (chunks == 1) | (chunks == np.append(0, chunks[:-1]) + 1)
         _require(counts_up.all() and not chunks[mask == 0].any(), "a chunk is not a run of sampled tokens")
+    for first, second in (KEPT_COLUMNS, TOP_COLUMNS):
+        _require((first in columns) == (second in columns), f"it has only one of {first} and {second}")
+    if "kept_ids" in columns:
+        _check_kept(columns["kept_counts"], columns["kept_ids"], ids, mask, id_count)
+    if (top := columns.get("top_ids")) is not None:
+        _require(
+            top.ndim == 2 and top.shape == columns["top_logprobs"].shape, "its top IDs and logprobs do not pair up"
+        )
+        _require(
+            top.min() >= NO_ID and top.max() < id_count, f"a top ID is outside the tokenizer's 0 to {id_count - 1}"
+        )
     return TokenSequence(ids, mask, columns)
+
+
+def _check_kept(counts: np.ndarray, kept: np.ndarray, ids: np.ndarray, mask: np.ndarray, id_count: int) -> None:
+    _require(counts.min() >= 0 and counts.sum() == len(kept), "its kept sets do not have the sizes that it gives")
+    _require(((kept >= 0) & (kept < id_count)).all(), f"a kept ID is outside the tokenizer's 0 to {id_count - 1}")
+    owners = np.repeat(np.arange(len(ids)), counts)
+    is_own = np.array_equal(owners[kept == ids[owners]], np.flatnonzero(mask))
+    _require(is_own and not counts[mask == 0].any(), "its kept sets do not hold each sampled token once")
 
 
 def _require(holds: object, otherwise: str) -> None:

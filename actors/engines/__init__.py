@@ -12,7 +12,7 @@ from common.config import ModelConfig, RolloutConfig
 from common.errors import InputError
 from common.hardware import Hardware
 from common.tokenizer.frozen import FrozenTokenizer
-from common.trajectory import Turn
+from common.trajectory import NO_ID, NO_LOGPROB, Turn
 
 PREFILL_TOKENS = 8192  # bounds the activations of one forward pass
 # The parts of a GPU of its own that vLLM is given. A teacher's logits are outside of what vLLM plans for.
@@ -30,6 +30,7 @@ class EngineSettings:
     rows: int = 0  # the model is grown if it has fewer
     top_k: int | None = None  # for an engine that scores: how many of each position's highest logprobs it gives
     lends_cache: bool = False  # whether `release_cache` will be called
+    top_logprobs: int = 0  # how many of the likeliest tokens a sample records at each position
 
     @classmethod
     def of(
@@ -43,6 +44,10 @@ class EngineSettings:
         """Of the config, for messages."""
         return "rollout" if self.top_k is None else "teacher"
 
+    def records_kept(self, request: "Request") -> bool:
+        """Whether the request is truncated as training is, so that the learner may need each token's kept set."""
+        return bool(request.temperature and request.top_k and request.top_k == self.rollout.kept_tokens)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -52,7 +57,6 @@ class Request:
     temperature: float  # 0 takes the likeliest token
     is_complete: Callable[[Sequence[int]], bool] | None = None  # sees the sample after each token, and can end it
     step: int = 0  # of the requests that wait for room, the earliest step's go first
-    # For evaluation only: the learner knows nothing of these.
     top_p: float = 1
     top_k: int | None = None
     episode: int | None = None  # the same in all turns of one, so that the engine can keep its context
@@ -67,6 +71,9 @@ class Sample:
     versions: list[int] = field(default_factory=list)  # of the weights that sampled each token
     finish_reason: str | None = None
     prefilled: int = 0  # positions of its context that the engine computed for it, and did not find in a cache
+    kept: list[np.ndarray] = field(default_factory=list)  # the IDs that each token was drawn from, if they are recorded
+    top_ids: list[list[int]] = field(default_factory=list)
+    top_logprobs: list[list[float]] = field(default_factory=list)  # minus infinity for an ID that was not kept
 
     def append(self, token: int, logprob: float, request: Request, stop_ids: Sequence[int]) -> None:
         self.token_ids.append(token)
@@ -77,8 +84,15 @@ class Sample:
             self.finish_reason = "length"
 
     def as_turn(self, context: Sequence[int]) -> Turn:
-        logprobs, versions = np.array(self.logprobs, np.float32), np.array(self.versions, np.int32)
-        return Turn(context, self.token_ids, {"logprobs": logprobs, "policy_versions": versions})
+        columns: dict[str, np.ndarray] = {"logprobs": np.array(self.logprobs, np.float32)}
+        columns["policy_versions"] = np.array(self.versions, np.int32)
+        if self.kept:
+            columns["kept_counts"] = np.array(list(map(len, self.kept)), np.int32)
+            columns["kept_ids"] = np.concatenate(self.kept, dtype=np.int32)
+        if self.top_ids:
+            columns["top_ids"] = np.where(np.isinf(self.top_logprobs), NO_ID, self.top_ids).astype(np.int32)
+            columns["top_logprobs"] = np.array(self.top_logprobs, np.float32).clip(min=NO_LOGPROB)
+        return Turn(context, self.token_ids, columns)
 
 
 @dataclass(frozen=True)
@@ -92,7 +106,7 @@ class Engine(Protocol):
     name: str
 
     async def generate(self, request: Request) -> list[Sample]:
-        """Logprobs are those of the distribution that was sampled: after temperature, over the allowed IDs."""
+        """Logprobs are those of the distribution that was sampled: after temperature, over the IDs that were kept."""
 
     async def score(self, rows: Sequence[Context]) -> list[np.ndarray]:
         """For each row, [sampled tokens, 1 + top_k] at temperature 1: the token's logprob, then the highest ones."""

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from actors.engines import Context, EngineSettings, Request, Sample, scoring
 from actors.engines.cache import CachedDecoder
 from actors.engines.decoders import Decoder, NativeDecoder
-from actors.engines.sampling import draw
+from actors.engines.sampling import draw, record_likeliest
 from common.errors import InputError
 from common.hardware import GB
 from common.model.adapters import load_lora, rows_for_engine
@@ -231,8 +231,10 @@ class TorchEngine:
                 for row, count in zip(joining, computed, strict=True):
                     row.sample.prefilled += count
         rows, logits = self._live + joining, torch.cat(parts)[:, : self._settings.id_count].float()
-        tokens, logprobs = draw(logits, [row.request for row in rows], [row.random.random() for row in rows])
-        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+        requests = [row.request for row in rows]
+        tokens, chosen, logprobs = draw(logits, requests, [row.random.random() for row in rows])
+        record_likeliest(logprobs, requests, [row.sample for row in rows], self._settings)
+        for row, token, logprob in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
             row.sample.append(token, logprob, row.request, self._settings.stop_ids)
             row.sample.versions.append(self._version)
         if len(kept := [index for index, row in enumerate(rows) if not row.sample.finish_reason]) < len(rows):

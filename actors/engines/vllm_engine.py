@@ -17,6 +17,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs.engine import tokens_input
 from vllm.logprobs import FlatLogprobs
 from vllm.lora.request import LoRARequest
+from vllm.outputs import CompletionOutput
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -29,6 +30,7 @@ from common.model.hub import read_model_config
 from common.model.vocabulary_files import write_grown
 
 ADAPTER_ID = 1
+TIES = 128  # room for the tokens that vLLM keeps beyond top-k, because they are as likely as the last
 ARGUMENTS = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 
 
@@ -53,10 +55,17 @@ class VllmEngine:
             self._llm = AsyncLLM.from_engine_args(_arguments(settings, list(range(settings.id_count, rows))))
         except (ValueError, RuntimeError) as error:
             raise RunError(f"vLLM did not start (its log is above): {error}") from None
+        # With this flag, vLLM's front end refuses greedy and untruncated requests, for the size of their sets. Its
+        # core has its own copy by now, and is told to omit those sets.
+        self._llm.model_config.return_sampling_mask = False
+        self._bounds_sets = False
 
     async def generate(self, request: Request) -> list[Sample]:
-        # A request for each sample, as `n` would give them consecutive seeds. The prefix cache shares the prompt.
         with self._alive():
+            if (top_k := self._settings.rollout.kept_tokens) and not self._bounds_sets:
+                self._bounds_sets = True
+                await self._llm.collective_rpc("omit_sets_above", args=(2 * top_k + TIES,))
+            # A request for each sample, as `n` would give them consecutive seeds. The prefix cache shares the prompt.
             return await asyncio.gather(*(self._sample(request, seed) for seed in request.seeds))
 
     async def score(self, rows: Sequence[Context]) -> list[np.ndarray]:
@@ -149,16 +158,15 @@ class VllmEngine:
         return np.array(found.logprobs[first:], np.float32).reshape(len(row.sampled), 1 + top_k)
 
     async def _sample(self, request: Request, seed: int) -> Sample:
-        stop_ids = self._settings.stop_ids
         parameters = SamplingParams(
             temperature=request.temperature,
             top_p=request.top_p,
             top_k=request.top_k or 0,
             max_tokens=request.max_tokens,
             seed=seed,
-            stop_token_ids=list(stop_ids),
+            stop_token_ids=list(self._settings.stop_ids),
             ignore_eos=True,  # the frozen tokenizer's stop IDs are the only ones
-            logprobs=0,
+            logprobs=self._settings.top_logprobs,
             flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY,
@@ -170,10 +178,8 @@ class VllmEngine:
         async with aclosing(stream):  # leaving early aborts the request
             async for output in stream:
                 [part], sample.prefilled = output.outputs, len(request.prompt_ids) - (output.num_cached_tokens or 0)
-                for token, logprobs in zip(part.token_ids, part.logprobs or [], strict=True):
-                    assert logprobs, "every sampled token has a logprob"
-                    if not sample.finish_reason:
-                        sample.append(token, logprobs[token].logprob, request, stop_ids)
+                if part.token_ids:
+                    self._extend(sample, part, request)
                 if sample.finish_reason and not output.finished:  # the versions come with the last output alone
                     await self._llm.abort(name)
         if not sample.finish_reason:
@@ -184,6 +190,24 @@ class VllmEngine:
         if len(sample.versions) != len(sample.token_ids):
             raise RunError("vLLM did not say which weights sampled each token")
         return sample
+
+    def _extend(self, sample: Sample, part: CompletionOutput, request: Request) -> None:
+        assert isinstance(part.logprobs, FlatLogprobs)
+        # For each position, the sampled token and then the likeliest ones.
+        ids, logprobs = (
+            np.reshape(column[:], (len(part.token_ids), -1)).tolist()
+            for column in (part.logprobs.token_ids, part.logprobs.logprobs)
+        )
+        for index, token in enumerate(part.token_ids):
+            if sample.finish_reason:
+                break
+            sample.append(token, logprobs[index][0], request, self._settings.stop_ids)
+            if self._settings.records_kept(request):
+                assert part.sampling_mask, "the engine was started to return kept sets"
+                sample.kept.append(np.array(part.sampling_mask.token_ids[index], np.int32))
+            if self._settings.top_logprobs:
+                sample.top_ids.append(ids[index][1:])
+                sample.top_logprobs.append(logprobs[index][1:])
 
 
 def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
@@ -202,6 +226,7 @@ def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
         language_model_only=True,
         generation_config="vllm",
         logprobs_mode="processed_logprobs",
+        return_sampling_mask=bool(rollout.kept_tokens),
         enable_lora=bool(model.lora),
         enforce_eager=hardware.device == "cpu",
         tensor_parallel_size=rollout.tensor_parallel,
@@ -238,6 +263,7 @@ def _batched_tokens(settings: EngineSettings) -> int:
 def _user_arguments(given: dict[str, Any], section: str) -> dict[str, Any]:
     ours = {"model", "revision", "trust_remote_code", "load_format", "dtype", "max_model_len", "skip_tokenizer_init"}
     ours |= {"logprobs_mode", "enable_lora", "worker_extension_cls", "masked_token_ids", "scheduling_policy"}
+    ours |= {"return_sampling_mask"}
     moved = {"tensor_parallel_size": "tensor_parallel", "kv_cache_memory_bytes": "cache_gb"}
     for name in given:
         if name not in ARGUMENTS:

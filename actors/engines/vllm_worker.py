@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import psutil  # vLLM depends on it
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
 from vllm.v1.worker.worker_base import WorkerBase
 
 from common.model.adapters import rows_for_engine
@@ -27,6 +28,15 @@ class WorkerExtension:
             os._exit(1)
 
         threading.Thread(target=watch, daemon=True).start()
+
+    def omit_sets_above(self, size: int) -> None:
+        """vLLM returns the kept sets of all requests or of none, and an evaluation's can be the whole vocabulary."""
+        to_lists = SamplingMaskTensors.tolists
+
+        def bounded(sets: SamplingMaskTensors, *arguments: Any) -> Any:
+            return to_lists(sets._replace(counts=sets.counts.where(sets.counts <= size, 0)), *arguments)
+
+        cast(Any, SamplingMaskTensors).tolists = bounded
 
     def unused_adapter_layers(self, adapter_id: int) -> list[str]:
         """vLLM accepts an adapter whose layer names match nothing in its model, and ignores those layers."""

@@ -41,16 +41,16 @@ class Distribution:
             logits = logits[..., : self.id_count]
         return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(-1)
 
+    def logits_at(self, outputs: Tensor, ids: Tensor) -> Tensor:
+        """After temperature, for a few IDs in each row. A negative ID is padding, and gets minus infinity."""
+        return (self._logits(outputs.gather(1, ids.clamp(min=0))) / self.temperature).masked_fill(ids < 0, -torch.inf)
+
     def score(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         """The targets' logprobs and the entropies, from the head's outputs: [chunk, vocabulary].
 
         In distillation there is a third result, at temperature 1: the target's logprob and then the highest ones.
         """
-        logits = outputs.float()
-        if self.scale != 1:
-            logits = logits * self.scale
-        if self.softcap:
-            logits = torch.tanh(logits / self.softcap) * self.softcap
+        logits = self._logits(outputs)
         logprobs = self.normalise(logits)
         chosen = _picked(logprobs, targets)
         plain = []
@@ -60,6 +60,12 @@ class Distribution:
             plain.append(torch.cat([_picked(at_one, targets)[:, None], highest], 1))
         with torch.no_grad():  # last, so that a recomputation for the backward pass stops short of it
             return chosen, -logprobs.exp().mul_(logprobs).sum(-1), *plain
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        logits = outputs.float()
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
 
 def _picked(logprobs: Tensor, targets: Tensor) -> Tensor:

@@ -18,10 +18,10 @@ from common.model.attention import current_layout, using
 from common.model.distribution import Distribution, chunk_tokens
 from common.model.layouts import PackedLayout, adopt_layouts, count_mixers, same_logprobs
 from common.model.loading import Model, without_wrapper
-from common.trajectory import Episode, TokenSequence
+from common.trajectory import KEPT_COLUMNS, Episode, TokenSequence
 from learner.model import kernels
 from learner.model.arithmetic import Arithmetic, Work
-from learner.model.head import Scorer, score_chunk
+from learner.model.head import Scorer, as_sampled, padded_sets, score_chunk
 from learner.model.packing import PackedBatch, WeightedEpisode, pack, pad
 from learner.model.sharding import ALONE, Ranks
 
@@ -157,19 +157,23 @@ class Policy(torch.nn.Module):
             self._lanes = ThreadPoolExecutor(2, "lane", torch.set_num_threads, (threads // 2,))
 
     def forward(self, batch: PackedBatch) -> tuple[Tensor, ...]:
-        """`Distribution.score` of the batch's n sampled tokens."""
-        input_ids, sources, targets = (
-            torch.as_tensor(array, device=self.device) for array in (batch.input_ids, batch.sources, batch.targets)
-        )
+        """`Distribution.score` of the batch's n sampled tokens, as `as_sampled` changes it for the batch's columns."""
+        on_device, columns = partial(torch.as_tensor, device=self.device), batch.columns
+        input_ids, sources, targets = map(on_device, (batch.input_ids, batch.sources, batch.targets))
+        kept = on_device(padded_sets(*(columns[name] for name in KEPT_COLUMNS))) if "kept_ids" in columns else None
+        top = on_device(columns["top_ids"]).long() if "top_ids" in columns else None
+        only_first = not self.distribution.top_k and top is None
         layout = self._layout(batch.segments, self.device) if batch.segments else None
         packing = {"position_ids": layout.positions} if layout else {}
         with self._autocast(), using(layout):
             output = without_wrapper(self.model).base_model(input_ids=input_ids, use_cache=False, **packing)
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)  # [n, hidden]
             count = -(-len(hidden) // self.chunk_tokens)
+            parts = hidden.chunk(count)
+            sets = ([None] * len(parts) if ids is None else ids.chunk(count) for ids in (kept, top))
             chunks = [
-                score_chunk(self.model, self._score, *chunk, only_first=not self.distribution.top_k)
-                for chunk in zip(hidden.chunk(count), targets.chunk(count), strict=True)
+                score_chunk(self.model, as_sampled(self.distribution, self._score, *ids), part, own, only_first)
+                for part, own, *ids in zip(parts, targets.chunk(count), *sets, strict=True)
             ]
         return tuple(map(torch.cat, zip(*chunks, strict=True)))
 

@@ -19,7 +19,8 @@ from common.errors import GapError, InputError, RunError
 from common.groups import GroupId
 from common.hardware import Hardware
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import Episode, Group, to_sequences
+from common.trajectory import NO_ID, NO_LOGPROB, Episode, Group, from_table, to_sequences, to_table
+from learner.model.packing import WeightedEpisode, pack
 from tests.tiny import (
     ARCHITECTURES,
     TAGS,
@@ -48,7 +49,7 @@ TAGGED = {  # the architecture, its spare rows, and LoRA
 class Pair:
     """An engine and a learner on one model."""
 
-    def __init__(self, engine, folder, frozen, scratch, rollout=None, device="cpu", **model):
+    def __init__(self, engine, folder, frozen, scratch, rollout=None, device="cpu", top_logprobs=0, **model):
         self.config = make_config(
             folder, model=model, rollout={"engine": engine, "temperature": 0.5, **(rollout or {})}
         )
@@ -64,6 +65,7 @@ class Pair:
             self.stop_ids,
             256,
             frozen.rows_needed,
+            top_logprobs=top_logprobs,
         )
 
         async def start():
@@ -444,3 +446,73 @@ def test_a_hundred_updates_in_bf16_leave_the_base_weights_alone(make_pair):
     for model in (pair.engine._model, pair.trainer.policy.model):
         after = [parameter for name, parameter in model.named_parameters() if "lora_" not in name]
         assert all(torch.equal(old, new) for old, new in zip(before, after, strict=True))
+
+
+TRUNCATED = Request(PROMPT, (1, 2, 3), 8, 0.1, top_p=0.9, top_k=20)
+
+
+@pytest.fixture(scope="module", params=["torch", pytest.param("vllm", marks=VLLM)])
+def truncating(request, make_pair, model_folder, frozen, tmp_path_factory):
+    """A pair that trains with top-p and top-k, and records the likeliest tokens."""
+    rollout, scratch = {"temperature": 0.1, "top_p": 0.9, "top_k": 20}, tmp_path_factory.mktemp("weights")
+    with closing(Pair(request.param, model_folder(), frozen, scratch, rollout, top_logprobs=8)) as pair:
+        pair.learn()
+        pair.update()
+        yield pair
+
+
+def as_received(episodes, frozen):
+    return from_table(to_table(Group(GroupId(0, 0), 0, tuple(episodes)), frozen.fingerprint), frozen)
+
+
+def assert_top_logprobs_agree(pair, group):
+    [batch] = pack([[WeightedEpisode(episode, 0) for episode in group.episodes]], 1000)
+    ids, logprobs = batch.columns["top_ids"], batch.columns["top_logprobs"]
+    assert (ids.shape, ids.dtype, logprobs.dtype) == ((len(batch.targets), 8), np.int32, np.float32)
+    assert ((ids == NO_ID) == (logprobs == NO_LOGPROB)).all()
+    assert (np.diff(logprobs) <= 0).all()
+    assert (logprobs[:, 0] >= batch.columns["logprobs"]).all()
+    np.testing.assert_allclose(pair.trainer.policy(batch)[-1].detach(), logprobs, atol=GAP)
+    return batch.columns
+
+
+def test_truncated_logprobs_agree_with_the_learner(truncating, frozen):
+    watched = replace(TRUNCATED, seeds=(4,), is_complete=lambda ids: len(ids) == 3)
+    samples, [cut] = truncating.generate(TRUNCATED, watched)
+    context = (*PROMPT, *cut.token_ids, 1, 2)
+    [[later]] = truncating.generate(replace(TRUNCATED, prompt_ids=context, seeds=(5,), top_p=1))
+    episodes = [Episode((as_sequence(sample, PROMPT),)) for sample in samples]
+    group = as_received([*episodes, Episode(to_sequences([cut.as_turn(PROMPT), later.as_turn(context)]))], frozen)
+    assert truncating.trainer.probe([group], "it").max < GAP
+    columns = assert_top_logprobs_agree(truncating, group)
+    assert (columns["kept_counts"].min(), columns["kept_counts"].max()) == (1, 20)
+    assert ((columns["top_ids"] != NO_ID).sum(1) == columns["kept_counts"].clip(max=8)).all()
+    without_sets = [Episode((as_sequence(replace(sample, kept=[]), PROMPT),)) for sample in samples]
+    with pytest.raises(GapError):
+        truncating.trainer.probe([as_received(without_sets, frozen)], "it")
+
+
+def test_evaluation_keeps_its_meaning_beside_truncated_training(truncating, frozen):
+    requests = Request(PROMPT, (1, 2), 6, 2.0), Request(PROMPT, (1,), 3, 0), Request(PROMPT, (1, 2), 4, 0.1)
+    hot, [greedy], whole, trained = truncating.generate(*requests, replace(TRUNCATED, seeds=(1,), max_tokens=4))
+    assert trained[0].kept
+    for sample, temperature in [*((sample, 2.0) for sample in hot), (greedy, 1.0)]:
+        assert not sample.kept
+        row = as_sequence(sample, PROMPT)
+        expected = own_logprobs(truncating.trainer.policy.model, row, frozen.id_count, temperature)
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=GAP)
+    assert greedy.token_ids == [ids[0] for ids in greedy.top_ids]
+    assert_top_logprobs_agree(truncating, as_received([Episode((as_sequence(s, PROMPT),)) for s in whole], frozen))
+
+
+@pytest.mark.parametrize("truncating", [pytest.param("vllm", marks=VLLM)], indirect=True)
+def test_vllm_does_not_send_an_untruncated_requests_sets(truncating, monkeypatch):
+    sizes, extend = [], truncating.engine._extend
+
+    def measuring(sample, part, request):
+        sizes.append([len(ids) for ids in part.sampling_mask.token_ids])
+        extend(sample, part, request)
+
+    monkeypatch.setattr(truncating.engine, "_extend", measuring)
+    truncating.generate(Request(PROMPT, (1,), 2, 1.0), Request(PROMPT, (1,), 2, 1.0, top_k=20))
+    assert sorted(sizes) == [[0, 0], [20, 20]]
