@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from verbatim.commands.eval.comparison import EvalResult
     from verbatim.commands.merge import MergeResult
     from verbatim.commands.viewing.archive import Viewed
+    from verbatim.commands.viewing.export import ExportResult
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -41,6 +42,7 @@ class RunResult:
     checkpoint: Path  # the last one, which PEFT or transformers loads
     metrics: list[Record]  # one entry per step, as in metrics.jsonl
     evaluations: list[Record]  # as in eval.jsonl
+    best: Path | None = None  # the checkpoint that did best by eval.best
 
 
 def train(config: Settings, overrides: Sequence[str] = ()) -> RunResult:
@@ -64,6 +66,13 @@ def evaluate(config: Settings, overrides: Sequence[str] = ()) -> "EvalResult":
     from verbatim.commands.eval.comparison import compare
 
     return compare(settings, _folder(config))
+
+
+def compare(*evaluations: str | Path) -> list[Record]:
+    """Prints and returns the figures of stored evaluations, each named as RUN@STEP or as EVAL_FOLDER@MODEL_NUMBER."""
+    from verbatim.commands.eval import stored
+
+    return stored.compare(list(map(str, evaluations)))
 
 
 def check(config: Settings, overrides: Sequence[str] = (), prompts: int = 3) -> None:
@@ -162,13 +171,31 @@ def inspect(
     flat: bool | None = None,
     unscored: bool = False,
     drifted: bool = False,
+    held_out: bool = False,
     limit: int = 4,
 ) -> list["Viewed"]:
     """The first episodes that match, token by token. Without a step or a range such as "5:10", the newest go first."""
-    from verbatim.commands.viewing.archive import Filter
+    from verbatim.commands.viewing.archive import Archive, Filter
     from verbatim.commands.viewing.terminal import choose
 
-    return choose(expanded(run), step, Filter(group, min_reward, max_reward, flat, unscored, drifted), limit)
+    wanted = Filter(group, min_reward, max_reward, flat, unscored, drifted)
+    return choose(Archive(expanded(run), held_out), step, wanted, limit)
+
+
+def export(
+    run: str | Path,
+    out: str | Path,
+    *,
+    step: int | str | None = None,
+    min_reward: float | None = None,
+    at_least: Mapping[str, float] | None = None,
+    at_most: Mapping[str, float] | None = None,
+    keep: Sequence[str] = (),
+) -> "ExportResult":
+    """Writes the episodes whose rewards, by name, are within the bounds as rows for `sft`. It overwrites nothing."""
+    from verbatim.commands.viewing.export import Selection, write
+
+    return write(expanded(run), expanded(out), Selection(step, min_reward, at_least or {}, at_most or {}, keep))
 
 
 def report(*runs: str | Path, out: str | Path = "report.html", tokens: int = 300_000) -> Path:

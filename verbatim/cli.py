@@ -76,6 +76,16 @@ def evaluate(config: ConfigFile, overrides: Overrides = None) -> None:
     verbatim.evaluate(config, overrides or [])
 
 
+@app.command()
+def compare(
+    evaluations: Annotated[
+        list[str], typer.Argument(help="RUN@STEP, or RUN/evals/001@MODEL_NUMBER.", metavar="EVALUATION...")
+    ],
+) -> None:
+    """Compare stored evaluations prompt by prompt, without sampling again."""
+    verbatim.compare(*evaluations)
+
+
 @app.command(context_settings=TAKES_OVERRIDES)
 def check(
     config: ConfigFile,
@@ -171,7 +181,9 @@ def inspect(
     flat: Annotated[bool | None, typer.Option(help="Only groups whose rewards are all equal, or only others.")] = None,
     unscored: Annotated[bool, typer.Option("--unscored", help="Only episodes with no reward.")] = False,
     drifted: Annotated[bool, typer.Option("--drifted", help="Only those that encoding again would change.")] = False,
+    held_out: Annotated[bool, typer.Option("--held-out", help="The evaluations' samples, not training's.")] = False,
     limit: Annotated[int, typer.Option(min=0, help="Episodes to show; 0 is all.")] = 4,
+    text: Annotated[bool, typer.Option("--text", help="Print the whole prompt as text, and no tokens.")] = False,
     whole: Annotated[bool, typer.Option("--whole", help="List each token of prompts and replies too.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each episode.")] = False,
 ) -> None:
@@ -185,6 +197,7 @@ def inspect(
         flat=flat,
         unscored=unscored,
         drifted=drifted,
+        held_out=held_out,
         limit=limit,
     )
     from verbatim.commands.viewing.terminal import show
@@ -192,7 +205,24 @@ def inspect(
     if as_json:
         sys.stdout.writelines(json.dumps(asdict(episode)) + "\n" for episode in episodes)
     else:
-        show(episodes, whole)
+        show(episodes, whole, text)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run's folder.", metavar="RUN")],
+    out: Annotated[Path, typer.Argument(help="A new file.", metavar="OUT.jsonl")],
+    step: Annotated[str | None, typer.Option(help="One, or a range such as 5:10. Else all.")] = None,
+    min_reward: Annotated[float | None, typer.Option(help="Only total rewards from this up.")] = None,
+    at_least: Annotated[list[str] | None, typer.Option("--min", help="May be repeated.", metavar="REWARD=X")] = None,
+    at_most: Annotated[list[str] | None, typer.Option("--max", help="May be repeated.", metavar="REWARD=X")] = None,
+    keep: Annotated[list[str] | None, typer.Option(help="duplicates, truncated or endings. May be repeated.")] = None,
+) -> None:
+    """Write the episodes that pass a filter as rows for `verbatim sft`."""
+    from verbatim.commands.viewing.export import bounds, show
+
+    least, most = bounds(at_least or []), bounds(at_most or [])
+    show(verbatim.export(run, out, step=step, min_reward=min_reward, at_least=least, at_most=most, keep=keep or []))
 
 
 @app.command()

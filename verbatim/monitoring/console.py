@@ -1,7 +1,8 @@
 """Prints lines and tables, in which text from users and models stays text."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import rich.console
 from rich.table import Column, Table
@@ -68,3 +69,10 @@ class Console:
 
 def number(value: float | None, form: str = ".3f") -> str:
     return "-" if value is None else format(value, form)
+
+
+def reward_parts(names: Iterable[str]) -> dict[str, str]:
+    """Labels for the metrics that are one reward's mean or one task's. A lone reward only repeats the total."""
+    matches = (re.fullmatch(r"rewards/(.+)/mean|tasks/([^/]+)/reward", name.removeprefix("eval_")) for name in names)
+    labels = {match[0]: match[1] or f"task {match[2]}" for match in matches if match}
+    return labels if len(labels) > 1 else {}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from rich import progress
 
 from common.messages import GAP, PROBE_GAP
-from verbatim.monitoring.console import Console, number
+from verbatim.monitoring.console import Console, number, reward_parts
 from verbatim.monitoring.held_out import comparable
 from verbatim.monitoring.metrics import KL, Metrics
 
@@ -43,7 +43,7 @@ class Display(Console):
             parts.append(advantage if metrics[KL] is None else f"KL {metrics[KL]:.3f}")
             parts.append(f"masked {metrics['distill/frac_masked']:4.0%}")
         if "frac_unscored" in metrics:
-            parts.append(f"reward {number(metrics['reward'])}{_unscored(metrics['frac_unscored'])}")
+            parts.append(f"reward {number(metrics['reward'])}{_parts(metrics)}{_unscored(metrics['frac_unscored'])}")
             parts.append(f"flat {metrics['frac_reward_zero_std']:4.0%}")
         parts += [
             f"length {metrics['completions/mean_length']:5.1f}",
@@ -64,7 +64,7 @@ class Display(Console):
         for name in names:
             figure, rows = number(record[f"eval_{name}"]), f"on {record['rows']} rows"
             if name == "reward":
-                figure += "" if best is None else f" of {best:g}"
+                figure += ("" if best is None else f" of {best:g}") + _parts(record, "eval_")
                 rows += _unscored(record["eval_frac_unscored"])
             elif error := record.get(f"eval_{name}_error"):
                 figure += f" (standard error {error:.3f})"
@@ -76,9 +76,11 @@ class Display(Console):
 
     def change(self, names: Sequence[str], evaluations: Sequence[Metrics]) -> None:
         alike = comparable(evaluations)
-        for name in names if len(alike) > 1 else ():
-            first, last = (f"{number(e[f'eval_{name}'])} after step {e['step']}" for e in (alike[0], alike[-1]))
-            self.say(f"held-out {LABELS.get(name, name)}: {first}, {last}", "bold")
+        parts = reward_parts(name for record in alike for name in record)
+        labels = LABELS | parts
+        for name in [*names, *parts] if len(alike) > 1 else ():
+            first, last = (f"{number(e.get(f'eval_{name}'))} after step {e['step']}" for e in (alike[0], alike[-1]))
+            self.say(f"held-out {labels.get(name, name)}: {first}, {last}", "bold")
         if others := [str(record["step"]) for record in evaluations if record not in alike]:
             self.say(f"not compared, as its rows or settings differ: the evaluation after step {', '.join(others)}")
 
@@ -86,6 +88,11 @@ class Display(Console):
         step = metrics["step"]
         self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  {figures}  {metrics['step_time']:.1f} s")
         self._bar.update(self._task, completed=step, description="training")
+
+
+def _parts(metrics: Metrics, prefix: str = "") -> str:
+    parts = [f"{label} {number(metrics.get(prefix + name))}" for name, label in reward_parts(metrics).items()]
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 def _unscored(share: float) -> str:

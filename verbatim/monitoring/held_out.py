@@ -1,9 +1,14 @@
-"""Which of a run's evaluations can be compared, and whether they show that training has made the model worse."""
+"""A run's evaluations: what is kept of them, which can be compared, and whether they show a model that got worse."""
 
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
 
+import pyarrow as pa
+
+from actors.rollout.tasks import GroupReport, GroupTask
+from common.config import Role
+from common.tokenizer.frozen import FrozenTokenizer
 from verbatim.inputs import Inputs
 from verbatim.monitoring.metrics import Metrics
 
@@ -19,6 +24,16 @@ def basis(inputs: Inputs) -> str:
     for row in inputs.held_out:
         found.update(repr((row.prompt, row.completion, row.columns)).encode())
     return found.hexdigest()[:16]
+
+
+def as_table(
+    tasks: Sequence[GroupTask], reports: Sequence[GroupReport], tokenizers: Mapping[Role, FrozenTokenizer]
+) -> pa.Table:
+    """An evaluation's samples, in the format of the trajectories."""
+    tables = []
+    for task, report in zip(tasks, reports, strict=True):
+        TODO
+    return pa.concat_tables(tables, promote_options="default")
 
 
 def comparable(evaluations: Sequence[Metrics]) -> list[Metrics]:

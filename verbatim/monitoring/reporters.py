@@ -22,7 +22,7 @@ class SamplingReporter:
 
     def __init__(self, plan: RunPlan, rollouts: Rollouts, display: Display) -> None:
         self._config, self._store, self._rollouts, self._display = plan.config, plan.store, rollouts, display
-        self._basis = held_out.basis(plan)
+        self._plan, self._basis = plan, held_out.basis(plan)
         self._guard, self._first = SignalGuard(plan, display), plan.store.saved_step + 1
         # What an evaluation is summed up by.
         self._figures = [
@@ -54,12 +54,13 @@ class SamplingReporter:
         self._display.grpo_step(metrics)
 
     def evaluate(self, step: int) -> Metrics:
-        tasks = self._rollouts.prompts.for_evaluation(step, self._config.eval.show)
+        tasks = self._rollouts.prompts.for_evaluation(step, len(self._plan.held_out))
         reports = self._rollouts.evaluate(tasks)
+        self._store.write_archive(step, held_out.as_table(tasks, reports, self._plan.tokenizers), is_held_out=True)
         summary = {f"eval_{name}": value for name, value in summarise(reports, self._config.max_reward).items()}
         examples = [
             {"prompt": task.example.prompt, "completion": a.text, "reward": report.rewards[0], "earlier": a.earlier}
-            for task, report in zip(tasks, reports, strict=True)
+            for task, report in zip(tasks[: self._config.eval.show], reports, strict=False)
             for a in report.answers[:1]
         ]
         record = {"rows": len(tasks), "basis": self._basis, **summary, "examples": examples}

@@ -17,6 +17,7 @@ from common.store import Record, RunStore, json_lines
 from verbatim.commands.eval.figures import format_figures, pass_reward, reward_figures
 from verbatim.commands.eval.table import show
 from verbatim.inputs import Inputs, read_inputs
+from verbatim.monitoring import held_out
 from verbatim.monitoring.console import Console
 from verbatim.monitoring.metrics import Metrics
 from verbatim.runtime import cluster
@@ -52,7 +53,8 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
                 reports = rollouts.evaluate(rollouts.prompts.for_evaluation(0, len(plan.held_out)))
             console.reward_errors(reports)
             found.append({row.id: report for row, report in zip(plan.held_out, reports, strict=True)})
-            models.append({"model": source.model.name, "fingerprint": plan.tokenizer.fingerprint})
+            fingerprint, basis = plan.tokenizer.fingerprint, held_out.basis(plan)
+            models.append({"model": source.model.name, "fingerprint": fingerprint, "basis": basis})
             summaries = _store(folder, inputs, models, found)  # after each, so that a later failure loses nothing
     show(console, config, summaries, inputs.held_out, found)
     console.say(f"each sample: {folder / 'rows.jsonl'}")
@@ -78,12 +80,12 @@ def _store(folder: Path, inputs: Inputs, models: Sequence[Metrics], found: Seque
     if config.has_turns:  # only a reward can know which turn should have which tag
         expected = []
     summaries: list[Metrics] = []
-    lines = []
+    lines: list[Record] = []
     for model, reports in zip(models, found, strict=True):
         samples = [sample for row in rows for sample in _samples(row, reports[row.id], expected)]
+        own, first = [reports[row.id] for row in rows], lines[: len(samples)]
         lines += [{"model": model["model"], **sample} for sample in samples]
-        own, first = ([part[row.id] for row in rows] for part in (reports, found[0]))
-        summary = reward_figures(config, own, first if summaries else None) | format_figures(samples, tags)
+        summary = reward_figures(config, own, samples, first) | format_figures(samples, tags)
         summaries.append({**model, "rows": len(rows), **summary})
     settings = config.model_dump(
         mode="json", include={"data", "rewards", "tools", "environment", "episode", "eval", "teacher"}
@@ -104,7 +106,9 @@ def _samples(row: Example, report: GroupReport, tags: Sequence[str]) -> list[Rec
             {
                 "prompt_id": row.id,
                 "sample": index,
+                "task": row.task,
                 "prompt": row.prompt,
+                "answer": row.answer,
                 "completion": answer.text,
                 "completion_ids": answer.token_ids,
                 "earlier": answer.earlier,

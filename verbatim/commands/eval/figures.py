@@ -1,7 +1,7 @@
 """The statistics of an evaluation."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import comb
 from statistics import fmean
@@ -10,11 +10,13 @@ import numpy as np
 
 from actors.rewards.builtin import FORMAT_ERROR
 from actors.rollout.tasks import GroupReport
-from common.config import Config
+from common.config import ENVIRONMENT, Config
 from common.store import Record
 from verbatim.monitoring.metrics import KL, Metrics, summarise
 
 RESAMPLES = 2000
+
+Values = Mapping[int, Sequence[float | None]]  # of each sample, by its row's ID
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -38,26 +40,64 @@ def pass_reward(config: Config) -> float:
     return own + sum(r.weight * (1 if r.maximum is None else r.maximum) for r in config.rewards if r.weight > 0)
 
 
-def reward_figures(config: Config, reports: Sequence[GroupReport], first: Sequence[GroupReport] | None) -> Metrics:
-    def mean(values: Sequence[float | None]) -> float | None:
-        known = [value for value in values if value is not None]
-        return fmean(known) if known else None
+def pass_marks(config: Config) -> dict[str, float]:
+    """What a sample needs in order to pass, by the name of the mean. A penalty has no such mark."""
+    most = {r.name: r.maximum for r in config.rewards if r.weight >= 0} | {ENVIRONMENT: config.episode.max_reward}
+    marks = {f"rewards/{name}/mean": 1 if value is None else value for name, value in most.items()}
+    return marks | {"reward": pass_reward(config)}
 
+
+def beside(name: str, figure: str) -> str:
+    """The name of another figure of the reward, or of the task, whose mean has this name."""
+    return name[: name.rfind("/") + 1] + figure
+
+
+def paired_figures(samples: Sequence[Record], first: Sequence[Record] | None) -> Metrics:
+    """The total, each reward and each task: its mean, and its gain over the `first` samples of the same rows."""
+    summary: Metrics = {}
+    others = _values(first or [])
+    for name, values in _values(samples).items():
+        ours, theirs = _means(values), _means(others.get(name, {}))
+        figures = {name: list(ours.values())}
+        if first:
+            figures[beside(name, "gain_over_first")] = [ours[row] - theirs[row] for row in ours if row in theirs]
+        for figure, own in figures.items():
+            summary |= {figure: fmean(own) if own else None, f"{figure}_interval": interval(own)}
+    return summary
+
+
+def _values(samples: Iterable[Record]) -> Mapping[str, Values]:
+    """By the name of their mean."""
+    found: dict[str, dict[int, list[float | None]]] = defaultdict(lambda: defaultdict(list))
+    for sample in samples:
+        own = {"reward": sample["reward"]} | {f"rewards/{name}/mean": v for name, v in sample["rewards"].items()}
+        own |= {f"tasks/{sample['task']}/reward": sample["reward"]} if sample.get("task") else {}
+        for name, value in own.items():
+            found[name][sample["prompt_id"]].append(value)
+    return found
+
+
+def _means(values: Values) -> dict[int, float]:
+    known = {row: [value for value in own if value is not None] for row, own in values.items()}
+    return {row: fmean(own) for row, own in known.items() if own}
+
+
+def reward_figures(
+    config: Config, reports: Sequence[GroupReport], samples: Sequence[Record], first: Sequence[Record] | None
+) -> Metrics:
     summary = summarise([replace(r, tag_counts={}) for r in reports], config.max_reward)
     if error := summary.get(f"{KL}_error"):
         summary[f"{KL}_interval"] = [summary[KL] - 1.96 * error, summary[KL] + 1.96 * error]
     if not config.reward_weights:
         return summary
-    means = [mean(report.rewards) for report in reports]
-    summary |= {"reward": mean(means), "reward_interval": interval([m for m in means if m is not None])}
-    if first:
-        pairs = zip(means, (mean(report.rewards) for report in first), strict=True)
-        gains = [ours - theirs for ours, theirs in pairs if ours is not None and theirs is not None]
-        summary |= {"gain_over_first": mean(gains), "gain_over_first_interval": interval(gains)}
-    size, least = config.eval.samples, pass_reward(config) - 1e-9
-    passed = [sum(reward is not None and reward >= least for reward in report.rewards) for report in reports]
-    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
-        summary[f"pass@{k}"] = fmean(pass_at(k, size, right) for right in passed)
+    summary |= paired_figures(samples, first)
+    size, marks = config.eval.samples, pass_marks(config)
+    for name, values in _values(samples).items():
+        rows = _means(values) if name.startswith("rewards/") else values  # a reward may abstain from some
+        if rows and name in marks:
+            passed = [sum(value is not None and value >= marks[name] - 1e-9 for value in values[row]) for row in rows]
+            for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+                summary[beside(name, f"pass@{k}")] = fmean(pass_at(k, size, right) for right in passed)
     return summary
 
 

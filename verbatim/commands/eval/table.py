@@ -1,13 +1,14 @@
 """Prints evaluations side by side."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from actors.rollout.tasks import GroupReport
 from common.config import Config
 from common.data.examples import Example
-from verbatim.commands.eval.figures import pass_reward
-from verbatim.monitoring.console import Console, number
+from verbatim.commands.eval.figures import beside, pass_marks
+from verbatim.monitoring.console import Console, number, reward_parts
 from verbatim.monitoring.metrics import KL, Metrics
 
 REASONS_SHOWN = 6
@@ -20,13 +21,7 @@ def show(
     rows: Sequence[Example],
     found: Sequence[Mapping[int, GroupReport]],
 ) -> None:
-    def spread(summary: Metrics, name: str, form: str) -> str:
-        bounds = summary.get(f"{name}_interval")
-        return number(summary.get(name), form) + (f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else "")
-
-    def line(label: str, name: str, form: str = ".1%") -> list[str]:
-        return [label, *(spread(summary, name, form) for summary in summaries)]
-
+    line = partial(_line, summaries)
     for index, (summary, reports) in enumerate(zip(summaries, found, strict=True), 1):
         console.say(f"model {index}: {summary['model']}", "bold")
         for row in [row for row in rows if row.id in reports][: config.eval.show]:
@@ -39,13 +34,7 @@ def show(
         table += [line("reverse KL per byte (95%)", KL, ".3f"), line("masked", "distill/frac_masked")]
         table += [line("distinct bigrams", "completions/distinct_bigrams")]
     if weights:
-        table += [line("reward (95%)", "reward", ".3f")]
-        table += [line("gain over model 1", "gain_over_first", "+.3f")] if len(summaries) > 1 else []
-        table += [line(f"  {name}", f"rewards/{name}/mean", ".3f") for name in weights if len(weights) > 1]
-        table += [
-            line(f"{name} (reward >= {pass_reward(config):g})", name) for name in names if name.startswith("pass@")
-        ]
-        table += [line("unscored", "frac_unscored")]
+        table += [*reward_lines(summaries, pass_marks(config)), line("unscored", "frac_unscored")]
     table += [line("cut off", "completions/clipped_ratio"), line("tokens", "completions/mean_length", ".1f")]
     if config.has_turns:
         table += [line("turns", "episodes/turns", ".1f"), line("failed tool calls", "tools/failure_frequency")]
@@ -61,3 +50,23 @@ def show(
     console.table(table)
     if settings.samples > 1 and not settings.temperature:
         console.warn("at eval.temperature 0 a prompt's samples are all the same, so pass@k equals pass@1")
+
+
+def reward_lines(summaries: Sequence[Metrics], marks: Mapping[str, float]) -> Iterator[list[str]]:
+    """For the total, and then for each reward and each task."""
+    names = dict.fromkeys(name for summary in summaries for name in summary)
+    for name, label in ({"reward": "reward"} | reward_parts(names)).items():
+        yield _line(summaries, f"{label} (95%)", name, ".3f")
+        if len(summaries) > 1:
+            yield _line(summaries, "  gain over model 1", beside(name, "gain_over_first"), "+.3f")
+        mark = f" ({label} >= {marks[name]:g})" if name in marks else ""
+        for key in (key for key in names if key.startswith(beside(name, "pass@"))):
+            yield _line(summaries, f"  {key.rpartition('/')[2]}{mark}", key)
+
+
+def _line(summaries: Sequence[Metrics], label: str, name: str, form: str = ".1%") -> list[str]:
+    def spread(summary: Metrics) -> str:
+        bounds = summary.get(f"{name}_interval")
+        return number(summary.get(name), form) + (f" ({bounds[0]:{form}} to {bounds[1]:{form}})" if bounds else "")
+
+    return [label, *map(spread, summaries)]

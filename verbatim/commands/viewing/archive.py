@@ -2,10 +2,11 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import dropwhile, groupby, islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,10 @@ class Viewed:
     is_flat: bool  # of its group
     extras: dict[str, Any]
     rows: list[list[Token]]
+    prompt: str
+    completion: str  # each row from its first token that trains, with the replies between its turns
+    answer: str | None  # the data's
+    advantage: float | None
 
     @property
     def has_drift(self) -> bool:
@@ -77,6 +82,14 @@ def lengths(table: pa.Table) -> list[int]:
     return [len(ids) for ids in table["token_ids"]]
 
 
+def text_of(tokens: Iterable[Token]) -> str:
+    return "".join(token.text if token.reads is None else token.reads for token in tokens)
+
+
+def rewards_of(row: dict[str, Any]) -> dict[str, float | None]:
+    return {name.removeprefix("rewards/"): row[name] for name in row if name.startswith("rewards/")}
+
+
 def _row(table: pa.Table, index: int, tokens: slice) -> dict[str, Any]:
     cells = {name: table[name][index] for name in table.column_names}
     return {
@@ -86,11 +99,27 @@ def _row(table: pa.Table, index: int, tokens: slice) -> dict[str, Any]:
 
 
 class Archive:
-    def __init__(self, run: Path) -> None:
-        self.store = RunStore(run)
+    def __init__(self, run: Path, is_held_out: bool = False) -> None:
+        self.store, self._is_held_out = RunStore(run), is_held_out
         if not self.store.is_run:
             raise InputError(f"{run} is not a run's folder, as it has no {MARKER}. Give the config's run.dir")
-        self.steps = self.store.archive_steps()
+        self.steps = self.store.held_out_steps() if is_held_out else self.store.archive_steps()
+
+    def chosen(self, step: int | str | None) -> list[int]:
+        """The steps that a user names with a number or a range. With None it is all of them."""
+        run, kind = self.store.path, "evaluation after step" if self._is_held_out else "step"
+        if not self.steps and self._is_held_out:
+            raise InputError(f"{run} has kept no held-out samples. `verbatim eval` samples its checkpoints")
+        if not self.steps:
+            raise InputError(f"{run} has not finished a step yet")
+        if step is None:
+            return self.steps
+        if not (match := re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", str(step))):
+            raise InputError(f"step {step!r:.80}: write a number, or a first and a last such as 5:10")
+        if not (steps := [own for own in self.steps if int(match[1]) <= own <= int(match[2] or match[1])]):
+            known = ", ".join(map(str, self.steps)) if self._is_held_out else f"{self.steps[0]} to {self.steps[-1]}"
+            raise InputError(f"{run} has no {kind} {step}; it has {known}")
+        return steps
 
     def episodes(self, steps: Iterable[int], wanted: Filter) -> Iterator[Viewed]:
         for step in steps:
@@ -99,7 +128,8 @@ class Archive:
                     yield found
 
     def groups(self, step: int) -> Iterator[pa.Table]:
-        path, table = self.store.archive(step), self.store.read_archive(step)
+        path = self.store.held_out(step) if self._is_held_out else self.store.archive(step)
+        table = self.store.read_archive(step, self._is_held_out)
         if (version := trajectory.stamp(table, "format")) != str(trajectory.FORMAT):
             raise InputError(f"{path}: its format is {version}, which this release does not read")
         self._frozen.require(trajectory.stamp(table, "fingerprint"), str(path))
@@ -135,12 +165,16 @@ class Archive:
             episode=row["episode_id"],
             prompt_id=row["prompt_id"],
             reward=row["reward"],
-            rewards={name.removeprefix("rewards/"): row[name] for name in row if name.startswith("rewards/")},
+            rewards=rewards_of(row),
             finish_reason=row["finish_reason"],
             trainable=row["trainable"],
             is_flat=is_flat,
             extras=json.loads(row["extras"] or "{}"),
             rows=rows,
+            prompt=text_of(takewhile(lambda token: not token.mask, rows[0])) if rows else "",
+            completion="\n".join(text_of(dropwhile(lambda token: not token.mask, own)) for own in rows),
+            answer=row.get("answer"),
+            advantage=row.get("advantage"),
         )
 
     def _tokens(self, row: dict[str, Any]) -> Iterator[Token]:
@@ -148,12 +182,12 @@ class Archive:
         becomes: dict[int, list[int]] = {}
         for flag, turn in groupby(range(len(ids)), mask.__getitem__):
             places = list(turn)
-            for change in changes(self._tokenizer, [ids[at] for at in places]) if flag and is_sampled else ():
+            for change in changes(self.tokenizer, [ids[at] for at in places]) if flag and is_sampled else ():
                 becomes |= dict.fromkeys(places[change.start : change.start + len(change.sampled)], change.again)
         tags, chunks = set(self._frozen.tags.values()), row.get("teacher_chunks")
         decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         for at, token in enumerate(ids):
-            piece = self._piece(token)
+            piece = self.piece(token)
             text, reads = piece.decode(errors="backslashreplace"), decoder.decode(piece, at == len(ids) - 1)
             own, chunk = bool(mask[at] and is_sampled), chunks[at] if chunks and mask[at] else None
             yield Token(
@@ -169,15 +203,15 @@ class Archive:
                 reads=None if reads == text else reads,
             )
 
-    def _piece(self, token: int) -> bytes:
-        return self._pieces[token] if token in self._pieces else self._tokenizer.decode_continuation([token]).encode()
+    def piece(self, token: int) -> bytes:
+        return self._pieces[token] if token in self._pieces else self.tokenizer.decode_continuation([token]).encode()
 
     @cached_property
     def _frozen(self) -> FrozenTokenizer:
         return self.store.tokenizer()
 
     @cached_property
-    def _tokenizer(self) -> "Tokenizer":
+    def tokenizer(self) -> "Tokenizer":
         from common.tokenizer.tokenizer import Tokenizer  # here, so that a mistake does not wait for transformers
 
         return Tokenizer(self._frozen)

@@ -7,17 +7,20 @@ from itertools import accumulate, groupby
 from statistics import fmean
 
 from common.messages import GAP
+from verbatim.monitoring.console import reward_parts
 from verbatim.monitoring.metrics import KL, Metrics
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 350, 8, 150
 MOST_POINTS = 400
 CURVES = {
-    "reward": "Reward",
     KL: "KL per byte",
     "reward_variance_within_groups": "Reward variance within groups",
     "frac_reward_zero_std": "Share of flat groups",
     f"{GAP}/mean": "Logprob gap, sampler to learner",
     "completions/mean_length": "Tokens in a completion",
+    "completions/clipped_ratio": "Share cut off",
+    "entropy": "Entropy",
+    "grad_norm": "Gradient norm",
     "drift/completions": "Share with drift, in a sample",
     "loss": "Loss",
 }
@@ -46,9 +49,11 @@ class Chart:
 def curves(runs: Sequence[tuple[Sequence[Metrics], Sequence[Metrics]]]) -> list[Chart]:
     """Each run is its steps and its evaluations. The latter are dots."""
     charts = []
-    for key, title in CURVES.items():
+    parts = reward_parts(key for steps, found in runs for record in (*steps, *found) for key in record)
+    rewards = {"reward": "Reward"} | {key: f"Reward: {label}" for key, label in parts.items()}
+    for key, title in (rewards | CURVES).items():
         series = [("line", colour, part) for colour, (steps, _) in enumerate(runs) for part in _lines(steps, key)]
-        if key in ("reward", KL, "loss"):
+        if key in (*rewards, KL, "loss", "completions/clipped_ratio"):
             series += [("dots", colour, _points(found, f"eval_{key}")) for colour, (_, found) in enumerate(runs)]
         if series := [entry for entry in series if entry[2]]:
             charts.append(_chart(f"{title} (dots: held out)" if series[-1][0] == "dots" else title, series))

@@ -41,6 +41,8 @@ function article(episode) {
   const notes = [
     `group ${episode.group}, episode ${episode.episode}, prompt_id ${episode.prompt_id}`,
     ...(parts.length > 1 ? parts.map(([name, value]) => `${name} ${figure(value)}`) : []),
+    episode.advantage !== null && `advantage ${figure(episode.advantage)}`,
+    episode.answer && `answer ${episode.answer}`,
     episode.finish_reason,
     episode.is_flat && "flat group",
     !episode.trainable && "not trained",

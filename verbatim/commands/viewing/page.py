@@ -16,7 +16,7 @@ from common.store import RunStore
 from verbatim.commands.viewing import charts
 from verbatim.commands.viewing.archive import Archive, Filter, Viewed, lengths
 from verbatim.identity import flattened
-from verbatim.monitoring.console import number
+from verbatim.monitoring.console import number, reward_parts
 from verbatim.monitoring.held_out import comparable
 from verbatim.monitoring.metrics import KL, Metrics
 
@@ -66,7 +66,8 @@ def render(archives: Sequence[Archive], tokens: int) -> str:
 def _summary(paths: Sequence[Path], logs: Sequence[tuple[list[Metrics], list[Metrics]]]) -> list[list[str]]:
     """Their results, and the settings in which they differ."""
     rows = [["steps", *(str(len(steps)) for steps, _ in logs)]]
-    for key, label in FIGURES.items():
+    parts = reward_parts(key for _, own in logs for record in own for key in record)
+    for key, label in (FIGURES | {key: f"held-out {label}" for key, label in parts.items()}).items():
         found = [
             [f"{number(value)} at step {e['step']}" for e in own if (value := e.get(f"eval_{key}")) is not None]
             for _, own in logs
@@ -119,7 +120,13 @@ def _compact(episode: Viewed) -> dict[str, object]:
 
     rows = [[fields(list(vars(token).values())) for token in row] for row in episode.rows]
     extras = json.dumps(episode.extras, ensure_ascii=False)[:2000] if episode.extras else ""
-    return vars(episode) | {"rows": rows, "extras": extras, "has_drift": episode.has_drift}
+    facts = {name: value for name, value in vars(episode).items() if name not in ("prompt", "completion")}
+    return facts | {
+        "rows": rows,
+        "extras": extras,
+        "answer": (episode.answer or "")[:200],
+        "has_drift": episode.has_drift,
+    }
 
 
 def _hash(text: str) -> str:

@@ -4,38 +4,30 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import islice
-from pathlib import Path
 
 from common.errors import InputError
-from verbatim.commands.viewing.archive import Archive, Filter, Token, Viewed
+from verbatim.commands.viewing.archive import Archive, Filter, Token, Viewed, text_of
 from verbatim.monitoring.console import Console, number
 from verbatim.text import printable
 
 CONTEXT_SHOWN = 4  # tokens at each end of a stretch that does not train
 
 
-def choose(run: Path, step: int | str | None, wanted: Filter, limit: int) -> list[Viewed]:
-    archive = Archive(run)
-    if not archive.steps:
-        raise InputError(f"{run} has not finished a step yet")
+def choose(archive: Archive, step: int | str | None, wanted: Filter, limit: int) -> list[Viewed]:
+    newest_first = archive.chosen(None)[::-1]
     if wanted.group is not None:
         if not re.fullmatch(r"\d+-\d+(-\d+)?", wanted.group):
             raise InputError(f"group {wanted.group!r:.80}: write it as STEP-SLOT, such as {archive.steps[-1]}-0")
         step = step or wanted.group.partition("-")[0]
-    steps = archive.steps[::-1]
-    if step is not None:
-        if not (match := re.fullmatch(r"(\d{1,9})(?::(\d{1,9}))?", str(step))):
-            raise InputError(f"step {step!r:.80}: write a number, or a first and a last such as 5:10")
-        steps = [own for own in archive.steps if int(match[1]) <= own <= int(match[2] or match[1])]
-        if not steps:
-            raise InputError(f"{run} has no step {step}; it has {archive.steps[0]} to {archive.steps[-1]}")
+    steps = newest_first if step is None else archive.chosen(step)
     return list(islice(archive.episodes(steps, wanted), limit or None))
 
 
-def show(episodes: Sequence[Viewed], whole: bool) -> None:
+def show(episodes: Sequence[Viewed], whole: bool, only_text: bool) -> None:
     console = Console()
     for episode in episodes:
         parts = "".join(f", {name} {number(value)}" for name, value in episode.rewards.items())
+        parts += "" if episode.advantage is None else f"; advantage {episode.advantage:+.3f}"
         flags = {episode.finish_reason: True, "flat group": episode.is_flat, "not trained": not episode.trainable}
         notes = [note for note, applies in flags.items() if applies]
         reward = f"reward {number(episode.reward)}{parts}; " if episode.rewards else ""
@@ -43,7 +35,11 @@ def show(episodes: Sequence[Viewed], whole: bool) -> None:
         console.say(f"{name}: {reward}{', '.join(notes)}", "bold")
         if episode.extras:
             console.say(f"extras {json.dumps(episode.extras, ensure_ascii=False):.500}", "dim")
-        for row in episode.rows:
+        texts = {"prompt": episode.prompt if only_text else None, "text": episode.completion, "answer": episode.answer}
+        for label, text in texts.items():
+            for index, line in enumerate(text.split("\n") if text else []):
+                console.say(f"{'' if index else label:>6} | {line}", "dim" if label == "prompt" else None)
+        for row in [] if only_text else episode.rows:
             console.say(f"{'at':>6} {'ID':>7} mask {'logprob':>8} version  token")
             _show_row(console, row, whole)
         console.say()
@@ -58,7 +54,7 @@ def _show_row(console: Console, row: Sequence[Token], whole: bool) -> None:
             hidden.append(token)
             continue
         if hidden:
-            text = "".join(part.text if part.reads is None else part.reads for part in hidden)
+            text = text_of(hidden)
             text = f"...{text[-300:]}" if len(text) > 300 else text
             console.say(f"{'':>6} ({len(hidden)} tokens with mask 0) {text}", "dim")
             hidden = []
