@@ -134,7 +134,7 @@ def audit(
     from common.data.examples import read_examples
 
     if not (chat or system):  # a run knows how its own rows were read
-        own = RunStore(Path(settings.name)).settings().get("data", {})
+        own = RunStore(Path(settings.name)).settings().get("data") or {}
         chat, system = bool(own.get("chat")), own.get("system")
     if drift and not (data and max_tokens > 0 and temperature > 0):
         raise InputError("drift is measured on your prompts: give --data FILE, and a temperature and limit above 0")

@@ -1,4 +1,4 @@
-"""A researcher's round: train, look at each reward, compare evaluations, export the good episodes, and train on them."""
+"""A researcher's round: train, look at each reward, compare evaluations, export good episodes, and train on them."""
 
 import json
 import re
@@ -40,7 +40,7 @@ def test_each_reward_is_shown_by_itself(trained, tmp_path):
     assert re.search(rf"held-out reward after step 0: \S+ {parts} on 4 rows", trained.printed)
     assert "held-out zero: 0.000 after step 0, 0.000 after step 2" in trained.printed
     page = verbatim.report(trained.run, RELEASED / "grpo", out=tmp_path / "report.html").read_text()
-    charts = {title: body for title, body in re.findall(r"<figcaption>([^<(]*?) ?[<(](.*?)</figure>", page, re.DOTALL)}
+    charts = dict(re.findall(r"<figcaption>([^<(]*?) ?[<(](.*?)</figure>", page, re.DOTALL))
     for title in ("Reward: low_ids", "Entropy", "Gradient norm", "Share cut off"):
         assert all(part in charts[title] for part in ('"line c0"', '"line c1"', "grpo</small>"))
     assert ('"dots c0"' in charts["Reward: zero"], '"line c1"' in charts["Reward: zero"]) == (True, False)
@@ -103,6 +103,25 @@ def test_only_the_same_rows_are_compared(trained, tmp_path):
     RunStore(other).write_archive(2, table, is_held_out=True)
     with pytest.raises(verbatim.InputError, match="same rows"):
         verbatim.compare(trained.run, other)
+
+
+def test_a_mixture_shows_each_task_and_passes_each_at_its_own_mark(trained, tmp_path, capsys):
+    data = {name: str(trained.config.with_name(f"{name}.jsonl")) for name in ("train", "eval")}
+    tasks = {
+        "low": {"data": data, "rewards": ["rewards.py:low_ids"]},
+        "easy": {"data": data, "rewards": [{"function": "rewards.py:constant", "max": 0.1}]},
+    }
+    settings = [*SETTINGS, "data=null", "rewards=[]", f"tasks={json.dumps(tasks)}", f"run.dir={tmp_path / 'run'}"]
+    run = verbatim.train(trained.config, [*settings, "train.steps=1"]).dir
+    assert re.search(r"step 1/1 .*constant 0\.100.*task easy 0\.100", capsys.readouterr().out)
+    assert {e.task for e in verbatim.inspect(run, held_out=True, limit=0)} == {"low", "easy"}
+    [sampled] = verbatim.evaluate(trained.config, [*settings, f"eval.models=[{run}]"]).models
+    assert (sampled["tasks/easy/pass@1"], sampled["rewards/constant/pass@1"]) == (1, 1)
+    assert sampled["pass@1"] == pytest.approx((1 + sampled["rewards/low_ids/pass@1"]) / 2)
+    _, found = verbatim.compare(f"{run}@0", run)
+    assert found["tasks/low/reward_interval"] == pytest.approx(sampled["rewards/low_ids/mean_interval"])
+    assert found["tasks/easy/gain_over_first"] == 0 != found["tasks/low/gain_over_first"]
+    assert "Reward: task easy" in verbatim.report(run, out=tmp_path / "report.html").read_text()
 
 
 def test_sft_trains_on_the_exported_episodes(trained, tmp_path):

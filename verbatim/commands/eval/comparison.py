@@ -14,7 +14,7 @@ from common.errors import InputError, RunError
 from common.files import write_atomically
 from common.model.source import Source
 from common.store import Record, RunStore, json_lines
-from verbatim.commands.eval.figures import format_figures, pass_reward, reward_figures
+from verbatim.commands.eval.figures import format_figures, reward_figures, shared_marks
 from verbatim.commands.eval.table import show
 from verbatim.inputs import Inputs, read_inputs
 from verbatim.monitoring import held_out
@@ -90,7 +90,7 @@ def _store(folder: Path, inputs: Inputs, models: Sequence[Metrics], found: Seque
     settings = config.model_dump(
         mode="json", include={"data", "tasks", "rewards", "tools", "environment", "episode", "eval", "teacher"}
     )
-    settings["eval"] |= {"max_tokens": config.eval_max_tokens, "pass_reward": pass_reward(config)}
+    settings["eval"] |= {"max_tokens": config.eval_max_tokens, "pass_reward": shared_marks(config).get("reward")}
     record = {"format": FORMAT, "seed": config.run.seed, **settings, "models": summaries}
     write_atomically(folder / "rows.jsonl", json_lines(lines))
     write_atomically(folder / "summary.json", json.dumps(record, indent=2).encode())

@@ -33,18 +33,23 @@ def interval(values: Sequence[float]) -> list[float] | None:
     return np.percentile(means, [2.5, 97.5]).tolist()
 
 
-def pass_reward(config: Config) -> float:
-    if config.eval.pass_reward is not None:
-        return config.eval.pass_reward
-    own = (1 if config.episode.max_reward is None else config.episode.max_reward) if config.environment else 0
-    return own + sum(r.weight * (1 if r.maximum is None else r.maximum) for r in config.rewards if r.weight > 0)
+def pass_marks(config: Config) -> dict[str, dict[str, float]]:
+    """What a sample needs in order to pass, by the name of the mean and then by task. A penalty has no such mark."""
+    marks: dict[str, dict[str, float]] = defaultdict(dict)
+    for name, task in config.all_tasks.items():
+        known, total = {ENVIRONMENT: task.max_environment_reward} | {r.name: r.maximum for r in task.rewards}, 0.0
+        for reward, weight in task.reward_weights.items():
+            if weight >= 0:
+                marks[f"rewards/{reward}/mean"][name] = most = 1 if (own := known[reward]) is None else own
+                total += weight * most
+        total = total if config.eval.pass_reward is None else config.eval.pass_reward
+        marks["reward"][name] = marks[f"tasks/{name}/reward"][name] = total
+    return marks
 
 
-def pass_marks(config: Config) -> dict[str, float]:
-    """What a sample needs in order to pass, by the name of the mean. A penalty has no such mark."""
-    most = {r.name: r.maximum for r in config.rewards if r.weight >= 0} | {ENVIRONMENT: config.episode.max_reward}
-    marks = {f"rewards/{name}/mean": 1 if value is None else value for name, value in most.items()}
-    return marks | {"reward": pass_reward(config)}
+def shared_marks(config: Config) -> dict[str, float]:
+    """Those that are the same for every task that has them."""
+    return {name: min(own.values()) for name, own in pass_marks(config).items() if len(set(own.values())) == 1}
 
 
 def beside(name: str, figure: str) -> str:
@@ -91,11 +96,11 @@ def reward_figures(
     if not config.reward_weights:
         return summary
     summary |= paired_figures(samples, first)
-    size, marks = config.eval.samples, pass_marks(config)
+    size, marks, tasks = config.eval.samples, pass_marks(config), {s["prompt_id"]: s["task"] for s in samples}
     for name, values in _values(samples).items():
         rows = _means(values) if name.startswith("rewards/") else values  # a reward may abstain from some
-        if rows and name in marks:
-            passed = [sum(value is not None and value >= marks[name] - 1e-9 for value in values[row]) for row in rows]
+        if least := {row: marks[name][tasks[row]] - 1e-9 for row in rows if tasks[row] in marks[name]}:
+            passed = [sum(value is not None and value >= least[row] for value in values[row]) for row in least]
             for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
                 summary[beside(name, f"pass@{k}")] = fmean(pass_at(k, size, right) for right in passed)
     return summary

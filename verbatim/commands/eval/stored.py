@@ -24,7 +24,8 @@ class Evaluation:
 
     @property
     def scoring(self) -> list[tuple[object, ...]]:
-        return [(reward["name"], reward["weight"], reward["options"]) for reward in self.settings.get("rewards", [])]
+        sections = self.settings, *self.settings.get("tasks", {}).values()
+        return [(r["name"], r["weight"], r["options"]) for section in sections for r in section.get("rewards", [])]
 
 
 def compare(names: Sequence[str]) -> list[Metrics]:
@@ -96,5 +97,5 @@ def _require_same_rows(first: Evaluation, other: Evaluation) -> None:
     if differing := [row for row in ours | theirs if ours.get(row) != theirs.get(row)]:
         raise InputError(
             f"{first.name} and {other.name} were not measured on the same rows: they have {len(ours)} and "
-            f"{len(theirs)}, and differ first at prompt_id {min(differing)}. Give both to `verbatim eval` as eval.models"
+            f"{len(theirs)}, and differ first at prompt_id {min(differing)}. Sample both with one `verbatim eval`"
         )

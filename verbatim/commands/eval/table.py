@@ -7,7 +7,7 @@ from functools import partial
 from actors.rollout.tasks import GroupReport
 from common.config import Config
 from common.data.examples import Example
-from verbatim.commands.eval.figures import beside, pass_marks
+from verbatim.commands.eval.figures import beside, shared_marks
 from verbatim.monitoring.console import Console, number, reward_parts
 from verbatim.monitoring.metrics import KL, Metrics
 
@@ -34,7 +34,7 @@ def show(
         table += [line("reverse KL per byte (95%)", KL, ".3f"), line("masked", "distill/frac_masked")]
         table += [line("distinct bigrams", "completions/distinct_bigrams")]
     if weights:
-        table += [*reward_lines(summaries, pass_marks(config)), line("unscored", "frac_unscored")]
+        table += [*reward_lines(summaries, shared_marks(config)), line("unscored", "frac_unscored")]
     table += [line("cut off", "completions/clipped_ratio"), line("tokens", "completions/mean_length", ".1f")]
     if config.has_turns:
         table += [line("turns", "episodes/turns", ".1f"), line("failed tool calls", "tools/failure_frequency")]

@@ -56,6 +56,7 @@ class Viewed:
     completion: str  # each row from its first token that trains, with the replies between its turns
     answer: str | None  # the data's
     advantage: float | None
+    task: str | None
 
     @property
     def has_drift(self) -> bool:
@@ -175,6 +176,7 @@ class Archive:
             completion="\n".join(text_of(dropwhile(lambda token: not token.mask, own)) for own in rows),
             answer=row.get("answer"),
             advantage=row.get("advantage"),
+            task=row.get("task"),
         )
 
     def _tokens(self, row: dict[str, Any]) -> Iterator[Token]:

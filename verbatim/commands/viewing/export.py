@@ -10,11 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from common.chat.demonstrations import demonstration
 from common.chat.parsing import Parser
-from common.config import DataConfig, DataSource
+from common.config import PYTHON, DataConfig, DataSource
 from common.data.examples import read_examples
 from common.errors import InputError
 from common.files import atomically
@@ -22,6 +21,7 @@ from common.store import Record, json_lines
 from verbatim.commands.viewing.archive import Archive, Filter, rewards_of
 from verbatim.monitoring.console import Console
 
+PLAIN_DATA = DataConfig(train=DataSource(dataset=PYTHON))
 KEEPABLE = "duplicates", "truncated", "endings"
 REASONS = {
     "filtered": "did not pass the filter",
@@ -62,14 +62,13 @@ def write(run: Path, out: Path, wanted: Selection) -> ExportResult:
         raise InputError(f"cannot keep {min(unknown)!r:.80}; give a list of any of {', '.join(KEEPABLE)}")
     if out.suffix != ".jsonl" or os.path.lexists(out):
         raise InputError(f"{out}: name a file that ends in .jsonl and does not exist yet, as nothing is overwritten")
-    archive, counts, names, seen = Archive(run), Counter[str](), set[str](), set[bytes]()
-    steps, overrides = archive.chosen(wanted.step), ["data.system=null"]
+    archive, counts, names = Archive(run), Counter[str](), set[str]()
+    steps, writer = archive.chosen(wanted.step), RowWriter(archive, wanted)
     try:
-        with TemporaryDirectory() as scratch, atomically(out) as partial, partial.open("wb") as file:
-            writer = RowWriter(archive, Path(scratch, "row.jsonl"))
+        with atomically(out) as partial, partial.open("wb") as file:
             for rows in (table.to_pylist() for step in steps for table, _ in archive.stored(step, Filter())):
                 names |= rewards_of(rows[0]).keys()
-                if isinstance(row := writer.select(rows, wanted, seen), str):
+                if isinstance(row := writer.row_or_reason(rows), str):
                     counts[row] += 1
                     continue
                 file.write(json_lines([row | {key: rows[0][key] for key in ("group_id", "episode_id", "prompt_id")}]))
@@ -83,25 +82,24 @@ def write(run: Path, out: Path, wanted: Selection) -> ExportResult:
                 raise InputError("\n".join([f"no episode of {run} is left to export", *_explained(left_out)]))
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from None
-    overrides += ["data.chat=false"] if counts["text"] else []
+    overrides = ["data.system=null", "data.chat=false"] if counts["text"] else ["data.system=null"]
     overrides += [f"episode.history={writer.history}"] if counts["chats"] else []
     return ExportResult(out, written, left_out, overrides)
 
 
 class RowWriter:
-    def __init__(self, archive: Archive, scratch: Path) -> None:
-        self._archive, self._tokenizer, self._scratch = archive, archive.tokenizer, scratch
-        self._parser = Parser(self._tokenizer)
+    def __init__(self, archive: Archive, wanted: Selection) -> None:
+        self._archive, self._tokenizer, self._wanted = archive, archive.tokenizer, wanted
+        self._parser, self._seen = Parser(self._tokenizer), set[bytes]()
         self.history = archive.store.settings().get("episode", {}).get("history", "buffer")
 
-    def select(self, episode: Sequence[Record], wanted: Selection, seen: set[bytes]) -> Record | str:
-        """The episode's row, or the reason to leave it out."""
-        is_cut = episode[0]["finish_reason"] == "length"
+    def row_or_reason(self, episode: Sequence[Record]) -> Record | str:
+        wanted, is_cut = self._wanted, episode[0]["finish_reason"] == "length"
         if not wanted.takes(episode[0]):
             return "filtered"
         if is_cut and "truncated" not in wanted.keep:
             return "truncated"
-        if (digest := self._digest(episode)) in seen and "duplicates" not in wanted.keep:
+        if (digest := self._digest(episode)) in self._seen and "duplicates" not in wanted.keep:
             return "duplicates"
         ends, found = self._tokenizer.stop_ids, None
         for row, rendered in self._renderings(episode):
@@ -113,7 +111,7 @@ class RowWriter:
         else:
             if not (found and (is_cut or "endings" in wanted.keep)):
                 return "endings" if found else "inexact"
-        seen.add(digest)
+        self._seen.add(digest)
         return found
 
     def _candidates(self, episode: Sequence[Record]) -> Iterator[Record]:
@@ -122,6 +120,7 @@ class RowWriter:
         turns = [(ids, context) for row in episode for trains, ids, context in _spans(row) if trains]
         if isinstance(told.get("prompt"), list):
             tools, said = told.get("tools") or [], told["completion"]
+            told["prompt"][-1]["content"] += told.get("appended", "")  # by an environment's reset
             chat = {"prompt": told["prompt"]} | ({"tools": tools} if tools else {})
             parsed = (self._parser.parse(ids, context, tools).message for ids, context in turns)
             yield chat | {"completion": [next(parsed, m) if m["role"] == "assistant" else m for m in said]}
@@ -135,11 +134,9 @@ class RowWriter:
 
     def _renderings(self, episode: Sequence[Record]) -> Iterator[tuple[Record, list[Record]]]:
         """Each candidate that SFT accepts, with the sequences that it makes of it."""
-        source = DataSource(files=[str(self._scratch)])
         for row in self._candidates(episode):
-            self._scratch.write_bytes(json_lines([row]))
             with suppress(InputError):
-                [example] = read_examples(source, DataConfig(train=source), with_answers=True)
+                [example] = read_examples(PLAIN_DATA.train, PLAIN_DATA, True, [json.loads(json_lines([row]))])
                 sequences = demonstration(self._tokenizer, example, self.history).sequences
                 yield row, [{"token_ids": s.token_ids.tolist(), "loss_mask": s.loss_mask.tolist()} for s in sequences]
 

@@ -40,6 +40,7 @@ function article(episode) {
   const parts = Object.entries(episode.rewards);
   const notes = [
     `group ${episode.group}, episode ${episode.episode}, prompt_id ${episode.prompt_id}`,
+    episode.task && `task ${episode.task}`,
     ...(parts.length > 1 ? parts.map(([name, value]) => `${name} ${figure(value)}`) : []),
     episode.advantage !== null && `advantage ${figure(episode.advantage)}`,
     episode.answer && `answer ${episode.answer}`,

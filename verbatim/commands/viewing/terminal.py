@@ -32,6 +32,7 @@ def show(episodes: Sequence[Viewed], whole: bool, only_text: bool) -> None:
         notes = [note for note, applies in flags.items() if applies]
         reward = f"reward {number(episode.reward)}{parts}; " if episode.rewards else ""
         name = f"step {episode.step}, group {episode.group}, episode {episode.episode}, prompt_id {episode.prompt_id}"
+        name += f", task {episode.task}" if episode.task else ""
         console.say(f"{name}: {reward}{', '.join(notes)}", "bold")
         if episode.extras:
             console.say(f"extras {json.dumps(episode.extras, ensure_ascii=False):.500}", "dim")
