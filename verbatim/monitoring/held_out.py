@@ -1,16 +1,9 @@
-"""A run's evaluations: what is kept of them, which can be compared, and whether they show a model that got worse."""
+"""Which of a run's evaluations can be compared, and whether they show that training has made the model worse."""
 
 import hashlib
-import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import get_args
 
-import pyarrow as pa
-
-from actors.rollout.tasks import GroupReport, GroupTask
-from common.config import Role
-from common.tokenizer.frozen import FrozenTokenizer
 from verbatim.inputs import Inputs
 from verbatim.monitoring.metrics import Metrics
 
@@ -27,26 +20,6 @@ def basis(inputs: Inputs) -> str:
     for row in inputs.held_out:
         found.update(repr((row.prompt, row.completion, row.columns)).encode())
     return found.hexdigest()[:16]
-
-
-def as_table(
-    tasks: Sequence[GroupTask], reports: Sequence[GroupReport], tokenizers: Mapping[Role, FrozenTokenizer]
-) -> pa.Table:
-    """An evaluation's samples, in the format of the trajectories."""
-    fingerprints = [tokenizers[role].fingerprint for role in get_args(Role) if role in tokenizers]
-    tables = []
-    for task, report in zip(tasks, reports, strict=True):
-        row, episodes = task.example, []
-        for index, (answer, reward) in enumerate(zip(report.answers, report.rewards, strict=True)):
-            last = {"role": "assistant", "content": answer.text}
-            completion = answer.text if isinstance(row.prompt, str) else [*answer.earlier, last]
-            told = json.dumps({"prompt": row.prompt, "completion": completion, "tools": row.tools}, default=str)
-            values = {name: own[index] for name, own in report.reward_values.items()}
-            episodes.append(
-                Episode(answer.sequences, reward, False, answer.finish_reason, values, answer.extras, (), told)
-            )
-        tables.append(to_table(Group(task.id, row.id, tuple(episodes), row.task, row.answer), *fingerprints))
-    return pa.concat_tables(tables, promote_options="default")
 
 
 def comparable(evaluations: Sequence[Metrics]) -> list[Metrics]:

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from actors.rollout.tasks import GroupReport
 from common.messages import LOW_TAG_PROBABILITY, PROBE_GAP, Gap, StepResult
+from common.trajectory import to_table
 from verbatim.monitoring import held_out
 from verbatim.monitoring.console import number
 from verbatim.monitoring.display import Display
@@ -56,7 +59,10 @@ class SamplingReporter:
     def evaluate(self, step: int) -> Metrics:
         tasks = self._rollouts.prompts.for_evaluation(step, len(self._plan.held_out))
         reports = self._rollouts.evaluate(tasks)
-        self._store.write_archive(step, held_out.as_table(tasks, reports, self._plan.tokenizers), is_held_out=True)
+        student, teacher = self._plan.tokenizer, self._plan.tokenizers.get("teacher")
+        fingerprints = student.fingerprint, teacher.fingerprint if teacher else None
+        tables = [to_table(report.group, *fingerprints) for report in reports if report.group]
+        self._store.write_archive(step, pa.concat_tables(tables, promote_options="default"), is_held_out=True)
         summary = {f"eval_{name}": value for name, value in summarise(reports, self._config.max_reward).items()}
         examples = [
             {"prompt": task.example.prompt, "completion": a.text, "reward": report.rewards[0], "earlier": a.earlier}
