@@ -80,6 +80,7 @@ class GroupRunner:
             for index, (recorder, result) in enumerate(zip(recorders, results, strict=True))
         ]
         sampled = [recorder.sampled for recorder in recorders]
+        group = Group(task.id, task.example.id, tuple(episodes), task.example.task, task.example.answer)
         report = GroupReport(
             rewards=[episode.reward for episode in episodes],
             reward_values={name: [score.value for score in scores] for name, scores in by_reward.items()},
@@ -99,12 +100,14 @@ class GroupRunner:
             seconds=seconds,
             prompt_id=task.example.id,
             task=task.example.task,
+            group=group if task.wants_answers else None,
         )
-        return Group(task.id, task.example.id, tuple(episodes), task.example.task, task.example.answer), report
+        return group, report
 
     def _episode(self, recorder: Recorder, result: Result, scores: Mapping[str, Score]) -> Episode:
         row = recorder.example
         completion = recorder.messages[0]["content"] if isinstance(row.prompt, str) else recorder.messages
+        told = {"prompt": row.prompt, "appended": recorder.appended, "completion": completion, "tools": row.tools}
         return Episode(
             sequences=to_sequences(recorder.turns),
             reward=total_reward(self.settings.weights, scores),
@@ -113,7 +116,7 @@ class GroupRunner:
             reward_values={name: score.value for name, score in scores.items()},
             extras={name: value for score in scores.values() for name, value in score.extras.items()},
             turn_rewards=[result.turn_rewards.get(index, 0.0) for index in range(len(recorder.turns))],
-            transcript=json.dumps({"prompt": row.prompt, "completion": completion, "tools": row.tools}, default=str),
+            transcript=json.dumps(told, default=str),
         )
 
     def _has_stop_string(self, ids: Sequence[int]) -> bool:

@@ -13,7 +13,7 @@ from common.data.examples import Example
 from common.groups import GroupId, is_flat
 from common.messages import Sums
 from common.tokenizer.drift import Drift
-from common.trajectory import TokenSequence
+from common.trajectory import Group, TokenSequence
 from common.user_code import UserCode
 
 
@@ -104,6 +104,7 @@ class GroupReport:
     replaced: tuple[str, ...] = ()  # "reward" or "tool", for each worker that its actor has had to replace
     prompt_id: int = 0
     task: str = ""
+    group: Group | None = None  # only beside the answers
 
     @property
     def teaches_nothing(self) -> bool:
