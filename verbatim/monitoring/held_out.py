@@ -15,7 +15,8 @@ def basis(inputs: Inputs) -> str:
     """A hash of the held-out rows and of how they are sampled, both of which a resume may change."""
     settings = inputs.config.eval
     sampling = inputs.config.eval_max_tokens, settings.temperature, settings.top_p, settings.top_k
-    found = hashlib.sha256(b"" if inputs.kind == "sft" else repr(sampling).encode())
+    limits = [task.max_tokens for task in inputs.config.tasks.values()]
+    found = hashlib.sha256(b"" if inputs.kind == "sft" else repr((*sampling, *limits)).encode())
     for row in inputs.held_out:
         found.update(repr((row.prompt, row.completion, row.columns)).encode())
     return found.hexdigest()[:16]

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from actors.rollout.tasks import GroupReport
 from common.messages import LOW_TAG_PROBABILITY, PROBE_GAP, Gap, StepResult
+from common.trajectory import to_table
 from verbatim.monitoring import held_out
 from verbatim.monitoring.console import number
 from verbatim.monitoring.display import Display
@@ -22,7 +25,7 @@ class SamplingReporter:
 
     def __init__(self, plan: RunPlan, rollouts: Rollouts, display: Display) -> None:
         self._config, self._store, self._rollouts, self._display = plan.config, plan.store, rollouts, display
-        self._basis = held_out.basis(plan)
+        self._plan, self._basis = plan, held_out.basis(plan)
         self._guard, self._first = SignalGuard(plan, display), plan.store.saved_step + 1
         # What an evaluation is summed up by.
         self._figures = [
@@ -54,12 +57,16 @@ class SamplingReporter:
         self._display.grpo_step(metrics)
 
     def evaluate(self, step: int) -> Metrics:
-        tasks = self._rollouts.prompts.for_evaluation(step, self._config.eval.show)
+        tasks = self._rollouts.prompts.for_evaluation(step, len(self._plan.held_out))
         reports = self._rollouts.evaluate(tasks)
+        student, teacher = self._plan.tokenizer, self._plan.tokenizers.get("teacher")
+        fingerprints = student.fingerprint, teacher.fingerprint if teacher else None
+        tables = [to_table(report.group, *fingerprints) for report in reports if report.group]
+        self._store.write_archive(step, pa.concat_tables(tables, promote_options="default"), is_held_out=True)
         summary = {f"eval_{name}": value for name, value in summarise(reports, self._config.max_reward).items()}
         examples = [
             {"prompt": task.example.prompt, "completion": a.text, "reward": report.rewards[0], "earlier": a.earlier}
-            for task, report in zip(tasks, reports, strict=True)
+            for task, report in zip(tasks[: self._config.eval.show], reports, strict=False)
             for a in report.answers[:1]
         ]
         record = {"rows": len(tasks), "basis": self._basis, **summary, "examples": examples}

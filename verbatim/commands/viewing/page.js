@@ -40,7 +40,10 @@ function article(episode) {
   const parts = Object.entries(episode.rewards);
   const notes = [
     `group ${episode.group}, episode ${episode.episode}, prompt_id ${episode.prompt_id}`,
+    episode.task && `task ${episode.task}`,
     ...(parts.length > 1 ? parts.map(([name, value]) => `${name} ${figure(value)}`) : []),
+    episode.advantage !== null && `advantage ${figure(episode.advantage)}`,
+    episode.answer && `answer ${episode.answer}`,
     episode.finish_reason,
     episode.is_flat && "flat group",
     !episode.trainable && "not trained",
