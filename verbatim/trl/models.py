@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,7 @@ def _require_plain(model: Model) -> None:
     """Files hold a config and weights, but no layers of the user's own, and no choice of what is frozen."""
     base, is_adapted = without_wrapper(model), isinstance(model, PeftModel)
     with torch.device("meta"):
-        plain = auto_class(base.config).from_config(base.config, trust_remote_code=bool(base._auto_class))
+        plain = auto_class(base.config).from_config(deepcopy(base.config), trust_remote_code=bool(base._auto_class))
     layers = {name: type(getattr(layer, "base_layer", layer)) for name, layer in base.named_modules()}
     if odd := [name or "its class" for name, layer in plain.named_modules() if layers.get(name) is not type(layer)]:
         raise InputError(f"model: {odd[0]} is not what AutoModelForCausalLM builds, as the run will. Pass the name")

@@ -100,14 +100,14 @@ class GRPOTrainer:
                 raise InputError(f"{kind.__name__}.{event} would never be called; use on_step_end")
         config, pace = self._config(self.eval_dataset if args.eval_strategy != "no" or args.eval_on_start else None)
         store, earlier, done = self._place(resume_from_checkpoint)
+        events = self._events = Events(args, pace, self.callback_handler)
+        events.begin(store, earlier, done)
         if done:
             config["model"] |= models.as_resumed(model, self.processing_class, earlier.settings()["model"])
             models.load_checkpoint(model, earlier.checkpoint(done))  # so that another shape is refused now
         else:
             config["model"] |= models.as_files(model, self.processing_class, self._origin, Path(f"{store.path}.inputs"))
         config["run"] |= {"dir": store.path, "fork": None if store == earlier else earlier.checkpoint(done)}
-        events = self._events = Events(args, pace, self.callback_handler)
-        events.begin(store, earlier, done)
         try:
             steps = self._run("train", config | {"callbacks": [events.after_step]}).metrics
         finally:
