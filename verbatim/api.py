@@ -250,7 +250,7 @@ def _run(config: Settings, overrides: Sequence[str], kind: RunKind) -> RunResult
 
     launch(inputs := read_inputs(settings, _folder(config), kind))
     store = inputs.store
-    return RunResult(store.path, store.checkpoint(store.saved_step), store.metrics(), store.evaluations())
+    return RunResult(store.path, store.checkpoint(store.saved_step), store.metrics(), store.evaluations(), store.best)
 
 
 def _folder(config: Settings) -> Path:

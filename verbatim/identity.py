@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from common.config import Config, DataSource, Role, RunKind
+from common.config import Config, DataSource, Role, RunKind, TaskConfig
 from common.errors import InputError
 from common.files import sha256
 from common.model.manifest import Manifest
@@ -157,9 +157,9 @@ def _later_defaults(
                 yield from (item for item in flattened({key: default}) if not _is_free(item[0]))
         elif isinstance(value, BaseModel):
             yield from _later_defaults(value, before, now, f"{key}.")
-        elif key == "rewards":
-            for index, reward in enumerate(value):
-                yield from _later_defaults(reward, before, now, f"{key}.{index}.")
+        elif name in ("rewards", "tasks"):
+            for index, part in value.items() if name == "tasks" else enumerate(value):
+                yield from _later_defaults(part, before, now, f"{key}.{index}.")
 
 
 def _is_under(key: str, *names: str) -> bool:
@@ -167,6 +167,7 @@ def _is_under(key: str, *names: str) -> bool:
 
 
 def _is_free(key: str) -> bool:
+    key = re.sub(r"^tasks\.[^.]+\.", "", key)  # a task's settings are as free as the run's
     return _is_under(re.sub(r"^rewards\.\d+", "rewards", key), *FREE_SETTINGS)
 
 
@@ -184,7 +185,10 @@ def identity_of(config: Config, kind: RunKind, models: Mapping[Role, Source]) ->
     """It has no paths, since each submitted job unpacks to a new one."""
     unused = {"rewards", "rollout"} if kind == "sft" else set()
     values = config.model_dump(mode="json", exclude=unused if config.teacher else unused | {"teacher", "distill"})
-    values["data"]["train"] = _content(config.data.train)
+    _name_by_content(config, values)
+    for name, task in config.tasks.items():
+        _name_by_content(task, own := values["tasks"][name])
+        own |= {"rewards": dict(enumerate(own["rewards"])), "position": list(config.tasks).index(name)}
     if config.model.lora:
         values["model"]["lora"]["alpha"] = config.model.lora.effective_alpha
     values["model"] |= _without_paths(models["student"])
@@ -193,12 +197,17 @@ def identity_of(config: Config, kind: RunKind, models: Mapping[Role, Source]) ->
         if (folder := Path(config.teacher.name)).is_absolute() and not models["teacher"].is_adapter:
             values["teacher"]["name"] = f"weights {_sampled_hash(folder)[:16]}"
     values["train"] |= {key: Path(values["train"][key]).name for key in ("loss", "advantage")}
-    values["tools"] = [Path(tool).name for tool in config.tools]
-    values["environment"] = [f"{name}={Path(factory).name}" for name, factory in config.environments.items()]
+    return {"command": kind} | {key: value for key, value in flattened(values) if not _is_free(key)}
+
+
+def _name_by_content(task: Config | TaskConfig, values: dict[str, Any]) -> None:
+    if task.data:
+        values["data"]["train"] = _content(task.data.train)
+    values["tools"] = [Path(tool).name for tool in task.tools]
+    values["environment"] = [f"{name}={Path(factory).name}" for name, factory in task.environments.items()]
     for reward in values.get("rewards", []):
         reward["function"] = Path(reward["function"]).name
         del reward["max"]
-    return {"command": kind} | {key: value for key, value in flattened(values) if not _is_free(key)}
 
 
 def _content(source: DataSource) -> str:

@@ -119,3 +119,5 @@ def test_a_mixture_has_its_own_rewards_tools_and_limits_and_resumes_exactly(ray_
         (r["prompt_id"], r["token_ids"]) for r in archive
     ]
     assert [record["step"] for record in RunStore(result.dir).difficulty()] == [1, 2, 3, 4]
+    with pytest.raises(InputError, match=r"other settings.\s+tasks.open.weight: was 1.0, is now 2.0\s+Choose"):
+        verbatim.train(settings, ["tasks.open.weight=2", "tasks.solved.data.eval=null"])

@@ -87,7 +87,9 @@ def _cause(config: Config, samples: list[_Sample], tags: list[str], known: list[
     absent = [tag for tag in tags if not any(tag in sample.text for sample in samples)]
     is_cut = fmean(sample.finish_reason == "length" for sample in samples) > 0.8
     asked = [tag for tag in absent if any(tag in sample.prompt for sample in samples)]
-    has_tag_format = any(reward.function == "tag_format" for reward in config.rewards)
+    has_tag_format = any(
+        reward.function == "tag_format" for task in config.all_tasks.values() for reward in task.rewards
+    )
     if has_tag_format and absent == asked != [] and absent != tags and not is_cut:
         return f"tag_format demands {', '.join(asked)}, which only prompts have. List the others in its options.tags"
     if absent and (len(absent) == len(tags) or not is_cut):
