@@ -26,7 +26,11 @@ class Workload(NamedTuple):
         return self.prompts * SAMPLES
 
 
-WORKLOADS = {"long-prompts": Workload(180, 32), "long-answers": Workload(40, 128), "tools": Workload(400, 16, turns=4)}
+WORKLOADS = {
+    "long-prompts": Workload(180, 32),
+    "long-answers": Workload(40, 128),
+    "tools": Workload(400, 16, 2, turns=4),
+}
 SAMPLES = 8
 RANK, ALPHA, LR = 16, 32, 1e-5
 WORDS = [" the", " cat", " sat", " on", " a", " red", " mat", " and", " dog", " ran", " to", " town"]
@@ -130,6 +134,7 @@ def time_trl(folder, steps, name, settings):
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    torch.set_flush_denormal(True)  # as Verbatim does; the scripted model's gradients have many
     torch.set_num_threads(THREADS)
     seconds, workload = [], WORKLOADS[name]
     has_tools = workload.turns > 1

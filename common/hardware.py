@@ -29,6 +29,7 @@ class Hardware:
             os.environ.setdefault(name, "128")
         import torch  # here, so that the run loop does not load it
 
+        torch.set_flush_denormal(True)  # on Intel they make a product 20 times slower. Later threads inherit this
         torch.set_num_threads(self.threads)
         # By default glibc returns each freed activation to the kernel, and the next one faults its pages in again.
         if platform.libc_ver()[0] == "glibc":
