@@ -91,7 +91,7 @@ def test_an_unusable_function_is_refused_before_any_model(key, function, message
 
 
 def test_minibatches_are_updates_on_shares_of_the_groups(make_trainer):
-    train = {"kl_coef": 0.1, "groups_per_step": 4, "lr": 0.05}
+    train = {"kl_coef": 0.1, "groups_per_step": 4, "lr": 0.05, "clip_low": 0.01}
     trainer, by_hand = make_trainer(train=train | {"minibatches": 2}), make_trainer(train=train | {"max_staleness": 1})
     metrics = trainer.step(groups := groups_of(trainer)).metrics
     first, second = (by_hand.step(groups[start::2]).metrics for start in (0, 1))

@@ -92,7 +92,7 @@ def test_a_mistake_in_a_mixture_is_named(settings, override, message):
 
 
 def test_a_mixture_has_its_own_rewards_tools_and_limits_and_resumes_exactly(ray_cluster, settings, tmp_path):
-    (template := tmp_path / "template.jinja").write_text(WITH_TOOLS)
+    (template := tmp_path / "template.jinja").write_text("{{ tools | tojson if tools }}" + WITH_TOOLS)
     settings["model"]["chat_template"] = template
     settings["tasks"]["open"] |= {"tools": [f"{FILES}/world.py:add"], "max_tokens": 6, "max_turns": 1}
     settings["tasks"]["open"]["data"]["chat"] = True
