@@ -40,9 +40,10 @@ FIXED_IN_A_FORK = (
     *("teacher.chat_template", "teacher.template_options", "teacher.response_template"),
 )
 # These decide which prompts a step has, and those what a held-out sample scores.
-ORDER_SETTINGS = "data.train", "data.shuffle", "train.groups_per_step", "run.seed"
+ORDER_SETTINGS = "data.train", "data.shuffle", "weight", "position", "train.groups_per_step", "run.seed"
 SCORE_SETTINGS = "rewards", "tools", "environment", "episode", "teacher", "rollout.stop", "tasks"
 
+OF_A_TASK = re.compile(r"^tasks\.[^.]+\.")
 Identity = dict[str, Any]  # values by dotted name
 
 
@@ -98,7 +99,7 @@ def describe_fork(config: Config) -> Iterator[str]:
         changes = _changes(config, origin.identity, store.identity(), store, origin.parent)
         yield f"forked    from {origin.run} after step {origin.step}" + ("" if changes else ", with the same settings")
         yield from (f"changed   {line}" for line in changes.values())
-        if keys := [key for key in changes if _is_under(key, *ORDER_SETTINGS)]:
+        if keys := [key for key in changes if _is_under(OF_A_TASK.sub("", key), *ORDER_SETTINGS)]:
             yield f"data      with another {' and '.join(keys)}, the prompts do not go on from where that run was"
 
 
@@ -167,7 +168,7 @@ def _is_under(key: str, *names: str) -> bool:
 
 
 def _is_free(key: str) -> bool:
-    key = re.sub(r"^tasks\.[^.]+\.", "", key)  # a task's settings are as free as the run's
+    key = OF_A_TASK.sub("", key)  # a task's settings are as free as the run's
     return _is_under(re.sub(r"^rewards\.\d+", "rewards", key), *FREE_SETTINGS)
 
 

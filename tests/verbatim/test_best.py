@@ -127,6 +127,7 @@ def test_a_reward_is_named_by_its_own_name(project):
     assert [best.is_at(step) for step in (1, 2)] == [True, False]
 
 
+@pytest.mark.cluster
 def test_sft_stops_when_it_overfits_and_only_its_fork_goes_on(project, answers, ray_cluster, capsys):
     settings = [*answers, "train.steps=40", "eval={every: 1, best: loss, patience: 2}", "run.keep_checkpoints=1"]
     result = verbatim.sft(project, settings)

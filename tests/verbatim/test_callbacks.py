@@ -109,6 +109,7 @@ def test_it_is_refused_before_the_run_has_a_folder(project):
     assert not project.with_name("run").exists()
 
 
+@pytest.mark.cluster
 def test_one_stops_a_run_that_is_sampling_ahead(project, ray_cluster, capsys):
     project.with_name("stopper.py").write_text("def stop(_, control, step): control.should_training_stop = step == 1")
     result = verbatim.train(project, ["callbacks=[stopper.py:stop]", "train.max_staleness=2"])
