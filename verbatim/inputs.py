@@ -126,9 +126,10 @@ def _inherited_tags(source: Source) -> Iterator[str]:
 
 
 def _with_learned_tags(config: Config) -> Config:
-    """At the faster rate for new tags, a policy unlearns them. A run that began at that rate keeps it, though."""
-    store = RunStore(config.run.dir)
-    if config.train.tag_lr or (store.has_begun and not store.identity().get("train.tag_lr")):
+    """At the faster rate for new tags, a policy unlearns them. A run that began so keeps it, as do its forks."""
+    origin = (store := RunStore(config.run.dir)).origin(config.run.fork)
+    earlier = store.identity() if store.has_begun else origin.identity if origin else None
+    if config.train.tag_lr or (earlier and not earlier.get("train.tag_lr")):
         return config
     return config.changed(train={"tag_lr": config.train.lr / 10})
 

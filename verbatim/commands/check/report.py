@@ -17,6 +17,8 @@ from common.errors import RunError
 from common.groups import GroupId
 from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import TokenSequence
+from verbatim.best import Best
+from verbatim.callbacks import Callbacks
 from verbatim.commands.check.resources import describe_resources, fits_here, sides_of
 from verbatim.identity import resumed_step
 from verbatim.inputs import read_inputs
@@ -38,6 +40,8 @@ def check(config: Config, config_folder: Path, prompts: int) -> None:
         console.say("config     has no rewards, environment or teacher, so it is checked for SFT")
     inputs = read_inputs(config, config_folder, kind)
     config, done = inputs.config, resumed_step(inputs)
+    Callbacks(inputs.callbacks, config.run.dir)  # it checks their signatures
+    Best(config).require_possible(inputs)
     console.say(f"config     valid for `verbatim {kind}`" + (f", which would resume after step {done}" if done else ""))
     console.doing("starting Ray")
     with cluster.connected() as is_our_own:
