@@ -92,7 +92,7 @@ def assert_matches_plain(policy, group):
 def test_logprobs_and_gradients_are_the_plain_ones(model_folder, architecture, lora, columns):
     """The first has a frozen head with tag rows and a soft cap, and the second a scaled head that trains."""
     sections = {"model": {"lora": lora, "tags": TAGS}, "rollout": {"temperature": TEMPERATURE}}
-    trainer = start_stage(model_folder(architecture), supervised=False, **sections)
+    trainer = start_stage(model_folder(architecture), None, False, train={"gradient_checkpointing": False}, **sections)
     group = sampled_group("kept" in columns, "top" in columns, likely=list(trainer.tokenizer.tags.values())[-2:])
     assert_matches_plain(trainer.policy, from_table(to_table(group, trainer.tokenizer.fingerprint), trainer.tokenizer))
 

@@ -7,8 +7,11 @@ import verbatim
 
 
 @pytest.mark.usefixtures("ray_cluster")
-def test_a_run_with_top_p_passes_the_guard_and_archives_its_sets(project):
-    settings = ["rollout.top_p=0.9", "train.steps=3", "train.kl_coef=0.01", "guard.probe_every=1"]
+@pytest.mark.parametrize(
+    "objective", ["train.kl_coef=0.01", pytest.param("train.loss=score_centering", marks=pytest.mark.cluster)]
+)
+def test_a_run_with_top_p_passes_the_guard_and_archives_its_sets(project, objective):
+    settings = ["rollout.top_p=0.9", "train.steps=3", objective, "guard.probe_every=1"]
     result = verbatim.train(project, settings)
     assert len(result.metrics) == 3
     assert len(result.evaluations) == 2
