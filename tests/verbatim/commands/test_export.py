@@ -7,22 +7,30 @@ import pytest
 import yaml
 
 import verbatim
+from common.chat.conversation import Conversation
 from common.chat.demonstrations import demonstration
+from common.chat.parsing import Parser
+from common.chat.prefixes import TOOL
+from common.chat.template import tool_reply
 from common.config import DataConfig, DataSource, ModelConfig
 from common.data.examples import read_examples
 from common.groups import GroupId
 from common.store import RunStore
+from common.tokenizer.frozen import FrozenTokenizer
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import Episode, Group, to_table
+from common.trajectory import Episode, Group, Turn, to_sequences, to_table
 from tests.actors.test_episodes import TOOLS, call, play  # noqa: F401
+from tests.common.test_templates import CALL, as_sampled, of
 from tests.tiny import (
     CHATML,
     FORGETFUL,
+    assistant,
     freeze,
     make_model,
     make_row,
     make_sentencepiece,
     make_tokenizer,
+    user,
     write_tokenizer,
 )
 
@@ -112,6 +120,25 @@ def test_plain_prompts_keep_their_spaces_and_what_sft_would_change_is_left_out(t
     assert result.left_out == {"endings": 1, "inexact": 2}
     assert_sft_sees_the_episodes(result, tokenizer, episodes)
     assert rows_of(verbatim.export(run, tmp_path / "more.jsonl", keep=["endings"]))[-1]["completion"] == "a."
+
+
+@pytest.mark.parametrize("history", ["buffer", "template"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "llama3_1", "gptoss", "qwen3_coder"])
+def test_a_call_and_an_answer_in_published_templates(tmp_path, name, history):
+    fields = of(name).frozen.fields() | {"format": 1, "other_rows": []}  # which a stand-in lacks
+    tokenizer, said, turns = Tokenizer(FrozenTokenizer.of(json.dumps(fields).encode())), [], []
+    conversation, reply = Conversation(tokenizer, [user("q")], [TOOL], history), tool_reply(CALL["tool_calls"][0], "r")
+    for so_far, replies in [([CALL], [reply]), ([CALL, reply, assistant("a")], [])]:
+        ids = as_sampled(tokenizer, [user("q"), *so_far], [TOOL])
+        turns.append(Turn(conversation.context, ids))
+        said += [so_far[-1] | {"content": tokenizer.text(ids)}, *replies]
+        if replies:
+            conversation.extend(ids, Parser(tokenizer).parse(ids, conversation.context, [TOOL]).message, replies)
+    told = json.dumps({"prompt": [user("q")], "completion": said, "tools": [TOOL]})
+    episodes = [Episode(to_sequences(turns), transcript=told)]
+    run = stored(tmp_path / "run", tokenizer, episodes, history)
+    result = verbatim.export(run, tmp_path / "out.jsonl")
+    assert_sft_sees_the_episodes(result, tokenizer, episodes, history)
 
 
 @pytest.fixture

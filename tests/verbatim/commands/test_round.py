@@ -105,6 +105,7 @@ def test_only_the_same_rows_are_compared(trained, tmp_path):
         verbatim.compare(trained.run, other)
 
 
+@pytest.mark.cluster
 def test_a_mixture_shows_each_task_and_passes_each_at_its_own_mark(trained, tmp_path, capsys):
     data = {name: str(trained.config.with_name(f"{name}.jsonl")) for name in ("train", "eval")}
     tasks = {
