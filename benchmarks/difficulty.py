@@ -10,7 +10,7 @@ import verbatim
 from tests.tiny import make_model
 from verbatim.runtime import cluster
 
-KEYS, LETTERS = "01234567", "cdfgijkm"
+KEYS, LETTERS = "0123", "cdfg"
 SHARED = {"metrics": {"port": None}, "scoring": {"workers": 1}}
 
 
@@ -29,7 +29,7 @@ def prepare(folder):
     config = {
         "model": {"name": str(make_model(f"{folder}/model")), "lora": None},
         "data": {"train": written},
-        "train": {"steps": 200, "groups_per_step": 32, "lr": 3e-3, "schedule": "linear"},
+        "train": {"steps": 120, "groups_per_step": 32, "lr": 3e-3, "schedule": "linear"},
         "run": {"dir": f"{folder}/sft", "checkpoint_every": 200},
     }
     return verbatim.sft(SHARED | config).checkpoint
@@ -49,7 +49,7 @@ def tokens_until_learned(folder, model, seed, remembers, options):
         "rewards": ["exact_match"],
         "callbacks": [stop_at_target],
         "rollout": {"engine": "torch", "group_size": 8, "max_tokens": 2},
-        "train": {"steps": 200, "groups_per_step": 8, "lr": options.lr, "remember_difficulty": remembers},
+        "train": {"steps": 100, "groups_per_step": 8, "lr": options.lr, "remember_difficulty": remembers},
         "eval": {"every": 2, "show": 0},
         "run": {"dir": f"{folder}/{seed}-{remembers}", "seed": seed},
     }
@@ -60,7 +60,7 @@ def tokens_until_learned(folder, model, seed, remembers, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--lr", type=float, default=3e-4)
+    parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--target", type=float, default=0.9, help="the held-out reward on the new task")
     options, totals = parser.parse_args(), {False: 0, True: 0}
     with tempfile.TemporaryDirectory() as folder, cluster.connected():
