@@ -264,7 +264,7 @@ class RunStore:
     def write_archive(self, step: int, table: "pa.Table", is_held_out: bool = False) -> None:
         import pyarrow.parquet as pq
 
-        with atomically(self.held_out(step) if is_held_out else self.archive(step)) as partial:
+        with self._writing(), atomically(self.held_out(step) if is_held_out else self.archive(step)) as partial:
             pq.write_table(table, partial, compression="zstd")
 
     # Logs

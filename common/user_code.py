@@ -127,8 +127,8 @@ def _offer(code: UserCode) -> None:
 
 def load(code: UserCode) -> Callable[..., Any]:
     if code.pickled:
-        for module in code.needs:
-            _offer(module)
+        for needed in code.needs:
+            _offer(needed)
         try:
             return pickle.loads(code.pickled)
         except Exception as error:

@@ -84,13 +84,15 @@ def with_advantages(
     ]
     return [
         [
-            WeightedEpisode(
-                episode, (value if np.isscalar(value) else np.repeat(value, episode.turn_lengths)) / divisor
-            )
+            WeightedEpisode(episode, _for_tokens(value, episode) / divisor)
             for episode, value in zip(group.episodes, found, strict=True)
         ]
         for group, found, divisor in zip(groups, values, _divisors(rewards, values, train), strict=True)
     ]
+
+
+def _for_tokens(value: float | Sequence[float], episode: Episode) -> float | np.ndarray:
+    return np.repeat(value, episode.turn_lengths) if isinstance(value, Sequence) else value
 
 
 def _divisors(rewards: Sequence[Rewards], values: Sequence[Any], train: TrainConfig) -> list[float]:

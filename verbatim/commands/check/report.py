@@ -126,9 +126,9 @@ def _try_rewards(console: Console, plan: RunPlan, rollouts: Rollouts, tokenizer:
     for gap in rollouts.begin(0):
         console.say(f"sampler    agrees with the learner: their logprobs differ by {gap.mean:.0e}")
     tasks = [prompts.for_group(GroupId(1, slot)) for slot in range(count)]
-    for name, task in config.tasks.items():  # each is tried, however small its share
+    for name, settings in config.tasks.items():  # each is tried, however small its share
         if all(own.example.task != name for own in tasks):
-            alone = replace(prompts, config=prompts.config.model_copy(update={"tasks": {name: task}}))
+            alone = replace(prompts, config=prompts.config.model_copy(update={"tasks": {name: settings}}))
             tasks.append(alone.for_group(GroupId(1, len(tasks))))
     tasks = [replace(task, wants_answers=True) for task in tasks]
     reports = rollouts.evaluate(tasks)
