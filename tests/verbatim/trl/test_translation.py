@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from common.errors import InputError
 from common.model.source import Source
-from tests.tiny import ROOT, freeze, new_trainer
+from tests.tiny import ROOT, freeze, make_row, new_trainer, own_logprobs
 from tests.verbatim.trl.conftest import ROWS, low_ids
 from verbatim.trl import GRPOConfig, GRPOTrainer
 from verbatim.trl import fields as known
@@ -202,8 +202,8 @@ def test_the_learner_gets_the_model_as_it_is_in_memory(make, config_of, model_fo
 
     config = config_of(trainer)
     learner = new_trainer(config, frozen := freeze(config.model), "cpu", 64)
-    ids = torch.tensor([[5, 6, len(tokenizer) - 1]])
-    torch.testing.assert_close(learner.policy.model(input_ids=ids).logits, given(input_ids=ids).logits)
+    row, count = make_row([5, len(tokenizer) - 1], [6, 7]), len(tokenizer)
+    torch.testing.assert_close(own_logprobs(learner.policy.model, row, count), own_logprobs(given, row, count))
     assert (frozen.id_count, frozen.fields()["chat_template"]) == (len(tokenizer), tokenizer.chat_template)
     assert (7 in frozen.stop_ids) == (change == "end")
     assert (Path(Source.of(config.model).base.name) == folder) == (change == "nothing"), "only a change needs a copy"
