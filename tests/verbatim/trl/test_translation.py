@@ -30,7 +30,7 @@ def test_each_field_of_trl_and_peft_is_in_exactly_one_table():
     counts = {name: sum(known.is_among(name, table) for table in TABLES) for name in names}
     assert {name: count for name, count in counts.items() if count != 1} == {}
     # A pattern could take in a new field unseen.
-    assert (len(fields(GRPOConfig)), len(fields(LoraConfig))) == (0, 0)
+    assert (len(fields(GRPOConfig)), len(fields(LoraConfig))) == (191, 43)
     assert [own for table in TABLES for own in table.split() if not any(known.is_among(n, own) for n in names)] == []
 
 
