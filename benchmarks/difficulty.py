@@ -22,10 +22,10 @@ def rows(task, count, seed):
 
 
 def prepare(folder):
-    """SFT teaches one table. Of the other, it teaches only that the answer is some letter."""
+    """SFT teaches one table well, and the other from answers of which most are wrong."""
     rng = random.Random(0)
     written = [row | {"completion": row["answer"]} for row in rows("solved", 2048, "sft")]
-    written += [row | {"completion": rng.choice(LETTERS)} for row in rows("new", 2048, "sft")]
+    written += [row | {"completion": rng.choice(LETTERS + row["answer"])} for row in rows("new", 2048, "sft")]
     config = {
         "model": {"name": str(make_model(f"{folder}/model")), "lora": None},
         "data": {"train": written},
@@ -40,7 +40,7 @@ def tokens_until_learned(folder, model, seed, remembers, options):
         control.should_training_stop = metrics.get("eval_tasks/new/reward", 0) >= options.target
 
     tasks = {
-        name: {"weight": weight, "data": {"train": rows(name, 64 * weight, seed), "eval": rows(name, 32, "eval")}}
+        name: {"weight": weight, "data": {"train": rows(name, 64 * weight, seed), "eval": rows(name, 16, "eval")}}
         for name, weight in {"solved": 3, "new": 1}.items()
     }
     config = {
@@ -49,8 +49,8 @@ def tokens_until_learned(folder, model, seed, remembers, options):
         "rewards": ["exact_match"],
         "callbacks": [stop_at_target],
         "rollout": {"engine": "torch", "group_size": 8, "max_tokens": 2},
-        "train": {"steps": 100, "groups_per_step": 8, "lr": options.lr, "remember_difficulty": remembers},
-        "eval": {"every": 2, "show": 0},
+        "train": {"steps": 80, "groups_per_step": 8, "lr": options.lr, "remember_difficulty": remembers},
+        "eval": {"every": 2, "show": 0, "temperature": 1, "samples": 8},
         "run": {"dir": f"{folder}/{seed}-{remembers}", "seed": seed},
     }
     result = verbatim.train(SHARED | config)
@@ -60,8 +60,8 @@ def tokens_until_learned(folder, model, seed, remembers, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--lr", type=float, default=1e-3)
-    parser.add_argument("--target", type=float, default=0.9, help="the held-out reward on the new task")
+    parser.add_argument("--lr", type=float, default=3e-4)
+    parser.add_argument("--target", type=float, default=0.8, help="the held-out reward on the new task")
     options, totals = parser.parse_args(), {False: 0, True: 0}
     with tempfile.TemporaryDirectory() as folder, cluster.connected():
         with redirect_stdout(StringIO()):
