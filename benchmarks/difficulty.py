@@ -49,7 +49,7 @@ def tokens_until_learned(folder, model, seed, remembers, options):
         "rewards": ["exact_match"],
         "callbacks": [stop_at_target],
         "rollout": {"engine": "torch", "group_size": 8, "max_tokens": 2},
-        "train": {"steps": 80, "groups_per_step": 8, "lr": options.lr, "remember_difficulty": remembers},
+        "train": {"steps": 120, "groups_per_step": options.groups, "lr": options.lr, "remember_difficulty": remembers},
         "eval": {"every": 2, "show": 0, "temperature": 1, "samples": 8},
         "run": {"dir": f"{folder}/{seed}-{remembers}", "seed": seed},
     }
@@ -60,7 +60,8 @@ def tokens_until_learned(folder, model, seed, remembers, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--lr", type=float, default=3e-4)
+    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--groups", type=int, default=4, help="in a step")
     parser.add_argument("--target", type=float, default=0.8, help="the held-out reward on the new task")
     options, totals = parser.parse_args(), {False: 0, True: 0}
     with tempfile.TemporaryDirectory() as folder, cluster.connected():

@@ -1,17 +1,17 @@
 """One step on one batch of groups. Every rank makes the same calls, and only the first has groups."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
 
-from common.errors import SuspectGapError
+from common.errors import RunError, SuspectGapError
 from common.groups import GroupId
 from common.messages import Gap, Likelihood, StepResult
 from common.model.lora import use_lean_lora
@@ -118,11 +118,7 @@ class Trainer:
         if result.skipped:
             self.policy.zero_grad(set_to_none=False)
         updates = [] if result.skipped else [self.optimizer.step(self.version + 1)]
-        for weighted, totals in [] if result.skipped else step.minibatches:
-            began = time.perf_counter()
-            step.parts += self._findings(weighted, totals, MOVED)
-            step.seconds += self._since(began)
-            updates.append(self.optimizer.step(self.version + 1))
+        updates += [] if result.skipped else self._later_updates(step)
         if len(updates) > 1:
             loss, tokens = sum(part.loss for part in step.parts) / len(updates), sum(part.tokens for part in step.parts)
             result = replace(result, loss=loss, trained_tokens=tokens)
@@ -135,6 +131,17 @@ class Trainer:
             figures["learner/share_of_peak"] = work.flops / (step.seconds * peak * self.ranks.count)
         seconds = {"forward_backward": step.seconds, "optimizer": self._since(started) - (step.seconds - earlier)}
         return replace(result, figures=figures, seconds=seconds, suspicion=None)
+
+    def _later_updates(self, step: _Step) -> Iterator[dict[str, float]]:
+        for weighted, totals in step.minibatches:
+            started = time.perf_counter()
+            try:
+                step.parts += self._findings(weighted, totals, MOVED)
+                step.seconds += self._since(started)
+                yield self.optimizer.step(self.version + 1)
+            except (RunError, torch.OutOfMemoryError) as error:
+                note = f"If step {self.version} is saved now, its weights include this step's earlier minibatches"
+                raise type(error)(f"{error}\n{note}") from None
 
     def _since(self, started: float) -> float:
         if self.policy.device.type == "cuda":
@@ -155,8 +162,9 @@ class Trainer:
             self._scale_early(self.settings.episodes * self.settings.max_sampled / totals.tokens)
         weighted = self._weigh([] if skipped else [group for group in groups if group.id not in step.advantages])
         if count > 1:  # the advantages are fixed first, and the guard judges only what precedes any update
-            shares = [(weighted[first::count], self._totals(groups[first::count])[0]) for first in range(count)]
-            (weighted, totals), *step.minibatches = shares
+            cuts = [-(-len(groups) * index // count) for index in range(count + 1)]  # a mixture's tasks take turns
+            parts = [slice(*ends) for ends in pairwise(cuts)]
+            (weighted, totals), *step.minibatches = [(weighted[part], self._totals(groups[part])[0]) for part in parts]
         step.parts += self._findings(weighted, totals, self.version)
         result = self._judged(step.parts)
         staleness = {"staleness/mean": float(lags.mean()), "staleness/max": int(lags.max())} if len(lags) else {}

@@ -134,8 +134,11 @@ def audit(
     from common.data.examples import read_examples
 
     if not (chat or system):  # a run knows how its own rows were read
-        own = RunStore(Path(settings.name)).settings().get("data") or {}
-        chat, system = bool(own.get("chat")), own.get("system")
+        stored = RunStore(Path(settings.name)).settings()
+        sections = [task.get("data") or {} for task in (stored.get("tasks") or {"": stored}).values()]
+        (chat, system), *others = {(bool(own.get("chat")), own.get("system")) for own in sections}
+        if others and data:
+            raise InputError("this run's tasks read their prompts in different ways; give --chat or --system")
     if drift and not (data and max_tokens > 0 and temperature > 0):
         raise InputError("drift is measured on your prompts: give --data FILE, and a temperature and limit above 0")
     rows = []

@@ -3,15 +3,18 @@
 import inspect
 import io
 import sys
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 from common import user_code
+from common.config.objects import unwrapped
 from common.errors import InputError
 from common.user_code import OUR_PACKAGES, UserCode
+from verbatim.monitoring.console import Console
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,16 @@ class CodeFinder:
             return user_code.gather(reference, self.folder)
         source, _, name = reference.rpartition(":")
         data, modules = _pickled(function := self.objects[reference], name)
-        text = {}
-        with suppress(OSError, TypeError):  # so that a resume can tell that it has changed
-            text[Path(f"{name}.object.py")] = inspect.getsource(function).encode()
         needs = tuple(filter(None, map(_if_local, sorted(modules))))
+        try:
+            with _by_value(path for code in needs for path in code.texts):  # the script may have set their variables
+                data = _pickled(function, name)[0] if needs else data
+        except InputError:
+            Console().warn(f"the modules of {name} cannot be copied, so workers import them without your changes")
+        function, text = unwrapped(function), {}
+        with suppress(OSError, TypeError):  # so that a resume can tell that it has changed
+            defined = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+            text[Path(f"{name}.object.py")] = inspect.getsource(defined).encode()
         return UserCode(source, name, self.folder, text, pickled=data, needs=needs)
 
     def here(self, reference: str) -> Any:
@@ -58,6 +67,20 @@ def _pickled(function: Any, name: str) -> tuple[bytes, set[str]]:
             "its first call, or name it as file.py:function"
         ) from None
     return data.getvalue(), modules
+
+
+@contextmanager
+def _by_value(files: Iterable[Path]) -> Iterator[None]:
+    from ray import cloudpickle
+
+    paths = set(map(str, files))
+    loaded = {module for module in list(sys.modules.values()) if isinstance(module, ModuleType)}
+    modules = [module for module in loaded if vars(module).get("__file__") in paths and module.__name__ in sys.modules]
+    with ExitStack() as stack:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 def _if_local(name: str) -> UserCode | None:

@@ -369,7 +369,7 @@ class TrainConfig(Section):
     weights is kept in memory and in the run's folder."""
     scale_rewards: Literal["auto", "group", "batch", "none"] = "auto"
     """Advantages are divided by the standard deviation of the rewards in the `group` or in the `batch`, or by nothing.
-    `auto` means `none` for `dr_grpo` and for `rloo`, and otherwise `group`."""
+    `auto` means `group` for the default advantages, unless the loss is `dr_grpo`, and otherwise `none`."""
     mask_truncated: bool = False
     """Leaves completions that hit a token limit out of the loss. Their rewards still count in the group's mean."""
     micro_batch_tokens: PositiveInt = 4096

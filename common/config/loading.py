@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from common.config import PYTHON, Config, DataSource, RunKind, TaskConfig, TrainConfig
 from common.config import yaml_file as config_yaml
@@ -151,9 +152,14 @@ def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
             other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
             yield key, f"`verbatim {command}` needs one, or an environment{other}"
         if command == "sft" and task.rewards:
-            remedy = "For GRPO use `verbatim train`; for SFT on this config's data, add rewards=[] and another run.dir"
+            emptied = "rewards=[]" if config.rewards else f"{dotted(key)}=[]"
+            remedy = f"For GRPO use `verbatim train`; for SFT on this config's data, add {emptied} and another run.dir"
             yield key, f"`verbatim sft` uses none. {remedy}"
         for index, reward in enumerate(task.rewards):
+            try:
+                to_jsonable_python(reward.options)
+            except ValueError as error:
+                yield (*key, index, "options"), f"{error}; bind an object to the function with functools.partial"
             if reward.max_concurrency and reward.max_concurrency < config.rollout.actors:
                 fault = "rollout actors share it, so it must be at least rollout.actors"
                 yield (*key, index, "max_concurrency"), fault

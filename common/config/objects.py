@@ -34,11 +34,22 @@ def named(value: Any, objects: dict[str, Any], key: str = "") -> Any:
     return value
 
 
+def unwrapped(function: Any) -> Any:
+    return unwrapped(function.func) if isinstance(function, partial) else function
+
+
+def spelt(value: Any) -> object:
+    """For JSON that is hashed, and so must be the same in every process."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))
+
+
 def _keep_function(function: Any, objects: dict[str, Any], key: str) -> str:
-    inner = function
-    while isinstance(inner, partial) and not hasattr(inner, "__name__"):
-        inner = inner.func
+    inner = function if hasattr(function, "__name__") else unwrapped(function)
     name = re.sub(r"^(?=\d|$)", "_", re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__)))
+    if key.startswith("callbacks"):  # a resume may change them, so they must not take another's name
+        name = f"callback_{name}"
     reference, number = PYTHON + name, 1
     while objects.setdefault(reference, function) != function:
         if key.split(".")[-2:-1] == ["tools"]:  # the model calls it by its name
@@ -73,12 +84,6 @@ def _rows(value: Any, key: str) -> list[Any] | None:
 
 def _fingerprint(rows: list[Any], key: str) -> str:
     """Of their content, which a resume compares."""
-
-    def spelt(value: Any) -> object:
-        if isinstance(value, set | frozenset):  # whose order differs between processes
-            return sorted(map(repr, value))
-        return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))
-
     found, encode = hashlib.sha256(), json.JSONEncoder(default=spelt).encode
     for number, row in enumerate(rows, 1):
         if not (isinstance(row, Mapping) and all(isinstance(name, str) for name in row)):

@@ -9,7 +9,7 @@ from torch import Tensor
 from common.config import DistillConfig
 from common.errors import RunError
 from common.trajectory import TEACHER_COLUMNS
-from learner.objectives.losses import dapo
+from learner.objectives.losses import dapo, masked
 from learner.objectives.tokens import Tokens
 
 
@@ -45,7 +45,8 @@ def distillation_loss(tokens: Tokens, plain: Tensor, columns: Mapping[str, Tenso
         loss = loss / tokens.totals.episodes
     else:
         own = torch.zeros_like(tokens.advantages).index_put((chunks.members,), advantages[chunks.owners])
-        loss = dapo(replace(tokens, advantages=own, logged={})).sum() / tokens.totals.tokens
+        taught = replace(tokens, advantages=own, logged={})
+        loss = masked(taught, dapo(taught)).sum() / tokens.totals.tokens
     tokens.logged.update({"distill/advantage": advantages.sum(), "distill/abs_advantage": advantages.abs().sum()})
     return config.weight * loss
 

@@ -67,6 +67,13 @@ def clipped(tokens: Tokens, log_ratio: Tensor, rounding: Tensor) -> Tensor:
     return -weight * torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages)
 
 
+def masked(tokens: Tokens, losses: Tensor) -> Tensor:
+    if not (bounds := tokens.config.ratio_mask):
+        return losses
+    tokens.log("ratio_mask/masked", is_masked := (tokens.ratio < bounds[0]) | (tokens.ratio > bounds[1]))
+    return losses.masked_fill(is_masked, 0)
+
+
 LOSSES: dict[str, Loss] = {loss.__name__: loss for loss in (dapo, grpo, dr_grpo, gspo, cispo, score_centering)}
 
 
@@ -74,10 +81,7 @@ def policy_loss(tokens: Tokens, own: Loss | None = None) -> Tensor:
     """A micro-batch's share of the step's loss, with the ratio mask and the KL term. The shares add up."""
     config = tokens.config
     losses = (own or LOSSES[config.loss])(tokens)
-    if config.ratio_mask and config.loss != "score_centering":
-        is_masked = (tokens.ratio < config.ratio_mask[0]) | (tokens.ratio > config.ratio_mask[1])
-        tokens.log("ratio_mask/masked", is_masked)
-        losses = losses.masked_fill(is_masked, 0)
+    losses = losses if config.loss == "score_centering" else masked(tokens, losses)
     if tokens.reference_logprobs is not None:
         # The k3 estimate of KL(policy || reference). The ratio makes its gradient that of the KL itself.
         difference = (tokens.reference_logprobs - tokens.logprobs).clamp(max=MAX_LOG_RATIO)

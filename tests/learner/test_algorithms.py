@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from common.config import TrainConfig
-from common.errors import GapError, InputError
+from common.errors import GapError, GradientError, InputError
 from learner.objectives import losses, own
 from learner.objectives.losses import policy_loss
 from learner.objectives.tokens import Tokens, Totals
@@ -94,7 +94,7 @@ def test_minibatches_are_updates_on_shares_of_the_groups(make_trainer):
     train = {"kl_coef": 0.1, "groups_per_step": 4, "lr": 0.05, "clip_low": 0.01}
     trainer, by_hand = make_trainer(train=train | {"minibatches": 2}), make_trainer(train=train | {"max_staleness": 1})
     metrics = trainer.step(groups := groups_of(trainer)).metrics
-    first, second = (by_hand.step(groups[start::2]).metrics for start in (0, 1))
+    first, second = (by_hand.step(groups[start : start + 2]).metrics for start in (0, 2))
     torch.testing.assert_close(weights(trainer), weights(by_hand))
     assert trainer.version == 1
     assert metrics["trained_tokens"] == 24
@@ -110,6 +110,15 @@ def test_with_minibatches_a_gap_still_stops_the_step_before_any_update(make_trai
     with pytest.raises(GapError):
         trainer.step(groups_of(other))
     assert torch.equal(weights(trainer), before)
+
+
+def test_a_failure_in_a_later_minibatch_says_what_the_weights_hold(make_trainer):
+    def fails_once_moved(tokens):
+        return tokens.logprobs / (1 if tokens.is_on_policy.all() else 0)
+
+    trainer = make_trainer(train={"minibatches": 2, "loss": fails_once_moved})
+    with pytest.raises(GradientError, match="include this step's earlier minibatches"):
+        trainer.step(groups_of(trainer))
 
 
 def test_a_masked_token_has_no_loss_and_stays_in_the_divisor():

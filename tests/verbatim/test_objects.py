@@ -87,6 +87,14 @@ def test_functions_are_known_by_their_names(settings):
     assert score(settings, rewards[2]) == [4, 6, 8]
 
 
+def test_a_callback_takes_no_other_functions_name_and_a_partial_keeps_its_source(settings):
+    inputs = inputs_of({"callbacks": [lambda metrics: 0]} | settings, rewards=[partial(lambda completions: [12345])])
+    assert list(inputs.config.reward_weights) == ["lambda"]
+    assert any(b"12345" in text for path, text in inputs.code.items() if path.name == "lambda.object.py")
+    with pytest.raises(InputError, match=r"functools.partial"):
+        inputs_of(settings, rewards=[{"function": "f1", "options": {"inside": object()}}])
+
+
 def test_what_cannot_be_sent_is_refused(settings):
     lock = threading.Lock()
     with pytest.raises(InputError, match=r"lambda cannot be sent to the workers: cannot pickle '_thread.lock'"):
@@ -109,6 +117,7 @@ def test_a_scripts_local_modules_travel_with_its_closure(tmp_path):
     (folder / "outer.py").write_text("import inner\ndef scaled(x): return inner.FACTOR * x\n")
     (folder / "script.py").write_text(
         "import pickle, sys; from pathlib import Path; from outer import scaled\n"
+        "import inner; inner.FACTOR += 1\n"
         "from verbatim.sending import CodeFinder\n"
         "code = CodeFinder(Path(), {'<python>:f': lambda: scaled(6)})('<python>:f')\n"
         "sys.stdout.buffer.write(pickle.dumps(code))\n"
@@ -117,7 +126,7 @@ def test_a_scripts_local_modules_travel_with_its_closure(tmp_path):
     sent = run([sys.executable, folder / "script.py"]).stdout
     folder.rename(tmp_path / "gone")
     worker = "import pickle, sys; from common import user_code; print(user_code.load(pickle.load(sys.stdin.buffer))())"
-    assert run([sys.executable, "-c", worker], input=sent).stdout == b"42\n"
+    assert run([sys.executable, "-c", worker], input=sent).stdout == b"48\n"
 
 
 def test_a_wrong_loss_is_refused_before_the_model_loads(ray_cluster, settings, monkeypatch):

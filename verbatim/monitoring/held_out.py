@@ -1,9 +1,11 @@
 """Which of a run's evaluations can be compared, and whether they show that training has made the model worse."""
 
 import hashlib
+import json
 import math
 from collections.abc import Mapping, Sequence
 
+from common.config.objects import spelt
 from verbatim.inputs import Inputs
 from verbatim.monitoring.metrics import Metrics
 
@@ -18,7 +20,7 @@ def basis(inputs: Inputs) -> str:
     limits = [task.max_tokens for task in inputs.config.tasks.values()]
     found = hashlib.sha256(b"" if inputs.kind == "sft" else repr((*sampling, *limits)).encode())
     for row in inputs.held_out:
-        found.update(repr((row.prompt, row.completion, row.columns)).encode())
+        found.update(json.dumps([row.prompt, row.completion, row.columns], default=spelt, skipkeys=True).encode())
     return found.hexdigest()[:16]
 
 

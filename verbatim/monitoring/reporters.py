@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from actors.rollout.tasks import GroupReport
-from common.messages import LOW_TAG_PROBABILITY, PROBE_GAP, Gap, StepResult
+from common.messages import GAP, LOW_TAG_PROBABILITY, PROBE_GAP, Gap, StepResult
 from common.trajectory import to_table
 from verbatim.monitoring import held_out
 from verbatim.monitoring.console import number
@@ -51,7 +51,11 @@ class SamplingReporter:
     def check_and_show(self, metrics: Metrics) -> None:
         """Probes the engines when due: a step measures the gap only on what it trains, and for all engines at once."""
         step, metrics["dead_signal"] = metrics["step"], int(self._guard.is_dead(metrics))
-        is_due = step == self._first or step % self._config.guard.probe_every == 0 or not metrics["trained_tokens"]
+        # The step's own gap is that of its first minibatch, which may have been flat.
+        is_unchecked = not metrics["trained_tokens"] or (
+            self._config.train.minibatches > 1 and metrics[f"{GAP}/mean"] is None
+        )
+        is_due = step == self._first or step % self._config.guard.probe_every == 0 or is_unchecked
         if is_due and (gaps := self._rollouts.probe(step)):
             metrics |= Gap(*map(max, zip(*gaps, strict=True))).metrics(PROBE_GAP)
         self._display.grpo_step(metrics)
