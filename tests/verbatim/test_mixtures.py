@@ -72,7 +72,7 @@ def test_flat_prompts_are_drawn_less_until_they_differ_again(settings):
             prompts.difficulty.note(step, reports)
         return sum(row.task == "open" for row in drawn[-400:]) / 400
 
-    assert share_of_open(range(1, 120), "solved") == pytest.approx(0.25 / (0.25 + 0.075), abs=0.07)
+    assert share_of_open(range(1, 120), "solved") == pytest.approx(0.25 / (0.25 + 0.75 * 0.05), abs=0.07)
     assert share_of_open(range(120, 400), None) == pytest.approx(0.25, abs=0.02)
 
 

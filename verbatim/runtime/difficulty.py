@@ -8,15 +8,15 @@ from common.data.examples import Example
 from common.groups import is_flat
 from common.store import RunStore
 
-FLAT_CHANCE = 0.1  # not 0, as the model changes
+LEAST_CHANCE = 0.05  # not 0, as the model changes
 
 
 class Difficulty:
     def __init__(self, store: RunStore, rows: Sequence[Example], steps_done: int) -> None:
         self._store, self._tasks = store, {row.id: row.task for row in rows}
         self._unread = deque(record for record in store.difficulty() if record["step"] <= steps_done)
-        self._chances: dict[int, float] = {}  # by the row's ID
-        self._seen, self._flat = Counter[str](), Counter[str]()  # rows, by task
+        self._taught: dict[int, bool] = {}  # by the row's ID, whether its last group had a signal
+        self._seen, self._useful = Counter[str](), Counter[str]()  # rows, by task
 
     def note(self, step: int, reports: Sequence[GroupReport]) -> None:
         known = [(report.prompt_id, flat) for report in reports if (flat := is_flat(report.rewards)) is not None]
@@ -28,14 +28,17 @@ class Difficulty:
         while self._unread and self._unread[0]["step"] <= step:
             for row, flat in self._unread.popleft()["flat"]:
                 if (task := self._tasks.get(row)) is not None:
-                    self._seen[task] += row not in self._chances
-                    self._flat[task] += flat - (self._chances.get(row) == FLAT_CHANCE)
-                    self._chances[row] = FLAT_CHANCE if flat else 1
+                    self._seen[task] += row not in self._taught
+                    self._useful[task] += (not flat) - self._taught.get(row, False)
+                    self._taught[row] = not flat
 
     def chance(self, row: Example) -> float:
-        """That it is taken when it is drawn. A new row is judged by how its task compares with the best one."""
-        if row.id in self._chances or row.task not in self._seen:
-            return self._chances.get(row.id, 1)
-        # One imagined row that is not flat keeps a task's first group from deciding.
-        means = {task: 1 - (1 - FLAT_CHANCE) * self._flat[task] / (seen + 1) for task, seen in self._seen.items()}
-        return means[row.task] / max(means.values())
+        """That it is taken when it is drawn. One group can be a fluke, so its task's record counts as much."""
+        if row.task not in self._seen:
+            return 1
+        # One imagined useful row keeps a task's first group from deciding.
+        rates = {task: (self._useful[task] + 1) / (seen + 1) for task, seen in self._seen.items()}
+        own, best = rates[row.task], max(rates.values())
+        if row.id in self._taught:
+            own, best = own + self._taught[row.id], best + 1
+        return max(LEAST_CHANCE, (own / best) ** 2)
