@@ -73,6 +73,7 @@ def run(folder, changes, options):
     }
     for name, value in changes.items():
         config[name] = config.get(name, {}) | value if isinstance(value, dict) else value
+    config["train"]["lr"] /= config["train"].get("minibatches", 1)
     with redirect_stdout(StringIO()):
         return (verbatim.distill if "teacher" in config else verbatim.train)(config).evaluations
 
@@ -80,7 +81,7 @@ def run(folder, changes, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", nargs="*", default=list(VARIANTS))
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--model", default=MODEL)
     options = parser.parse_args()
