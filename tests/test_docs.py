@@ -142,9 +142,10 @@ def test_the_configs_in_the_manual_have_valid_keys(page):
     rest = {"model": {"name": MODEL}, "data": {"train": "x.csv"}, "train": {"steps": 1, "lr": 1}, "run": {"dir": "x"}}
     for language, text in FENCE.findall(page.read_text()):
         if language == "yaml":
+            own = yaml.safe_load(text)
             # The files are looked for only once every key has passed.
             with pytest.raises(verbatim.InputError, match="there is no file"):
-                load_config(rest | yaml.safe_load(text), kind=None)
+                load_config(rest | ({"data": None} if "tasks" in own else {}) | own, kind=None)
 
 
 def prose_of(page):

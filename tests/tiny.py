@@ -187,7 +187,7 @@ def models_of(config):
 def new_trainer(config, frozen, device, max_length, resume=None, supervised=False, ranks=ALONE):
     kind = "sft" if supervised else "distill" if config.teacher else "train"
     chosen = {key: getattr(config.train, key) for key in ("loss", "advantage")}
-    code = {key: CodeFinder(Path(), config.objects)(own) for key, own in chosen.items() if ":" in own}
+    code = {key: CodeFinder(ROOT, config.objects)(own) for key, own in chosen.items() if ":" in own}
     settings = LearnerSettings.of(config, kind, Source.of(config.model), max_length, code)
     return Trainer(settings, frozen, device, resume, ranks)
 

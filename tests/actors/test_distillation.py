@@ -286,6 +286,7 @@ def test_the_teacher_is_the_first_to_get_a_whole_gpu(project, gpus, shares):
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.cluster
 def test_a_run_of_several_turns_nears_its_teacher_though_that_dies(project, other, monkeypatch, capsys):
     after(monkeypatch, "train", {3: lambda supervisor: ray.kill(supervisor.teachers["teacher 0"])})
     settings = [f"teacher={{name: {other}, engine: torch}}", "rewards=[]", "environment=world.py:Chaos"]

@@ -43,11 +43,11 @@ def test_overrides_are_yaml_with_no_surprises(project):
     [
         ("train.step=3", "train.step: unknown key; did you mean steps"),
         ("model.lora.r=3", "model.lora.r: unknown key; use rank, alpha, targets"),
-        ("rollout.top_p=0.7", "would bias the gradient"),
+        ("rollout.min_p=0.1", "would bias the gradient"),
         ("rollout.temperature=0", "greater than or equal to 0.01"),
         ("rollout.group_size=1", "must be at least 2"),
         ("train.steps=true", "train.steps: expected a number"),
-        ("train.loss=ppo", "'dapo', 'grpo'"),
+        ("train.loss=ppo", "use dapo, grpo"),
         ("train.max_staleness=-1", "greater than or equal to 0"),
         ("train=3", "expected a section"),
         ("train.steps", "key=value"),

@@ -89,6 +89,7 @@ ENDINGS = {  # what is done once step 1 has trained, and what comes of it
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.cluster
 def test_one_run_through_each_ending_reaches_the_weights_of_an_unbroken_one(project, tmp_path):
     store = RunStore(tmp_path / "run")
     for name, (act, error, message) in ENDINGS.items():
@@ -130,7 +131,7 @@ def test_two_ranks_save_when_a_later_group_fails_during_a_step_and_when_an_updat
 
     def admit_groups_that_fail(rollouts, step, meanwhile):
         reports, supervisor = collect(rollouts, step, meanwhile), rollouts.supervisor
-        in_each(supervisor.rollouts, lambda actor: setattr(actor, "_runner", None))
+        in_each(supervisor.rollouts, lambda actor: setattr(actor, "_runners", None))
         rollouts.admit(step + 1)
         ray.wait(supervisor.dispatcher.streams)
         return reports

@@ -91,6 +91,7 @@ def test_a_mistake_in_a_mixture_is_named(settings, override, message):
         load_config(settings, [override])
 
 
+@pytest.mark.cluster
 def test_a_mixture_has_its_own_rewards_tools_and_limits_and_resumes_exactly(ray_cluster, settings, tmp_path):
     (template := tmp_path / "template.jinja").write_text("{{ tools | tojson if tools }}" + WITH_TOOLS)
     settings["model"]["chat_template"] = template

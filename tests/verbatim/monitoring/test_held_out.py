@@ -36,6 +36,7 @@ def test_released_records_are_compared_by_their_rows():
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.cluster
 def test_a_run_tells_of_a_fall_and_compares_only_like_with_like(project, tmp_path, capsys):
     falling = "def score(completion_ids, trainer_state, **_):\n"
     falling += "    return [1 / (1 + trainer_state.global_step) + ids[0] / 9999 for ids in completion_ids]"

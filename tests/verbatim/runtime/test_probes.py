@@ -18,7 +18,7 @@ def add_noise(supervisor, to_conclusive_probes=False):
     """The engines misreport their logprobs in a step's groups and in brief probes, as rounding may."""
 
     def patch(actor):
-        play = actor._runner.play
+        play = actor._runners[""].play
 
         async def noisy(task, rollout):
             recorders, results = await play(task, rollout)
@@ -27,7 +27,7 @@ def add_noise(supervisor, to_conclusive_probes=False):
                     recorder.turns[0].columns["logprobs"][:] -= 0.15
             return recorders, results
 
-        object.__setattr__(actor._runner, "play", noisy)
+        object.__setattr__(actor._runners[""], "play", noisy)
 
     in_each(supervisor.rollouts, patch)
 

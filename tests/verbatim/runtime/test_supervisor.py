@@ -35,6 +35,7 @@ def unbroken(ray_cluster, tmp_path_factory, model_folder):
     return config, verbatim.train(config, [*SETTINGS, "metrics.tensorboard=true"])
 
 
+@pytest.mark.cluster
 def test_a_run_that_loses_every_kind_of_actor_ends_with_the_same_bits(unbroken, tmp_path, monkeypatch, capsys):
     config, expected = unbroken
 
