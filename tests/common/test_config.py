@@ -43,7 +43,7 @@ def test_overrides_are_yaml_with_no_surprises(project):
     [
         ("train.step=3", "train.step: unknown key; did you mean steps"),
         ("model.lora.r=3", "model.lora.r: unknown key; use rank, alpha, targets"),
-        ("rollout.min_p=0.1", "would bias the gradient"),
+        ("rollout.min_p=0.1", "biases the gradient"),
         ("rollout.temperature=0", "greater than or equal to 0.01"),
         ("rollout.group_size=1", "must be at least 2"),
         ("train.steps=true", "train.steps: expected a number"),
