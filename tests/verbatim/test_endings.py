@@ -43,7 +43,7 @@ def exhaust_the_learner(supervisor):
         def backward(*_):
             raise torch.OutOfMemoryError("no room")
 
-        actor._trainer.backward = backward
+        actor._trainer.policy.descend = backward
 
     in_each(supervisor.ranks, exhaust)
 
