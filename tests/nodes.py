@@ -72,6 +72,7 @@ class Nodes:
 
     def start_head(self, cpus):
         ports = f"--port={self.port}", f"--dashboard-port={self.dashboard_port}"
+        ports += (f"--dashboard-agent-listen-port={free_port()}",)  # the tests' shared cluster may hold the default
         sizes = f"--num-cpus={cpus}", f"--object-store-memory={STORE}"
         return self._start(*self._with_server, RAY, "start", "--head", "--block", *ports, *sizes)
 

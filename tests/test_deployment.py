@@ -109,6 +109,7 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
         "RAY_USAGE_STATS_ENABLED": "0",
     }
     options = ["--head", "--block", "--num-cpus=2", f"--port={free_port()}", f"--dashboard-port={port}"]
+    options.append(f"--dashboard-agent-listen-port={free_port()}")  # the tests' shared cluster may hold the default
     head = subprocess.Popen(forking.with_server(home / "forks", RAY, "start", *options), env=environment, cwd=home)
     forked = ["env", *map("=".join, forking.driver_environment(home / "forks").items())]
 
