@@ -4,6 +4,8 @@ import ctypes
 import os
 import platform
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 GB = 1e9
@@ -35,6 +37,21 @@ class Hardware:
         if platform.libc_ver()[0] == "glibc":
             for option, size in {M_MMAP_THRESHOLD: 2**25, M_TOP_PAD: 2**26, M_TRIM_THRESHOLD: 2**31 - 1}.items():
                 ctypes.CDLL(None).mallopt(option, size)
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """The learner and an engine take turns on the same cores, but load at once. Threads that compete then spin."""
+        self.prepare()
+        if not self.threads:
+            yield
+            return
+        import torch
+
+        torch.set_num_threads(max(1, self.threads // 2))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(self.threads)
 
     def gpu_bytes(self) -> int:
         import torch

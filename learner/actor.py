@@ -78,11 +78,11 @@ class LearnerActor:
         from learner.trainer import Trainer
 
         train, device, self._tokenizer = settings.train, self._hardware.device, tokenizer
-        self._hardware.prepare()
         ranks = Ranks(self._rank, train.ranks)
-        if address:
-            ranks.join(Rendezvous(*address) if self._rank else self._rendezvous, device, settings.run.timeout_s)
-        self._trainer = Trainer(settings, tokenizer, device, self._store.checkpoint(step) if step else None, ranks)
+        with self._hardware.starting():
+            if address:
+                ranks.join(Rendezvous(*address) if self._rank else self._rendezvous, device, settings.run.timeout_s)
+            self._trainer = Trainer(settings, tokenizer, device, self._store.checkpoint(step) if step else None, ranks)
         self._inbox = Inbox(tokenizer, train.groups_per_step, step + 1, train.max_staleness, teacher)
         self.release_memory()
         return self._trainer.warnings

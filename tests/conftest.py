@@ -11,6 +11,7 @@ import yaml
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
+os.environ.update(RAY_worker_niceness="0")  # or the other half of the suite starves a test's actors
 
 from common.config import ModelConfig
 from tests import tiny

@@ -59,8 +59,7 @@ class TorchEngine:
         # All of torch's work is on one thread. Each thread that computes gets an OpenMP team, and once there are
         # more teams than fit the cores, their members sleep between operations and are slow to wake.
         self._thread = ThreadPoolExecutor(1, "torch-engine")
-        self._thread.submit(settings.hardware.prepare).result()
-        self._thread.submit(self._start).result()
+        self._thread.submit(settings.hardware.starting()(self._start)).result()
 
     async def generate(self, request: Request) -> list[Sample]:
         new_future = asyncio.get_running_loop().create_future

@@ -42,6 +42,7 @@ def _start_local(stack: ExitStack) -> None:
         _environment(
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this is what keeps Ray on loopback
             RAY_USAGE_STATS_ENABLED="0",
+            RAY_worker_niceness="0",  # at Ray's 15, any other busy process starves them
             RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
             GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
         )

@@ -9,6 +9,7 @@ import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http.client import HTTPException
 
 import pytest
 import yaml
@@ -45,7 +46,8 @@ def test_promtool_passes_the_rules_and_their_cases(tmp_path):
 
 @pytest.mark.tools
 @pytest.mark.usefixtures("ray_cluster")
-def test_prometheus_scrapes_three_runs_that_share_a_cluster(project, tmp_path):
+def test_prometheus_scrapes_three_runs_that_share_a_cluster(project, tmp_path, monkeypatch):
+    monkeypatch.chdir(project.parent)
     runs = {
         "learning": ["model.tags=['<mod>']"],
         "dead": ["rewards=[{function: 'rewards.py:zero', max: 1}]", "data.eval=null"],
@@ -53,17 +55,23 @@ def test_prometheus_scrapes_three_runs_that_share_a_cluster(project, tmp_path):
     }
     ports, own_port = {name: free_port() for name in runs}, free_port()
     targets = [{"targets": [f"127.0.0.1:{port}" for port in ports.values()]}]
-    settings = {"global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"}, "rule_files": ["rules.yaml"]}
+    settings = {"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "rule_files": ["rules.yaml"]}
     settings["scrape_configs"] = [{"job_name": "verbatim", "static_configs": targets}]
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(RULES))
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(settings))
 
     def train(name):
-        shared = ["train.steps=6", "guard.dead_signal=warn", "guard.dead_signal_steps=3", "metrics.linger_s=4"]
+        shared = ["train.steps=6", "guard.dead_signal=warn", "guard.dead_signal_steps=3", "metrics.linger_s=1"]
         shared += ["resources={learner: {cpus: 0.1}, rollout: {cpus: 0.1}}"]
-        return verbatim.train(
-            project, [*shared, *runs[name], f"metrics.port={ports[name]}", f"run.dir={tmp_path / name}"]
-        )
+        own = [*runs[name], f"metrics.port={ports[name]}", f"run.dir={tmp_path / name}"]
+
+        def until_scraped(metrics):
+            """A busy machine can miss every scrape of a run as short as this."""
+            wanted = [f'verbatim_step{{run="{name}"}} == 6', *(['ALERTS{run="dead"}'] if name == "dead" else [])]
+            if metrics["step"] == 6:
+                wait_until(lambda: all(map(query, wanted)), server)
+
+        return verbatim.train(yaml.safe_load(project.read_text()) | {"callbacks": [until_scraped]}, shared + own)
 
     def query(expression):
         """Over the whole test, as a panel asks."""
@@ -73,8 +81,15 @@ def test_prometheus_scrapes_three_runs_that_share_a_cluster(project, tmp_path):
         ) as page:
             return json.load(page)["data"]["result"]
 
+    def is_ready():
+        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{own_port}/-/ready"):
+            return True
+
     def has_ended():
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{ports['learning']}/metrics") as page:
+        with (
+            suppress(OSError, HTTPException),
+            urllib.request.urlopen(f"http://127.0.0.1:{ports['learning']}/metrics") as page,
+        ):
             pages.append(page.read().decode())
         return all(run.done() for run in going)
 
@@ -83,6 +98,7 @@ def test_prometheus_scrapes_three_runs_that_share_a_cluster(project, tmp_path):
         serving("prometheus", *options, f"--web.listen-address=127.0.0.1:{own_port}") as server,
         ThreadPoolExecutor() as pool,
     ):
+        wait_until(is_ready, server)
         began, pages, going = time.time(), [], [pool.submit(train, name) for name in runs]
         wait_until(has_ended, server, timeout=500)
         learning, *_ = (run.result() for run in going)
