@@ -4,7 +4,7 @@ import asyncio
 import tracemalloc
 
 from actors.engines import Sample
-from actors.rollout.recorder import Exchange, Recorder
+from actors.rollout.recorder import Recorder
 from benchmarks.measuring import MODEL, freeze
 from common.chat.prompts import prompt_ids
 from common.config import ModelConfig
@@ -16,7 +16,7 @@ WORDS = 100  # in each answer and each reply
 
 
 async def record(tokenizer, history, turns):
-    async def sample(context, turn, room):
+    async def sample(context, turn, *_):
         ids = [*tokenizer.encode(f"Answer {turn}:" + " word" * WORDS), tokenizer.stop_ids[0]]
         return Sample(ids, [-1.0] * len(ids), [0] * len(ids), "stop")
 
@@ -24,9 +24,7 @@ async def record(tokenizer, history, turns):
     recorder = Recorder(example, tokenizer, prompt_ids(tokenizer, example), sample, history, 10**9)
     for turn in range(turns):
         await recorder.generate()
-        recorder.reply(
-            Exchange(recorder.messages[-1], [{"role": "user", "content": f"Reply {turn}:" + " more" * WORDS}])
-        )
+        recorder.reply(recorder.messages[-1], [{"role": "user", "content": f"Reply {turn}:" + " more" * WORDS}])
     return to_sequences(recorder.turns)
 
 

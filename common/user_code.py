@@ -1,14 +1,16 @@
 """Carries a user's function, with the local modules that it imports, to any node, and loads it there."""
 
 import ast
+import ctypes
 import difflib
 import importlib
+import inspect
 import math
 import os
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -153,6 +155,24 @@ def _name_of(code: UserCode) -> str:
             break
         name += "_"
     return name
+
+
+def keywords_of(function: Callable[..., Any], offered: Iterable[str]) -> list[str]:
+    """Those that it takes after its first argument. It raises `TypeError` if it cannot be called with them."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # a function that is written in C may have none
+        return []
+    parameters = list(signature.parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    keywords = [name for name in offered if takes_any or name in [parameter.name for parameter in parameters[1:]]]
+    signature.bind(None, **dict.fromkeys(keywords))
+    return keywords
+
+
+def interrupt(thread: int) -> None:
+    """Python code stops at this exception, but a call that sleeps or is in C may not."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
 
 
 def finite(value: Any) -> float | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.errors import InputError, RunError
-from common.user_code import describe
+from common.user_code import describe, keywords_of
 from verbatim.monitoring.metrics import Metrics
 
 KEYWORDS = "control", "step", "run_dir"
@@ -50,18 +50,12 @@ def _keywords_of(function: Callable[..., object]) -> list[str]:
     if inspect.iscoroutinefunction(function):
         raise InputError(f"callback {_name_of(function)} is async, and nothing would await it; use a plain function")
     try:
-        signature = inspect.signature(function)
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        keywords = [name for name in KEYWORDS if takes_any or name in signature.parameters]
-        signature.bind({}, **dict.fromkeys(keywords))
-    except ValueError:  # a function that is written in C may have no signature
-        return []
+        return keywords_of(function, KEYWORDS)
     except TypeError as error:
         raise InputError(
             f"callback {_name_of(function)}: {error}. It must take the metrics first, and then only any of the "
             f"keywords {', '.join(KEYWORDS)}"
         ) from None
-    return keywords
 
 
 def _name_of(function: object) -> str:

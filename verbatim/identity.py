@@ -25,6 +25,7 @@ FREE_SETTINGS = (
     *("rewards.max_concurrency", "rewards.retries", "rewards.backoff_s"),
     *("rewards.options.base_url", "rewards.options.api_key_env", "rewards.options.device"),
     *("data.eval", "data.skip_lines", "episode.timeout_s", "episode.workers", "episode.max_reward"),
+    *("agent.cwd", "agent.max_concurrency", "agent.host", "agent.max_body_mb"),
     *("run.dir", "run.checkpoint_every", "run.timeout_s", "run.keep_checkpoints", "run.max_restarts"),
     *("model.base", "model.dtype", "model.trust_remote_code"),
     *("rollout.engine", "rollout.actors", "rollout.max_sequences", "rollout.cache_gb"),
@@ -41,7 +42,7 @@ FIXED_IN_A_FORK = (
 )
 # These decide which prompts a step has, and those what a held-out sample scores.
 ORDER_SETTINGS = "data.train", "data.shuffle", "weight", "position", "train.groups_per_step", "run.seed"
-SCORE_SETTINGS = "rewards", "tools", "environment", "episode", "teacher", "rollout.stop", "tasks"
+SCORE_SETTINGS = "rewards", "tools", "environment", "agent", "episode", "teacher", "rollout.stop", "tasks"
 
 OF_A_TASK = re.compile(r"^tasks\.[^.]+\.")
 Identity = dict[str, Any]  # values by dotted name
@@ -206,6 +207,10 @@ def _name_by_content(task: Config | TaskConfig, values: dict[str, Any]) -> None:
         values["data"]["train"] = _content(task.data.train)
     values["tools"] = [Path(tool).name for tool in task.tools]
     values["environment"] = [f"{name}={Path(factory).name}" for name, factory in task.environments.items()]
+    if task.agent and task.agent.function:
+        values["agent"]["function"] = Path(task.agent.function).name
+    if task.agent and task.agent.command:
+        values["agent"]["command"] = [Path(word).name if word.startswith("/") else word for word in task.agent.command]
     for reward in values.get("rewards", []):
         reward["function"] = Path(reward["function"]).name
         del reward["max"]

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from actors.agents.worker import Agent
 from actors.rewards import builtin
 from actors.rewards.judge import Judge
 from actors.rewards.retries import Limits
@@ -49,6 +50,7 @@ class Inputs:
         codes = list(self.objective.values())
         for task in self.tasks.values():
             codes += [*task.rewards.values(), *task.toolkit.tools, *task.toolkit.environments.values()]
+            codes += [task.agent.code] if task.agent and task.agent.code else []
         return {path: text for code in codes for path, text in code.texts.items()}
 
     @property
@@ -86,8 +88,10 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
         episode = config.episode.model_copy(update={"max_turns": task.max_turns})
         sections = config.scoring, episode, config.rollout.stop, config.train.mask_truncated
         limits = {reward.name: _limits(reward, config.rollout.actors) for reward in task.rewards}
-        everyones = list(config.reward_weights)
-        tasks[name] = GroupSettings(rewards, task.reward_weights, toolkit, columns, *sections, limits, everyones)
+        tasks[name] = GroupSettings(
+            rewards, task.reward_weights, toolkit, columns, *sections, limits, list(config.reward_weights),
+            _agent(task, config, find),
+        )  # fmt: skip
         for reward in task.rewards:
             check_answers(reward, rows)
         train, held_out = train + own_train, held_out + rows[len(own_train) :]
@@ -104,7 +108,15 @@ def _read(source: DataSource | None, name: str, config: Config, kind: RunKind, f
         rows = [replace(row, id=first_id + row.id, task=name) for row in rows]
     if config.teacher and config.teacher.context:
         rows = [_with_privilege(row, config.teacher.context) for row in rows]
-    return [_in_environment(row, task) for row in rows] if task.has_turns else rows
+    return [_in_environment(row, task) for row in rows] if task.tools or task.environment else rows
+
+
+def _agent(task: Task, config: Config, find: CodeFinder) -> Agent | None:
+    if not (agent := task.agent):
+        return None
+    is_plain = bool(agent.function) or not (task.rewards or config.teacher)
+    code = find(agent.function) if agent.function else None
+    return Agent(agent, code, config.model.name, is_plain if agent.reward is None else agent.reward)
 
 
 def _with_privilege(row: Example, template: str) -> Example:

@@ -62,6 +62,7 @@ def resolve(inputs: Inputs, supervisor: Supervisor) -> RunPlan:
         loading |= each(supervisor.ranks, "try_code", inputs.objective, config.train)
     freezing = {TOKENIZER: supervisor.tokenizer.frozen.remote("student")}  # now, so that all three load at once
     tools = {name: _describe_tools(task, supervisor) for name, task in inputs.tasks.items() if task.toolkit}
+    tools |= {name: {"": ToolSpec([], has_user_turns=True)} for name, task in inputs.tasks.items() if task.agent}
     supervisor.wait("loading the tokenizer", freezing)
     for role in inputs.models:
         supervisor.tokenizers[role] = supervisor.ask_tokenizer("loading the tokenizer", "frozen", role)

@@ -17,7 +17,7 @@ from common import user_code
 from common.errors import InputError
 from common.user_code import UserCode
 
-COPIES = "\0environments"  # a name that no column of the data has
+COPIED = "\0"  # begins the name of a column of pickles, as that of no column of the data does
 PROVIDED = (
     *("prompts", "prompt_tails", "completions", "completion_ids", "finish_reasons"),
     *("trainer_state", "log_extra", "log_metric"),
@@ -118,8 +118,8 @@ class RewardWorker(user_code.Host):
         try:
             given: dict[str, Any] = {name: _own_copies(name, values) for name, values in call.columns.items()}
             given |= {"trainer_state": call.state, "log_extra": log.extra, "log_metric": log.metric}
-            if given.pop(COPIES, None):  # made by the tool worker
-                given["environments"] = [copy and pickle.loads(copy) for copy in call.columns[COPIES]]
+            for name in (name for name in call.columns if name.startswith(COPIED)):  # by a tool or agent worker
+                given[name.removeprefix(COPIED)] = [copy and pickle.loads(copy) for copy in given.pop(name)]
             given = {name: value for name, value in given.items() if accepted is None or name in accepted}
             return self._functions[call.reward](**given | self._options[call.reward]), log
         except BaseException as error:

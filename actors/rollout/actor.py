@@ -11,12 +11,13 @@ import pyarrow as pa
 import ray
 from ray.actor import ActorHandle
 
+from actors.agents.worker import AgentWorker
 from actors.delivery import push
 from actors.engines import EngineSettings
 from actors.engines.serving import EngineActor
 from actors.rewards.pool import RewardPool
 from actors.rollout.tasks import GroupReport, GroupSettings, GroupTask, TeacherPool
-from actors.tools.pool import ToolPool
+from actors.tools.pool import ToolPool, WorkerPool
 from common.groups import GroupId
 from common.messages import Bucket
 from common.model.source import Source
@@ -26,7 +27,7 @@ from common.trajectory import Episode, Group, to_sequences, to_table
 
 @ray.remote
 class RolloutActor(EngineActor):
-    _pools: dict[str, tuple[RewardPool, ToolPool]] | None = None  # by task
+    _pools: dict[str, tuple[RewardPool, WorkerPool]] | None = None  # by task
     _adapter: Path | None = None  # the folder that the engine reads
     _arriving: Path | None = None
 
@@ -36,9 +37,14 @@ class RolloutActor(EngineActor):
         self._pools, starts = {}, []
         for name, task in tasks.items():
             columns = [*task.columns, "environments"] if task.toolkit.environments else task.columns
+            tools: WorkerPool = ToolPool(task.toolkit, task.episode, self._replaced)
+            if task.agent:
+                columns = [*columns, "results"]
+                tools = WorkerPool(task.episode, AgentWorker, "agent", [task.agent], self._replaced)
             rewards = RewardPool(task.rewards, columns, task.scoring, self._replaced, task.limits)
-            self._pools[name] = rewards, (tools := ToolPool(task.toolkit, task.episode, self._replaced))
-            starts += [pool.start() for pool, is_used in ((rewards, task.rewards), (tools, task.toolkit)) if is_used]
+            self._pools[name] = rewards, tools
+            starts += [rewards.start()] if task.rewards else []
+            starts += [tools.start()] if task.toolkit or task.agent else []
         await asyncio.gather(*starts)
 
     async def start(
@@ -53,6 +59,7 @@ class RolloutActor(EngineActor):
     ) -> str:
         """Without a learner, it serves the model as it is. Returns the engine's name."""
         # Here, so that the run loop loads no transformers.
+        from actors.agents.rollout import AgentRollout
         from actors.rollout.episodes import Rollout, ToolLoop, one_turn
         from actors.rollout.groups import GroupRunner
         from actors.teacher.scorer import TeacherScorer
@@ -71,8 +78,11 @@ class RolloutActor(EngineActor):
         for task, (rewards, tools) in (self._pools or {}).items():
             rollout: Rollout = one_turn
             settings, length = tasks[task], engine.max_length
-            if settings.toolkit:
+            if settings.agent:
+                rollout = await AgentRollout.serving(settings, Parser(tokenizer), tools)
+            elif settings.toolkit and isinstance(tools, ToolPool):
                 rollout = ToolLoop(settings.episode, Parser(tokenizer), tools, rewards.reads_environments)
+            if rollout is not one_turn:
                 length = min(length, settings.episode.max_tokens or length)
             self._runners[task] = GroupRunner(settings, tokenizer, self._engine, length, rewards, rollout, teacher)
         return name

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from actors.rewards.worker import Score
-from actors.rollout.recorder import Exchange, Recorder
+from actors.rollout.recorder import Recorder
 from actors.tools.environment import Step
 from actors.tools.pool import Session, ToolPool
 from actors.tools.worker import Failure
@@ -21,12 +21,14 @@ CUT = "\n[cut: the rest was too long]"
 class Result:
     """What came of an episode, besides the turns that its recorder has."""
 
-    score: Score = field(default_factory=Score)  # the environment's
-    environment: bytes | None = None  # a copy, for rewards that may read it
+    score: Score = field(default_factory=Score)  # the environment's, or the agent's
+    copies: dict[str, bytes] = field(default_factory=dict)  # for rewards, by keyword: an environment, an agent's result
     calls: int = 0
     tool_errors: list[str] = field(default_factory=list)
     cut_replies: int = 0
     turn_rewards: dict[int, float] = field(default_factory=dict)  # the environment's, by the turn's index
+    breaks: list[str | None] = field(default_factory=list)  # for each of an agent's turns, why it was not spliced
+    notices: list[tuple[str, str]] = field(default_factory=list)  # a topic, and what the user is told once about it
 
     def earn(self, reward: float | Failure | None) -> None:
         if isinstance(reward, Failure):
@@ -60,7 +62,7 @@ class ToolLoop:
             pass
         reward, copy = await session.close(self.copies_environment)
         if self.tools.toolkit.environments:
-            result.environment = copy
+            result.copies = {"environments": copy} if copy else {}
             result.earn(reward)
         return result
 
@@ -80,7 +82,7 @@ class ToolLoop:
             return False
         replies = [self._bounded(r, recorder.tokenizer, result) for r in step.reply or [] if isinstance(r, dict)]
         try:
-            return recorder.reply(Exchange(parsed.message, replies, step.history))
+            return recorder.reply(parsed.message, replies, step.history)
         except RenderError as error:
             result.earn(Failure("", f"the chat template refuses the reply: {error}"))
             return False

@@ -11,13 +11,13 @@ from typing import TypeVar
 
 from actors.engines import Engine, Request, Sample
 from actors.rewards.pool import RewardPool
-from actors.rewards.worker import COPIES, Call, Score
+from actors.rewards.worker import COPIED, Call, Score
 from actors.rollout.episodes import Result, Rollout, one_turn
-from actors.rollout.recorder import Recorder
+from actors.rollout.recorder import Recorder, stop_watch
 from actors.rollout.tasks import Answer, GroupReport, GroupSettings, GroupTask, ToolUse
 from actors.teacher.scorer import TeacherScorer
 from common.chat.prompts import prompt_ids
-from common.config import ENVIRONMENT
+from common.config import AGENT, ENVIRONMENT
 from common.groups import derive_seed
 from common.tokenizer.drift import Drift
 from common.tokenizer.tokenizer import Tokenizer
@@ -40,9 +40,9 @@ class GroupRunner:
     teacher: TeacherScorer | None = None
 
     async def play(self, task: GroupTask, rollout: Rollout) -> tuple[list[Recorder], list[Result]]:
-        async def sample(seed: int, context: Sequence[int], turn: int, room: int) -> Sample:
+        async def sample(seed: int, context: Sequence[int], turn: int, room: int, stop: Sequence[str]) -> Sample:
             seeds = (seed if rollout is one_turn else derive_seed(seed, turn),)
-            watch, most = self._has_stop_string if self.settings.stop else None, min(room, task.max_tokens)
+            watch, most = stop_watch(self.tokenizer, [*self.settings.stop, *stop]), min(room, task.max_tokens)
             request = Request(
                 tuple(context), seeds, most, task.temperature, watch, task.id.step, task.top_p, task.top_k
             )
@@ -50,8 +50,9 @@ class GroupRunner:
             return (await self.engine.generate(request))[0]
 
         prompt, history = prompt_ids(self.tokenizer, task.example), self.settings.episode.history
+        sampling = {name: getattr(task, name) for name in ("temperature", "top_p", "top_k", "max_tokens")}
         recorders = [
-            Recorder(task.example, self.tokenizer, prompt, partial(sample, seed), history, self.max_length)
+            Recorder(task.example, self.tokenizer, prompt, partial(sample, seed), history, self.max_length, sampling)
             for seed in task.seeds
         ]
         return recorders, await asyncio.gather(*(rollout(task.example, recorder) for recorder in recorders))
@@ -65,7 +66,7 @@ class GroupRunner:
             return result
 
         recorders, results = await timed("generation", self.play(task, self.rollout))
-        columns = _reward_columns(task, recorders, results)
+        columns = _reward_columns(task, recorders, results, ["results"] if self.settings.agent else [])
         scoring = asyncio.gather(*(self.rewards.score(Call(n, columns, task.state)) for n in self.settings.rewards))
         teaching = asyncio.create_task(timed("teacher", self.teacher.score(recorders))) if self.teacher else None
         outcomes, distance = await timed("rewards", scoring), await teaching if teaching else None
@@ -75,6 +76,9 @@ class GroupRunner:
         by_reward = {name: outcome.scores for name, outcome in zip(self.settings.rewards, outcomes, strict=True)}
         if self.settings.toolkit.environments:
             by_reward[ENVIRONMENT] = [result.score for result in results]
+        if self.settings.agent and any(result.score != Score() for result in results):
+            by_reward[AGENT] = [result.score for result in results]
+        has_turns = self.rollout is not one_turn
         episodes = [
             self._episode(recorder, result, {name: scores[index] for name, scores in by_reward.items()})
             for index, (recorder, result) in enumerate(zip(recorders, results, strict=True))
@@ -94,7 +98,7 @@ class GroupRunner:
             distinct=len(set(map(tuple, sampled))),
             distinct_bigrams=list(map(_distinct_bigrams, recorders)),
             drift=Drift.of(self.tokenizer, [turn.ids for r in recorders[:EPISODES_FOR_DRIFT] for turn in r.turns]),
-            tool_use=sum(map(_tool_use, recorders, results, episodes), ToolUse()) if self.settings.toolkit else None,
+            tool_use=sum(map(_tool_use, recorders, results, episodes), ToolUse()) if has_turns else None,
             distance=distance,
             answers=list(map(_answer, recorders, episodes)) if task.wants_answers else [],
             seconds=seconds,
@@ -108,22 +112,18 @@ class GroupRunner:
         row = recorder.example
         completion = recorder.messages[0]["content"] if isinstance(row.prompt, str) else recorder.messages
         told = {"prompt": row.prompt, "appended": recorder.appended, "completion": completion, "tools": row.tools}
+        told |= {"breaks": result.breaks} if any(result.breaks) else {}
+        is_masked = self.settings.mask_truncated and recorder.finish_reason == "length"
         return Episode(
             sequences=to_sequences(recorder.turns),
             reward=total_reward(self.settings.weights, scores),
-            trainable=not (self.settings.mask_truncated and recorder.finish_reason == "length"),
+            trainable=not (is_masked or (self.settings.agent and result.score.error)),
             finish_reason=recorder.finish_reason,
             reward_values=dict.fromkeys(self.settings.all_rewards) | {name: s.value for name, s in scores.items()},
             extras={name: value for score in scores.values() for name, value in score.extras.items()},
             turn_rewards=[result.turn_rewards.get(index, 0.0) for index in range(len(recorder.turns))],
             transcript=json.dumps(told, default=str),
         )
-
-    def _has_stop_string(self, ids: Sequence[int]) -> bool:
-        stops = self.settings.stop
-        # A token has at least one byte. The margin covers a first token that decodes differently out of context.
-        tail = self.tokenizer.text(ids[-(max(len(stop.encode()) for stop in stops) + 4) :])
-        return any(stop in tail for stop in stops)
 
 
 def total_reward(weights: Mapping[str, float], scores: Mapping[str, Score]) -> float | None:
@@ -132,17 +132,19 @@ def total_reward(weights: Mapping[str, float], scores: Mapping[str, Score]) -> f
     return sum(terms) if terms and not any(score.error for score in scores.values()) else None
 
 
-def _reward_columns(task: GroupTask, recorders: Sequence[Recorder], results: Sequence[Result]) -> dict[str, list]:
+def _reward_columns(
+    task: GroupTask, recorders: Sequence[Recorder], results: Sequence[Result], promised: Sequence[str]
+) -> dict[str, list]:
     shared = task.example.columns | {"prompts": task.example.prompt}
-    is_chat = not isinstance(task.example.prompt, str)
+    is_chat = not isinstance(recorders[0].example.prompt, str)
     columns: dict[str, list] = {name: [value] * len(recorders) for name, value in shared.items()} | {
         "completions": [recorder.messages if is_chat else recorder.messages[0]["content"] for recorder in recorders],
-        "prompt_tails": [r.tokenizer.decode(r.turns[-1].context[-TAIL_TOKENS:]) for r in recorders],
+        "prompt_tails": [r.tokenizer.decode(r.last_context[-TAIL_TOKENS:]) for r in recorders],
         "completion_ids": [recorder.sampled for recorder in recorders],
         "finish_reasons": [recorder.finish_reason for recorder in recorders],
     }
-    copies = [result.environment for result in results]
-    return columns | {COPIES: copies} if any(copies) else columns
+    copied = {*promised, *(name for result in results for name in result.copies)}
+    return columns | {COPIED + name: [result.copies.get(name) for result in results] for name in copied}
 
 
 def _distinct_bigrams(recorder: Recorder) -> float | None:
@@ -157,4 +159,5 @@ def _answer(recorder: Recorder, episode: Episode) -> Answer:
 
 def _tool_use(recorder: Recorder, result: Result, episode: Episode) -> ToolUse:
     at_limit, errors = recorder.finish_reason == "max_turns", tuple(result.tool_errors)
-    return ToolUse(len(recorder.turns), len(episode.sequences), at_limit, result.calls, errors, result.cut_replies)
+    counts = len(recorder.turns), len(episode.sequences), at_limit, result.calls, errors, result.cut_replies
+    return ToolUse(*counts, len(result.breaks[1:]), tuple(filter(None, result.breaks)), tuple(result.notices))

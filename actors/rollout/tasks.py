@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from actors.agents.worker import Agent
 from actors.rewards.retries import Limits
 from actors.rewards.worker import TrainerState
 from actors.tools.worker import Toolkit
@@ -31,6 +32,7 @@ class GroupSettings:
     mask_truncated: bool
     limits: Mapping[str, Limits]  # by reward
     all_rewards: Sequence[str] = ()  # of every task, so that all of a run's tables have the same columns
+    agent: Agent | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class ToolUse(Sums):
     calls: int = 0
     errors: tuple[str, ...] = ()
     cut_replies: int = 0
+    later_turns: int = 0  # an agent's, after the first of each episode
+    breaks: tuple[str, ...] = ()  # the cause, for each of those that was not spliced
+    notices: tuple[tuple[str, str], ...] = ()  # a topic, and what the user is told once about it
 
 
 @dataclass(frozen=True)

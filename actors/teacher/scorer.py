@@ -9,7 +9,7 @@ import numpy as np
 from ray.exceptions import RayTaskError
 
 from actors.engines import Context
-from actors.rollout.recorder import Recorder
+from actors.rollout.recorder import Exchange, Recorder
 from actors.rollout.tasks import Distance, TeacherPool
 from actors.workers import LOST
 from common.chat.conversation import Conversation
@@ -64,19 +64,29 @@ class TeacherScorer:
 
     def align(self, recorder: Recorder) -> Iterator[AlignedTurn]:
         """It ends early if the teacher's template refuses a turn."""
-        example, teacher = recorder.example.for_teacher(), self._teacher
-        if isinstance(example.prompt, str):
-            yield self._aligned(prompt_ids(teacher, example), recorder.turns[0].ids, Opening())
+        if isinstance(recorder.example.prompt, str):
+            yield self._aligned(
+                prompt_ids(self._teacher, recorder.example.for_teacher()), recorder.turns[0].ids, Opening()
+            )
             return
+        context: Sequence[int] = ()
+        earlier: dict[Exchange, tuple[Conversation, Sequence[int]]] = {}
         with suppress(RenderError):
-            conversation = Conversation(teacher, example.prompt, example.tools, recorder.history, recorder.appended)
-            context: Sequence[int] = ()
-            for index, turn in enumerate(recorder.turns):
-                context = Prefix.of(conversation.context, context)
+            for turn, exchange in zip(recorder.turns, recorder.exchanges, strict=True):
+                parent = exchange.parent
+                conversation = exchange.continues(*earlier[parent]) if parent else self._open_with(exchange, recorder)
+                context = conversation.context = Prefix.of(conversation.context, context)
                 yield (aligned := self._aligned(context, turn.ids, self._opening))
-                ids = aligned.alignment.teacher_ids or self._aligner.teacher.end_ids[:1]
-                if index + 1 < len(recorder.turns):
-                    recorder.exchanges[index].continues(conversation, ids)
+                earlier[exchange] = conversation, aligned.alignment.teacher_ids or self._aligner.teacher.end_ids[:1]
+
+    def _open_with(self, exchange: Exchange, recorder: Recorder) -> Conversation:
+        """An agent's history, or else the example's prompt."""
+        example = replace(recorder.example, prompt=list(exchange.history)) if exchange.history else recorder.example
+        messages = example.for_teacher().prompt
+        assert not isinstance(messages, str)
+        if exchange.history:
+            return Conversation.of_untrusted(self._teacher, messages, exchange.tools, recorder.history)
+        return Conversation(self._teacher, messages, example.tools, recorder.history, recorder.appended)
 
     def _aligned(self, context: Sequence[int], ids: Sequence[int], opening: Opening) -> AlignedTurn:
         alignment, room = self._aligner.align(ids, opening), self._pool.max_length - len(context)

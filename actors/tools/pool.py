@@ -1,8 +1,10 @@
-"""A rollout actor's tool workers: passes calls on, and replaces a process that dies, blocks or cannot stop a call."""
+"""A rollout actor's tool or agent workers: passes calls on, and replaces one that dies, blocks or cannot stop."""
 
 import asyncio
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -12,6 +14,7 @@ from ray.exceptions import RayTaskError
 from actors.tools.worker import Failure, Toolkit, ToolWorker
 from actors.workers import LOST, start_worker
 from common.config import EpisodeConfig
+from common.user_code import Host
 
 MAX_CALLS = 100_000  # at once; Ray's default of 1,000 would make one episode wait for others
 GRACE_S = 5  # the worker times each function itself, unless one blocks its loop
@@ -24,9 +27,13 @@ class _Worker:
     is_lost: bool = False
 
 
-class ToolPool:
-    def __init__(self, toolkit: Toolkit, config: EpisodeConfig, replaced: list[str] | None = None) -> None:
-        self.toolkit, self._config = toolkit, config
+class WorkerPool:
+    def __init__(
+        self, config: EpisodeConfig, kind: type[Host], what: str, setup: Sequence[object], replaced: list[str] | None
+    ) -> None:
+        """`setup` is what each worker loads. `replaced` gets an entry for each that had to be."""
+        self._config, self._start = config, partial(start_worker, kind, what, *setup, max_concurrency=MAX_CALLS)
+        self._what = what
         self._replaced = [] if replaced is None else replaced
         self._replacing = asyncio.Lock()
         self._workers: list[_Worker] = []  # those that take new episodes
@@ -48,8 +55,9 @@ class ToolPool:
         if not worker.episodes and worker not in self._workers:
             ray.kill(worker.actor)
 
-    async def ask(self, worker: _Worker, method: str, *arguments: object) -> Any:
-        patience = 2 * self._config.timeout_s + GRACE_S  # `open` and `close` each run two of the user's functions
+    async def ask(self, worker: _Worker, method: str, *arguments: object, is_timed: bool = True) -> Any:
+        # `open` and `close` each run two of the user's functions.
+        patience = 2 * self._config.timeout_s + GRACE_S if is_timed else None
         try:
             return await asyncio.wait_for(getattr(worker.actor, method).remote(*arguments), patience)
         except RayTaskError as error:
@@ -58,7 +66,7 @@ class ToolPool:
             worker.is_lost = True
             ray.kill(worker.actor)
             await self._replace(worker)
-            return Failure("the tool's process was lost", "the tools' process died, or was blocked")
+            return Failure("the tool's process was lost", f"the process of the {self._what} died, or was blocked")
 
     async def _replace(self, worker: _Worker) -> None:
         async with self._replacing:
@@ -67,9 +75,13 @@ class ToolPool:
                 self._workers[self._workers.index(worker)] = await self._new_worker()
 
     async def _new_worker(self) -> _Worker:
-        setup = self.toolkit, self._config.timeout_s
-        actor, _ = await start_worker(ToolWorker, "tools", *setup, max_concurrency=MAX_CALLS)
-        return _Worker(actor)
+        return _Worker((await self._start())[0])
+
+
+class ToolPool(WorkerPool):
+    def __init__(self, toolkit: Toolkit, config: EpisodeConfig, replaced: list[str] | None = None) -> None:
+        super().__init__(config, ToolWorker, "tools", (toolkit, config.timeout_s), replaced)
+        self.toolkit = toolkit
 
 
 class Session:

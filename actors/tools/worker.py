@@ -1,7 +1,6 @@
 """Runs users' tools and environments, in a process that can be replaced. Each episode has a thread of its own."""
 
 import asyncio
-import ctypes
 import inspect
 import sys
 import threading
@@ -176,10 +175,8 @@ class ToolWorker(user_code.Host):
         except BaseException as error:  # nothing of ours cancels a call
             if not deadline.expired():
                 return Failure(str(error), user_code.describe(error))
-            if call.running():  # Python code stops at this exception, but a call that sleeps or is in C may not
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(session.thread_id), ctypes.py_object(SystemExit)
-                )
+            if call.running():
+                user_code.interrupt(session.thread_id)
                 self._interrupted.append(call)
             session.thread.shutdown(wait=False)
             session.thread, session.is_sound = ThreadPoolExecutor(1), False

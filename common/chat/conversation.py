@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from functools import lru_cache
-from typing import Any
+from typing import Self
 
 from common.chat.answers import MARK
 from common.chat.overlap import shared
@@ -31,18 +32,35 @@ class Conversation:
         self._tokenizer, self._shield, self._tools, self._history = tokenizer, shield_of(tokenizer), tools, history
         messages = prepared(tokenizer, messages)
         if appended:
-            last = messages[-1] | {"content": messages[-1].get("content", "") + self._hidden(appended)}
+            last = messages[-1] | {"content": messages[-1].get("content", "") + self._shield.hide_all(appended)}
             messages = [*messages[:-1], last]
         self._text = ""  # that the context spells
         self._known: list[tuple[int, int]] = []  # where earlier parts end in both, for a rewrite to keep
-        self.context: list[int] = []
+        self.context: Sequence[int] = []
         self._follow(prompt_text(tokenizer.template, messages, tools))
         self._begun: str = messages.pop()["content"] if begins_answer(messages) else ""  # of the next answer
         self._start(messages)
 
+    @classmethod
+    def of_untrusted(
+        cls, tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Schema], history: History
+    ) -> Self:
+        """No text of these becomes a control token, whatever its role, and the template may drop no message."""
+        messages, tools = shield_of(tokenizer).hide_all([messages, tools])
+        conversation = cls(tokenizer, messages, tools, history)
+        _require([message for message in messages if message["role"] != "assistant"], conversation._text)
+        return conversation
+
+    def fork(self) -> Self:
+        """A copy that can go on in another way."""
+        other = copy(self)
+        other._messages, other._stand_ins = list(self._messages), list(self._stand_ins)
+        other._known, other._kinds = list(self._known), set(self._kinds)
+        return other
+
     def extend(self, ids: Sequence[int], message: Message, replies: Sequence[Message]) -> None:
         """Adds the assistant's turn, which `message` describes, and what was said back."""
-        replies = [self._hidden(reply) for reply in replies]
+        replies = [self._shield.hide_all(reply) for reply in replies]
         if self._begun:
             message, self._begun = message | {"content": self._begun + message.get("content", "")}, ""
         # A template may write a tool's reply only after a call, and a malformed call is not in the message.
@@ -67,7 +85,7 @@ class Conversation:
     def restart(self, messages: Sequence[Message]) -> None:
         """Replaces the history. The messages are the environment's text, whatever their roles."""
         self._begun = ""
-        self._start([self._hidden(message) for message in messages])
+        self._start([self._shield.hide_all(message) for message in messages])
         self._follow(self._tokenizer.template.render(self._messages, self._tools))
 
     def _start(self, messages: list[Message]) -> None:
@@ -87,7 +105,7 @@ class Conversation:
         while self._known and not text.startswith(self._text[: self._known[-1][0]]):
             self._known.pop()
         characters, tokens = self._known[-1] if self._known else (0, 0)
-        ids = self.context[:tokens]
+        ids = list(self.context[:tokens])
         self._text, self.context = text, ids + self._shield.encode(text[characters:], ids[-1] if ids else None)
         self._known.append((len(text), len(self.context)))
 
@@ -131,13 +149,6 @@ class Conversation:
         if not found:
             raise RenderError("it drops the assistant's message")
         return tail
-
-    def _hidden(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._hidden(key): self._hidden(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self._hidden, value))
-        return self._shield.hide(value.encode(errors="replace").decode()) if isinstance(value, str) else value
 
 
 @lru_cache(maxsize=2)

@@ -7,6 +7,7 @@ afterwards. Text that spells none is untouched, and so gets the template's own I
 import re
 import secrets
 from functools import cached_property, lru_cache
+from typing import Any
 
 import tokenizers
 
@@ -40,6 +41,14 @@ class Shield:
                 parts += [text[done:start], NONCE, text[start:end].encode().hex(), NONCE]
                 done = end
         return "".join(parts) + text[done:]
+
+    def hide_all(self, value: Any) -> Any:
+        """Every text in a message, a schema or a list of them."""
+        if isinstance(value, dict):
+            return {self.hide_all(key): self.hide_all(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.hide_all, value))
+        return self.hide(value.encode(errors="replace").decode()) if isinstance(value, str) else value
 
     def encode(self, text: str, after: int | None = None) -> list[int]:
         """Rendered text, at the start or after a token."""

@@ -26,7 +26,7 @@ RunKind = Literal["train", "sft", "distill", "eval"]
 Role = Literal["student", "teacher"]
 History = Literal["buffer", "template"]
 
-ENVIRONMENT = "environment"  # the name of its reward
+ENVIRONMENT, AGENT = "environment", "agent"  # the names of their rewards
 BUILT_IN_REWARDS = ("tag_format", "exact_match", "f1", "math_equivalence", "judge", "reward_model", "overlong")
 PYTHON = "<python>:"  # begins the name of an object that a mapping held
 SAMPLER_TOP_TOKENS = 8  # score centering reads this many of the sampler's likeliest tokens at each position
@@ -313,19 +313,51 @@ class EpisodeConfig(Section):
     history: History = "buffer"
     """Chooses whether a later turn [extends the sampled tokens or is rendered anew](episodes.md#what-trains)."""
     max_turns: PositiveInt = 8
-    """The most turns that the model gets in an episode. The last turn's tool calls are run, but get no reply."""
+    """The most turns that the model gets in an episode. The last turn's tool calls are run, but get no reply. An
+    agent's further calls of the model are refused."""
     max_tokens: PositiveInt | None = None
     """The most tokens that an episode's context may hold, with the prompt, the turns and the replies. If not set, there
     is room for all of them, as far as the model's context allows."""
     max_reply_tokens: PositiveInt = 1024
     """A tool's or an environment's reply is truncated to this many tokens, and the model is told that it was."""
     timeout_s: Positive = 60
-    """How many seconds one call of a tool or of an environment's method may take before it counts as failed."""
+    """How many seconds one call of a tool or of an environment's method may take before it counts as failed. An
+    agent may go this long without calling the model."""
     workers: PositiveInt = 1
-    """How many processes each rollout actor starts for tools and environments. Raise it if they [compute
+    """How many processes each rollout actor starts for tools, environments and agents. Raise it if they [compute
     much](episodes.md#where-tools-run). An episode stays in one process."""
     max_reward: float | None = None
-    """The highest reward that the environment can give an episode. It serves the same purpose as `rewards.max`."""
+    """The highest reward that the environment or the agent can give an episode, as `rewards.max` is for a function."""
+
+
+class AgentConfig(Section):
+    function: Text | None = None
+    """The function to call for each episode, as `file.py:name`. `agent: NAME` is short for this key."""
+    command: list[Text] | None = Field(None, min_length=1)
+    """The program to run for each episode, in place of a function, with its arguments."""
+    cwd: Path | None = None
+    """The folder that the command runs in. If not set, it is the config's."""
+    reward: bool | None = None
+    """Whether a number that the agent returns, or that a command prints last, is a reward. If not set it is, except
+    from a command in a run that has `rewards` or a teacher, where the number may be the model's answer."""
+    max_concurrency: PositiveInt | None = None
+    """The most episodes that one rollout actor runs at once. If not set, it is 64 for a command, and there is no limit
+    for a function."""
+    host: Text = "127.0.0.1"
+    """The address that the endpoint listens on. Use `0.0.0.0` if the agent calls it from a container or elsewhere."""
+    max_body_mb: Positive = 16
+    """The endpoint refuses a request that is larger than this many megabytes."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if bool(self.function) == bool(self.command) or (self.function and not _names_code(self.function)):
+            raise ValueError("name a function as file.py:name, or a program as {command: [python, agent.py]}")
+        return self
 
 
 class TrainConfig(Section):
@@ -526,11 +558,18 @@ class Judging(Section):
     """Lists [the functions that the model may call](episodes.md#tools), as `file.py:name` or `package.module:name`."""
     environment: Text | dict[Text, Text] | None = None
     """Names [a class that answers the model's turns](episodes.md#environments) as `file.py:Name`, or maps several."""
+    agent: AgentConfig | None = None
+    """Names [a function or a command that plays each episode](agents.md) by calling the model over HTTP."""
 
     @property
     def environments(self) -> dict[str, str]:
         """By the name that rows choose them with. A run's only one has the empty name."""
         return {"": self.environment} if isinstance(self.environment, str) else self.environment or {}
+
+    @property
+    def own_reward(self) -> str | None:
+        """The name of the reward that comes of playing an episode, and not from a reward function."""
+        return ENVIRONMENT if self.environment else AGENT if self.agent else None
 
     @field_validator("rewards")
     @classmethod
@@ -555,9 +594,12 @@ class Judging(Section):
         return value
 
     @model_validator(mode="after")
-    def _leaves_the_environment_its_name(self) -> Self:
-        if self.environment and any(reward.name == ENVIRONMENT for reward in self.rewards):
-            raise ValueError(f"rewards: {ENVIRONMENT!r} is the name of the environment's own reward; choose another")
+    def _has_one_player(self) -> Self:
+        if self.agent and (self.tools or self.environment):
+            raise ValueError("agent: it runs its own tools, so it cannot be combined with `tools` or `environment`")
+        if any(reward.name == self.own_reward for reward in self.rewards):
+            name = self.own_reward
+            raise ValueError(f"rewards: {name!r} is the name of the {name}'s own reward; choose another")
         return self
 
 
@@ -581,7 +623,7 @@ class Task(TaskConfig):
 
     @property
     def has_turns(self) -> bool:
-        return bool(self.tools or self.environment)
+        return bool(self.tools or self.environment or self.agent)
 
     @property
     def max_sampled(self) -> int:
@@ -590,13 +632,13 @@ class Task(TaskConfig):
 
     @property
     def reward_weights(self) -> dict[str, float]:
-        return {r.name: r.weight for r in self.rewards} | ({ENVIRONMENT: 1.0} if self.environment else {})
+        return {r.name: r.weight for r in self.rewards} | ({self.own_reward: 1.0} if self.own_reward else {})
 
     @property
     def max_reward(self) -> float | None:
         """None unless each reward that adds has declared its own. A penalty is taken to be 0 at best."""
         terms = [None if r.maximum is None else r.weight * r.maximum for r in self.rewards if r.weight > 0]
-        terms += [self.max_environment_reward] if self.environment else []
+        terms += [self.max_environment_reward] if self.own_reward else []
         return None if not terms or None in terms else sum(filter(None, terms))
 
 
@@ -605,7 +647,7 @@ class Config(Judging):
     data: DataConfig | None = None
     tasks: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], TaskConfig] = {}
     """Maps the names of [a mixture's tasks](mixtures.md) to the keys below, in place of `data`. The run's own rewards,
-    tools and environment apply to every task as well."""
+    tools, environment and agent apply to every task as well."""
     callbacks: list[Text] = []
     """Lists [the functions that are called after each step](experiments.md#callbacks), as `file.py:name`."""
     teacher: TeacherConfig | None = None
@@ -668,6 +710,7 @@ class Config(Judging):
                 rewards=self.rewards + own.rewards,
                 tools=self.tools + own.tools,
                 environment=own.environment or self.environment,
+                agent=own.agent or self.agent,
                 max_tokens=own.max_tokens or self.rollout.max_tokens,
                 max_turns=own.max_turns or self.episode.max_turns,
                 max_environment_reward=self.episode.max_reward,
@@ -698,6 +741,11 @@ class Config(Judging):
     def reward_weights(self) -> dict[str, float]:
         return {name: weight for task in self.all_tasks.values() for name, weight in task.reward_weights.items()}
 
+    @property
+    def expects_rewards(self) -> bool:
+        """Beside a teacher, an agent need not return one."""
+        return bool(self.reward_weights.keys() - ({AGENT} if self.teacher else set()))
+
     def changed(self, **sections: dict[str, Any]) -> Self:
         """A copy with these keys of these sections replaced."""
         return self.model_copy(update={name: getattr(self, name).model_copy(update=v) for name, v in sections.items()})
@@ -708,7 +756,7 @@ class Config(Judging):
             raise ValueError("data: in a mixture each task has its own" if self.data else "data: this key is required")
         for name, task in self.all_tasks.items() if self.tasks else ():
             try:
-                Judging(rewards=task.rewards, tools=task.tools, environment=task.environment)
+                Judging(rewards=task.rewards, tools=task.tools, environment=task.environment, agent=task.agent)
             except ValidationError as error:
                 raise ValueError(f"tasks.{name}: {error.errors()[0]['ctx']['error']}") from None
         return self

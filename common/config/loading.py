@@ -121,6 +121,10 @@ def load_config(
         own["tools"] = [code((*key, "tools", index), tool) for index, tool in enumerate(settings.tools)]
         if factories := {name: code((*key, "environment"), given) for name, given in settings.environments.items()}:
             own["environment"] = factories.get("", factories)
+        if (agent := settings.agent) and agent.function:
+            own["agent"]["function"] = code((*key, "agent"), agent.function)
+        elif agent:
+            own["agent"]["cwd"] = locate((*key, "agent", "cwd"), agent.cwd) if agent.cwd else folder
 
     task((), config, values := config.model_dump(exclude_unset=True))
     for name, settings in config.tasks.items():
@@ -150,11 +154,13 @@ def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
         key: Key = ("tasks", name, "rewards") if name else ("rewards",)
         if command in ("train", "eval") and not (task.reward_weights or config.teacher):
             other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
-            yield key, f"`verbatim {command}` needs one, or an environment{other}"
+            yield key, f"`verbatim {command}` needs one, an environment or an agent{other}"
         if command == "sft" and task.rewards:
             emptied = "rewards=[]" if config.rewards else f"{dotted(key)}=[]"
             remedy = f"For GRPO use `verbatim train`; for SFT on this config's data, add {emptied} and another run.dir"
             yield key, f"`verbatim sft` uses none. {remedy}"
+        if command == "sft" and task.agent:
+            yield (*key[:-1], "agent"), "`verbatim sft` samples nothing, so it would never run; add agent=null"
         for index, reward in enumerate(task.rewards):
             try:
                 to_jsonable_python(reward.options)
@@ -168,7 +174,7 @@ def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
             yield ("train", name), "`verbatim sft` samples nothing, so this would have no effect"
     if config.teacher and config.train.loss == "score_centering":
         yield ("train", "loss"), "score_centering cannot be used with a teacher"
-    if command in ("train", "distill") and config.reward_weights and config.rollout.group_size == 1:
+    if command in ("train", "distill") and config.expects_rewards and config.rollout.group_size == 1:
         yield ("rollout", "group_size"), "rewards are compared within a group, so it must be at least 2"
     if command == "sft" and ":" in config.train.loss:
         yield ("train", "loss"), "`verbatim sft` always raises the likelihood of the written answers"

@@ -12,7 +12,8 @@ from common.errors import InputError
 
 TASK = r"(tasks\.[^.]*\.)?"
 CODE = re.compile(
-    rf"{TASK}(rewards\.\d+(\.function)?|tools\.\d+|environment(\..*)?)|callbacks\.\d+|train\.(loss|advantage)"
+    rf"{TASK}(rewards\.\d+(\.function)?|tools\.\d+|environment(\..*)?|agent(\.function)?)"
+    r"|callbacks\.\d+|train\.(loss|advantage)"
 )
 LISTS_OF_CODE = re.compile(rf"{TASK}(rewards|tools)|callbacks")
 DATA = re.compile(rf"{TASK}data\.(train|eval)")

@@ -1,6 +1,5 @@
 """A user's own loss and advantages: loads them, tries them, and checks what they return."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -27,11 +26,8 @@ def load(code: Mapping[str, UserCode]) -> dict[str, Callable[..., Any]]:
 def require_usable(code: Mapping[str, UserCode], train: TrainConfig, device: str) -> None:
     """Before any weights load. An advantage may count on the run's own rewards, so it is not called."""
     if "advantage" in code:
-        given = _accepted(
-            function := user_code.load(code["advantage"]), arguments(Group(GroupId(0, 0), 0, ()), train, {})
-        )
         try:
-            inspect.signature(function).bind([], **given)
+            user_code.keywords_of(user_code.load(code["advantage"]), arguments(Group(GroupId(0, 0), 0, ()), train, {}))
         except TypeError as error:
             raise InputError(f"train.advantage: write it as advantage(rewards, **kwargs), as it is {error}") from None
     if "loss" in code:
@@ -63,7 +59,8 @@ def _loss(function: Callable[[Tokens], Any], tokens: Tokens) -> Tensor:
 
 def _advantage(function: Callable[..., Any], rewards: Rewards, **given: Any) -> Values:
     turns = list(map(len, given["turn_rewards"]))
-    found = _call("advantage", function, rewards, **_accepted(function, given))
+    taken = {name: given[name] for name in user_code.keywords_of(function, given)}
+    found = _call("advantage", function, rewards, **taken)
     try:
         values = [np.asarray(0 if value is None else value, float) for value in found]
         if all(v.shape in ((), (count,)) and np.isfinite(v).all() for v, count in zip(values, turns, strict=True)):
@@ -74,12 +71,6 @@ def _advantage(function: Callable[..., Any], rewards: Rewards, **given: Any) -> 
         f"train.advantage: it must give each episode a finite number, or a list with one for each turn. For the "
         f"rewards {rewards!r:.200}, of episodes with {turns!r:.200} turns, it gave {found!r:.200}"
     )
-
-
-def _accepted(function: Callable[..., Any], given: dict[str, Any]) -> dict[str, Any]:
-    parameters = list(inspect.signature(function).parameters.values())[1:]
-    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
-    return {name: value for name, value in given.items() if takes_all or name in {own.name for own in parameters}}
 
 
 def _call(key: str, function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import verbatim
 from actors.engines import EngineSettings, Sample, create_engine
-from actors.rollout.recorder import Exchange, Recorder
+from actors.rollout.recorder import Recorder
 from actors.rollout.tasks import TeacherPool
 from actors.teacher.scorer import TeacherScorer
 from common.chat.prompts import prompt_ids
@@ -74,7 +74,7 @@ class School:
 
         recorder = Recorder(ROW, tokenizer, prompt_ids(tokenizer, ROW), sample, config.episode.history, 256)
         for _ in texts:
-            recorder.reply(Exchange(assistant(tokenizer.text(asyncio.run(recorder.generate()).ids)), [user("abc</s>")]))
+            recorder.reply(assistant(tokenizer.text(asyncio.run(recorder.generate()).ids)), [user("abc</s>")])
         return recorder
 
     def group(self, plays, rewards=(None, None)):

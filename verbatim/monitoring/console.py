@@ -15,6 +15,7 @@ from verbatim.text import printable
 EXCERPT = 200
 ERRORS_SHOWN = 3
 EARLIER_SHOWN = 6
+MOST_TOPICS = 50
 
 
 class Console:
@@ -23,6 +24,7 @@ class Console:
         if not self._console.is_terminal:
             self._console.width = 1000  # so that a table in a log keeps each row on a line
         self._tool_errors: set[str] = set()
+        self._topics: set[str] = set()
 
     def say(self, text: str = "", style: str | None = None) -> None:
         self._console.print(self._plain(text), style=style)
@@ -61,6 +63,13 @@ class Console:
             if (kind := cause.partition(":")[0]) not in self._tool_errors:  # the model learns from it, so once will do
                 self._tool_errors.add(kind)
                 self.warn(f"{count} tool call(s) failed, and the model was told: {printable(cause)}")
+        for topic, text in (notice for report in reports if report.tool_use for notice in report.tool_use.notices):
+            self.once(topic, text)
+
+    def once(self, topic: str, text: str) -> None:
+        if topic not in self._topics and len(self._topics) < MOST_TOPICS:
+            self._topics.add(topic)
+            self.warn(text)
 
     def _plain(self, text: str) -> str:
         encoding = self._console.encoding  # a model may write what the locale cannot

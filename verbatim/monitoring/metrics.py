@@ -55,6 +55,8 @@ def summarise(reports: Sequence[GroupReport], max_reward: float | None) -> Metri
             "tools/call_frequency": use.calls / episodes,
             "tools/failure_frequency": len(use.errors) / use.calls if use.calls else None,
         }
+        if use.later_turns:
+            metrics["episodes/frac_spliced"] = 1 - len(use.breaks) / use.later_turns
     for tag in reports[0].tag_counts:
         metrics[f"tags/{tag}/rate"] = sum(report.tag_counts[tag] for report in reports) / len(rewards)
     functions: dict[str, Callable[..., Any]] = {"mean": fmean, "min": min, "max": max}

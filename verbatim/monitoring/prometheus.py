@@ -29,6 +29,7 @@ GAUGES = (
     ("drift_completions_ratio", "drift/completions", "Share of turns that encoding again would change"),
     ("drift_tokens_ratio", "drift/tokens", "Share of tokens that encoding again would change"),
     ("tool_failure_ratio", "tools/failure_frequency", "Share of tool calls that failed"),
+    ("spliced_ratio", "episodes/frac_spliced", "Share of an agent's later turns that extended the sampled IDs"),
     ("logprob_gap_mean", f"{GAP}/mean", "Mean absolute gap between sampler and learner"),
     ("logprob_gap_max", f"{GAP}/max", "Largest absolute gap between sampler and learner"),
     ("probe_logprob_gap_mean", f"{PROBE_GAP}/mean", "Mean absolute gap of the worst engine, at the last probe"),

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from textwrap import wrap
 
+from actors.rollout.tasks import GroupReport, ToolUse
 from common.chat.demonstrations import rendered
 from common.chat.prefixes import verify
 from common.chat.survey import FIRST_ROWS
@@ -146,11 +147,24 @@ def _try_rewards(console: Console, plan: RunPlan, rollouts: Rollouts, tokenizer:
         ranked = sorted(zip(report.answers, report.rewards, strict=True), key=lambda pair: pair[1] or 0)
         for answer, reward in (ranked[-1], ranked[0]):
             console.answer(answer.text, reward, answer.earlier)
+    _describe_splicing(console, reports)
     console.reward_errors(reports)
-    if config.reward_weights and summary["reward"] is None:
+    if config.expects_rewards and summary["reward"] is None:
         raise RunError("no sample got a reward: the rewards failed, or returned None")
-    if config.reward_weights and not summary["reward_variance_within_groups"]:
+    if config.expects_rewards and not summary["reward_variance_within_groups"]:
         console.warn("no group's rewards differed, and GRPO learns only from those that do")
+
+
+def _describe_splicing(console: Console, reports: Sequence[GroupReport]) -> None:
+    use = sum((report.tool_use for report in reports if report.tool_use), ToolUse())
+    if use.later_turns:
+        spliced, rows = use.later_turns - len(use.breaks), use.sequences / sum(len(r.rewards) for r in reports)
+        console.say(
+            f"agent      {spliced} of {use.later_turns} later turns were spliced onto the sampled IDs "
+            f"({spliced / use.later_turns:.0%}); an episode has {rows:.3g} row(s)"
+        )
+    for cause, count in Counter(use.breaks).most_common():
+        console.say(f"  break    {count} time(s): {cause}")
 
 
 def _show_tokens(console: Console, tokenizer: Tokenizer, row: Example, sequences: Sequence[TokenSequence]) -> None:

@@ -58,7 +58,7 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
             summaries = _store(folder, inputs, models, found)  # after each, so that a later failure loses nothing
     show(console, config, summaries, inputs.held_out, found)
     console.say(f"each sample: {folder / 'rows.jsonl'}")
-    if config.reward_weights and all(summary["reward"] is None for summary in summaries):
+    if config.expects_rewards and all(summary["reward"] is None for summary in summaries):
         raise RunError("no sample got a reward: the rewards failed, or returned None")
     return EvalResult(folder, summaries)
 
@@ -88,7 +88,7 @@ def _store(folder: Path, inputs: Inputs, models: Sequence[Metrics], found: Seque
         summary = reward_figures(config, own, samples, first) | format_figures(samples, tags)
         summaries.append({**model, "rows": len(rows), **summary})
     settings = config.model_dump(
-        mode="json", include={"data", "tasks", "rewards", "tools", "environment", "episode", "eval", "teacher"}
+        mode="json", include={"data", "tasks", "rewards", "tools", "environment", "agent", "episode", "eval", "teacher"}
     )
     settings["eval"] |= {"max_tokens": config.eval_max_tokens, "pass_reward": shared_marks(config).get("reward")}
     record = {"format": FORMAT, "seed": config.run.seed, **settings, "models": summaries}

@@ -10,7 +10,7 @@ import numpy as np
 
 from actors.rewards.builtin import FORMAT_ERROR
 from actors.rollout.tasks import GroupReport
-from common.config import ENVIRONMENT, Config
+from common.config import AGENT, ENVIRONMENT, Config
 from common.store import Record
 from verbatim.monitoring.metrics import KL, Metrics, summarise
 
@@ -37,7 +37,9 @@ def pass_marks(config: Config) -> dict[str, dict[str, float]]:
     """What a sample needs in order to pass, by the name of the mean and then by task. A penalty has no such mark."""
     marks: dict[str, dict[str, float]] = defaultdict(dict)
     for name, task in config.all_tasks.items():
-        known, total = {ENVIRONMENT: task.max_environment_reward} | {r.name: r.maximum for r in task.rewards}, 0.0
+        known, total = {ENVIRONMENT: task.max_environment_reward}, 0.0
+        known[AGENT] = task.max_environment_reward or (0 if task.rewards else None)  # it may return no number
+        known |= {reward.name: reward.maximum for reward in task.rewards}
         for reward, weight in task.reward_weights.items():
             if weight >= 0:
                 marks[f"rewards/{reward}/mean"][name] = most = 1 if (own := known[reward]) is None else own
