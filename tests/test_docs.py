@@ -132,6 +132,15 @@ def test_the_tutorial(reader):
     assert "episode 0" in printed["inspect"]
 
 
+@pytest.mark.cluster
+def test_the_manual_s_agent(reader):
+    reader.follow(block for block in blocks_of("docs/agents.md") if block.file)
+    Path("train.jsonl").write_text('{"prompt": "Name a letter.", "answer": "a"}')
+    [step] = verbatim.train("config.yaml", [*BRIEFLY, "train.steps=1", "train.groups_per_step=2"]).metrics
+    assert (step["episodes/rows"], step["episodes/frac_spliced"], step["frac_unscored"]) == (1, 1, 0)
+    assert step["episodes/turns"] > 1
+
+
 def test_every_excuse_is_for_a_command_that_is_there():
     pages = "README.md", "docs/tutorial.md"
     assert set(NOT_RUN) <= {command for page in pages for block in blocks_of(page) for command in block.commands}

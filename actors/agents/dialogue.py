@@ -25,7 +25,7 @@ class Dialogue:
     tree: Tree = field(default_factory=Tree)
     notices: dict[str, str] = field(default_factory=dict)  # for the user, by topic
     calls: int = 0  # of tools
-    has_met_limit: bool = False
+    limit: str | None = None  # the finish reason for which the last call was refused
 
     async def answer(self, ask: Ask) -> list[Reply]:
         self._note_options(ask)
@@ -40,6 +40,8 @@ class Dialogue:
         turns, first = dict(zip(recorder.exchanges, recorder.turns, strict=True)), nodes[0]
         recorder.exchanges, recorder.turns = [n.exchange for n in nodes], [turns[n.exchange] for n in nodes]
         recorder.example = replace(recorder.example, prompt=list(first.exchange.history or []), tools=first.tools)
+        if self.limit and recorder.finish_reason == "stop":
+            recorder.finish_reason = self.limit
         return [None, *(node.cause for node in nodes[1:])]
 
     async def _turn(self, ask: Ask) -> Reply:
@@ -51,6 +53,7 @@ class Dialogue:
         if len(context := node.conversation.context) >= recorder.max_length:
             raise self._too_long(len(context))
         self.tree.add(node)
+        self.limit = None  # it may have shortened its history
         turn, finish_reason = await recorder.take_turn(context, node.exchange, ask.max_tokens, ask.stop)
         parsed = self.parser.parse(turn.ids, context, ask.tools).message
 
@@ -130,9 +133,7 @@ class Dialogue:
         return self._at_limit("length", Refusal(message, "context_length_exceeded"))
 
     def _at_limit(self, reason: str, refusal: Refusal) -> Refusal:
-        self.has_met_limit = True
-        if self.recorder.finish_reason == "stop":
-            self.recorder.finish_reason = reason
+        self.limit = reason
         setting = "episode.max_turns" if reason == "max_turns" else "episode.max_tokens, or the model's context"
         self.notices[reason] = f"a call of the model was refused: {refusal} ({setting})"
         return refusal

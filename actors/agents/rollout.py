@@ -78,7 +78,7 @@ class AgentRollout:
         notices = dialogue.notices
         if ending.failure:
             # An agent that is refused a call will often raise. If that went unscored, no reward could teach brevity.
-            if dialogue.has_met_limit and dialogue.recorder.turns and self._settings.rewards:
+            if dialogue.limit and dialogue.recorder.turns and self._settings.rewards:
                 return Score()
             if ending.output:
                 kind = ending.output.rpartition("\n")[2].partition(":")[0][:40]
@@ -91,7 +91,6 @@ class AgentRollout:
 
 async def _stand_in(dialogue: Dialogue) -> None:
     """One token that does not train, for an episode that has none, so that its group is still whole."""
-    recorder, reason = dialogue.recorder, dialogue.recorder.finish_reason
-    recorder.begun = 0
+    dialogue.recorder.begun, limit = 0, dialogue.limit
     await dialogue.answer(Ask(messages=[message("user", "")], max_tokens=1))
-    recorder.finish_reason = reason
+    dialogue.recorder.finish_reason = limit or "stop"

@@ -109,7 +109,11 @@ class AgentWorker(user_code.Host):
             number = number if self._agent.code else float(value.rpartition("\n")[2])
         if number is not None and self._agent.gives_reward and user_code.finite(number) is None:
             return Ending(failure=f"it returned {number}, which is not a finite number")
-        return Ending(None if number is None else float(number), cloudpickle.dumps(value))
+        try:
+            result = cloudpickle.dumps(value)
+        except Exception:  # it holds a client or a lock, and most rewards never ask for it
+            result = cloudpickle.dumps(repr(value))
+        return Ending(None if number is None else float(number), result)
 
 
 async def _interrupted(work: asyncio.Task[Ending], threads: list[int]) -> Ending:

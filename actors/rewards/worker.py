@@ -119,7 +119,8 @@ class RewardWorker(user_code.Host):
             given: dict[str, Any] = {name: _own_copies(name, values) for name, values in call.columns.items()}
             given |= {"trainer_state": call.state, "log_extra": log.extra, "log_metric": log.metric}
             for name in (name for name in call.columns if name.startswith(COPIED)):  # by a tool or agent worker
-                given[name.removeprefix(COPIED)] = [copy and pickle.loads(copy) for copy in given.pop(name)]
+                if (copies := given.pop(name)) and (accepted is None or name[1:] in accepted):
+                    given[name[1:]] = [copy and pickle.loads(copy) for copy in copies]
             given = {name: value for name, value in given.items() if accepted is None or name in accepted}
             return self._functions[call.reward](**given | self._options[call.reward]), log
         except BaseException as error:

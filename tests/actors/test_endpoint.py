@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import json
 import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +25,7 @@ from benchmarks.templates import stand_in, trl_templates
 from common.chat.parsing import Parser
 from common.data.examples import Example
 from common.trajectory import to_sequences
+from tests.tiny import ROOT
 from tests.user_files.clients import ABOUT, CLIENTS, SCHEMA
 
 KEY, TEMPLATES = "sk-right", trl_templates()
@@ -343,6 +346,15 @@ def test_each_client_knows_a_context_that_is_too_long(serve):
     with pytest.raises(ContextOverflowError):
         ChatOpenAI(base_url=f"{served.url}/v1", api_key=KEY).invoke(long)
     assert served.post({"messages": [user("a")]})[0] == 200
+    assert (served.finish(), served.recorder.finish_reason) == ((1, []), "stop")
+
+
+def test_the_recipe_s_script(serve):
+    served = serve(['<tool_call>\n{"name": "room", "arguments": {"name": "Dana"}}\n</tool_call>', "750"])
+    environment = {"OPENAI_BASE_URL": f"{served.url}/v1", "OPENAI_API_KEY": KEY}
+    command = [sys.executable, ROOT / "configs/lookup/agent.py"]
+    assert subprocess.check_output(command, input='{"prompt": "Dana?"}', env=environment, text=True) == "750\n"
+    assert "<tool_response>\n750" in served.context()
     assert served.finish() == (1, [])
 
 
