@@ -156,6 +156,16 @@ def test_the_gradient_is_that_of_each_chunks_advantage_at_temperature_one(model_
     torch.testing.assert_close(found, gradient(model), atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("ratio_mask", "trains"), [(None, True), ([0.5, 2], False)])
+def test_the_ratio_mask_holds_for_the_teachers_loss(model_folder, other, ratio_mask, trains):
+    school = School(model_folder(), other, train={"ratio_mask": ratio_mask})
+    [turn] = (played := school.play(ANSWERS[0])).turns
+    turn.columns["logprobs"][:] -= 1
+    turn.columns["policy_versions"][:], school.trainer.version = 0, 1  # the guard leaves stale tokens alone
+    _, found = school.backward(school.group([played]))
+    assert found.any() == trains
+
+
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "all-weights"])
 def test_uld_on_the_whole_vocabulary_equals_trls(model_folder, other, lora):
     from trl.experimental.gold.gold_trainer import ULDLoss

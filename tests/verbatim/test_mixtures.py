@@ -113,6 +113,9 @@ def test_a_mixture_has_its_own_rewards_tools_and_limits_and_resumes_exactly(ray_
     assert sum(step.get("tasks/open/share", 0) for step in result.metrics[1:]) / 3 > 0.4
     assert result.evaluations[-1]["eval_tasks/solved/reward"] == 1
 
+    with pytest.raises(InputError, match="tasks read their prompts in different ways"):
+        verbatim.audit(result.dir, data=template)
+
     shutil.rmtree(RunStore(result.dir).checkpoint(4))
     verbatim.train(settings)
     again = pq.read_table(result.dir / "trajectories").to_pylist()

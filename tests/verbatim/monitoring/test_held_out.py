@@ -1,9 +1,12 @@
 import shutil
 
 import pytest
+import yaml
 
 import verbatim
-from verbatim.monitoring.held_out import comparable, fall
+from common.config.loading import load_config
+from verbatim.inputs import read_inputs
+from verbatim.monitoring.held_out import basis, comparable, fall
 
 WEIGHTS = {"format": 1, "answer": 1, "length": -0.5}
 
@@ -28,6 +31,16 @@ def evaluation(step, form, answer, length=0.0, spread=0.4, rows=48):
 def test_a_clear_fall_is_told_with_the_reward_that_fell(now, said):
     warning = fall(evaluation(0, 0.8, 0.2), now, WEIGHTS)
     assert said in warning if said else warning is None
+
+
+def test_the_basis_does_not_depend_on_the_order_of_a_set(project):
+    def basis_with(allowed):
+        rows = [{"prompt": "a", "limit": 1, "allowed": allowed}]
+        settings = yaml.safe_load(project.read_text()) | {"data": {"train": rows, "eval": rows}, "rewards": [len]}
+        return basis(read_inputs(load_config(settings), project.parent, "train"))
+
+    assert list({0, 8}) != list({8, 0})
+    assert basis_with({0, 8}) == basis_with({8, 0}) != basis_with({0})
 
 
 def test_released_records_are_compared_by_their_rows():
