@@ -4,6 +4,7 @@ import re
 import shutil
 from html import unescape
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,7 +15,7 @@ from benchmarks.report import episodes_of, write_run
 from common.groups import GroupId
 from common.store import RunStore
 from common.tokenizer.tokenizer import Tokenizer
-from common.trajectory import Episode, Group, to_table
+from common.trajectory import Episode, Group, Turn, to_sequences, to_table
 from tests.programs import call
 from tests.tiny import freeze, make_config, make_row, write_rows, write_tokenizer
 from verbatim.cli import app
@@ -79,6 +80,42 @@ def test_the_terminal_marks_tokens_and_obeys_none(run):
     assert "\x1b" not in shown and "\u202e" not in shown and '"\\x1b"' in shown
 
 
+@pytest.fixture
+def branched(tmp_path, frozen):
+    """An agent's episode of five turns in three branches. The first has two turns, and so has the second."""
+    encode, turns = Tokenizer(frozen).encode, []
+    for context, said in [("Q:", "1"), ("Q:1 R:", "2"), ("Q:1 S:", "3"), ("Q:1 S:3 T:", "4"), ("Q:1 S:3 U:", "5")]:
+        columns = {"logprobs": np.float32([-1]), "policy_versions": np.int32([0])}
+        turns.append(Turn(encode(context), encode(said), columns))
+    transcript = json.dumps({"breaks": [None, None, "a tool's reply changed", None, HOSTILE]})
+    extras = {"agent_error": f"{'a frame ' * 80}\nKeyError: 'x'"}
+    group = Group(GroupId(1, 0), 0, (Episode(to_sequences(turns), extras=extras, transcript=transcript),))
+    (store := RunStore(tmp_path / "branched")).write_identity({})
+    store.write_archive(1, to_table(group, frozen.fingerprint))
+    write_tokenizer(frozen, store.path)
+    return store.path
+
+
+def test_each_branch_says_what_it_shares_and_why_it_began(run, branched, tmp_path):
+    def shown(*options):
+        return CliRunner().invoke(app, ["inspect", str(branched), *options], catch_exceptions=False).output
+
+    assert json.loads(shown("--json"))["branches"] == [
+        {"number": 1, "parent": None, "shared": 0, "cause": None},
+        {"number": 2, "parent": 1, "shared": 4, "cause": "a tool's reply changed"},
+        {"number": 3, "parent": 2, "shared": 8, "cause": HOSTILE},
+    ]
+    second = "branch 2, which shares its first 4 tokens with branch 1: a tool's reply changed"
+    assert f"branch 1\nprompt | Q:\n  text | 1 R:2\n{second}\nprompt | S:\n  text | 3 T:4\n" in shown("--text")
+    assert f"{second}\n  text | 3 T:4\n    at " in shown() and "| KeyError: 'x'" in shown() and "\x1b" not in shown()
+    assert not any(episode.branches for episode in verbatim.inspect(run))
+
+    [whole] = episodes_of(page := verbatim.report(branched, out=tmp_path / "a.html"))
+    assert whole["branches"][:2] == ["branch 1", second] and "<img" not in page.read_text()
+    [cut] = episodes_of(verbatim.report(branched, out=page, tokens=8))
+    assert cut["branches"] == whole["branches"][::2]
+
+
 def test_a_curve_breaks_where_a_step_has_no_value():
     steps = [{"step": step, "reward": None if step == 3 else 1} for step in range(1, 7)]
     assert [len(mark.points) for mark in curves([(steps, [])])[0].marks] == [2, 3]
@@ -124,7 +161,7 @@ def test_an_episode_that_is_cut_shows_its_ends_as_they_are_in_the_whole(tmp_path
 
 
 @pytest.mark.tools
-def test_the_page_in_chromium(run, tmp_path):
+def test_the_page_in_chromium(run, branched, tmp_path):
     other = shutil.copytree(run, tmp_path / "two")
     (other / "config.yaml").write_text("train: {loss: gspo}")
     page = verbatim.report(run, other, out=tmp_path / "report.html")
@@ -148,3 +185,7 @@ def test_the_page_in_chromium(run, tmp_path):
     verbatim.report(run, out=page, tokens=12)
     [cut] = view("")[1]
     assert re.search(r'"tokens">.*"facts">… \d+ tokens are left out here.*"tokens">', cut, re.DOTALL)
+    verbatim.report(branched, out=page, tokens=8)
+    [cut] = view("")[1]
+    assert re.search(r"KeyError.*>branch 1<.*left out here.*>branch 3, which shares its first 8 ", cut, re.DOTALL)
+    assert "<img" not in cut

@@ -4,12 +4,13 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import dropwhile, groupby, islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from common import trajectory
@@ -40,6 +41,18 @@ class Token:
 
 
 @dataclass(frozen=True)
+class Branch:
+    number: int  # of its row, counted from 1
+    parent: int | None  # the earlier row that shares the longest start with it
+    shared: int  # tokens
+    cause: str | None  # why an agent's call did not continue the row before
+
+    def __str__(self) -> str:
+        shares = f", which shares its first {self.shared} tokens with branch {self.parent}" if self.parent else ""
+        return f"branch {self.number}{shares}{f': {self.cause}' if self.cause else ''}"
+
+
+@dataclass(frozen=True)
 class Viewed:
     step: int
     group: str
@@ -57,6 +70,7 @@ class Viewed:
     answer: str | None  # the data's
     advantage: float | None
     task: str | None
+    branches: list[Branch] = field(default_factory=list)  # one for each row, if the episode has several
 
     @property
     def has_drift(self) -> bool:
@@ -89,6 +103,15 @@ def text_of(tokens: Iterable[Token]) -> str:
 
 def rewards_of(row: dict[str, Any]) -> dict[str, float | None]:
     return {name.removeprefix("rewards/"): row[name] for name in row if name.startswith("rewards/")}
+
+
+def _branch(table: pa.Table, index: int, breaks: list[str | None]) -> Branch:
+    """`breaks` has an entry for each of the episode's turns."""
+    *earlier, own = (ids.values.to_numpy() for ids in table["token_ids"][: index + 1])
+    shared = [int(np.append(own[: len(ids)] != ids[: len(own)], True).argmax()) for ids in earlier]
+    turn = sum(np.count_nonzero(np.diff(mask.values, prepend=0) == 1) for mask in table["loss_mask"][:index])
+    most, cause = max(shared, default=0), next(iter(breaks[turn:]), None)
+    return Branch(index + 1, shared.index(most) + 1 if most else None, most, cause)
 
 
 def _row(table: pa.Table, index: int, tokens: slice) -> dict[str, Any]:
@@ -152,14 +175,15 @@ class Archive:
 
     def viewed(self, table: pa.Table, is_flat: bool, start: int, stop: int) -> Viewed:
         """An episode with only its tokens from `start` to `stop`, counted through all of its rows."""
-        rows = []
+        rows, branches, row = [], [], _row(table, 0, slice(0))
+        breaks = json.loads(row.get("messages") or "{}").get("breaks", [])
         for index, length in enumerate(lengths(table)):
             if (first := max(start, 0)) < min(stop, length):
                 lead = min(first, MARGIN)
                 tokens = self._tokens(_row(table, index, slice(first - lead, stop + MARGIN)))
                 rows.append(list(islice(tokens, lead, lead + stop - first)))
+                branches += [_branch(table, index, breaks)] if len(table) > 1 else []
             start, stop = start - length, stop - length
-        row = _row(table, 0, slice(0))
         return Viewed(
             step=row["step"],
             group=row["group_id"],
@@ -177,6 +201,7 @@ class Archive:
             answer=row.get("answer"),
             advantage=row.get("advantage"),
             task=row.get("task"),
+            branches=branches,
         )
 
     def _tokens(self, row: dict[str, Any]) -> Iterator[Token]:

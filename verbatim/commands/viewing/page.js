@@ -53,13 +53,16 @@ function article(episode) {
   if (parts.length) facts.prepend(element("b", "", `reward ${figure(episode.reward)} `));
   const whole = element("article", "");
   whole.append(facts);
-  for (const row of episode.rows) {
+  if (episode.error) whole.append(element("div", "facts tokens", visible(episode.error)));
+  const lines = episode.rows.map((row, index) => {
+    if (episode.branches.length) whole.append(element("div", "facts", visible(episode.branches[index])));
     const line = whole.appendChild(element("div", "tokens"));
     for (const fields of row) line.append(token(fields));
-  }
+    return line;
+  });
   if (episode.left_out) {
     const note = `… ${episode.left_out.tokens} tokens are left out here to keep this page small. “verbatim inspect” shows all.`;
-    whole.children[episode.left_out.after_rows].after(element("div", "facts", note));
+    (lines[episode.left_out.after_rows - 1] ?? facts).after(element("div", "facts", note));
   }
   return whole;
 }

@@ -103,7 +103,8 @@ def _sampled(archive: Archive, tokens: int) -> list[dict[str, object]]:
                 start, stop = (room + 1) // 2, size - room // 2
                 head, tail = archive.viewed(rows, flat, 0, start), archive.viewed(rows, flat, stop, size)
                 left_out = {"after_rows": len(head.rows), "tokens": stop - start}
-                found.append(_compact(replace(head, rows=head.rows + tail.rows)) | {"left_out": left_out})
+                ends = replace(head, rows=head.rows + tail.rows, branches=head.branches + tail.branches)
+                found.append(_compact(ends) | {"left_out": left_out})
             if (room := max(0, room - size)) <= share // 10:  # too little to show much of another
                 break
         tokens -= share - room
@@ -119,11 +120,13 @@ def _compact(episode: Viewed) -> dict[str, object]:
         return [round(value, 3) if isinstance(value, float) else value for value in values]
 
     rows = [[fields(list(vars(token).values())) for token in row] for row in episode.rows]
-    extras = json.dumps(episode.extras, ensure_ascii=False)[:2000] if episode.extras else ""
+    extras = dict(episode.extras)
     facts = {name: value for name, value in vars(episode).items() if name not in ("prompt", "completion")}
     return facts | {
         "rows": rows,
-        "extras": extras,
+        "branches": list(map(str, episode.branches)),
+        "error": str(extras.pop("agent_error", ""))[-2000:],
+        "extras": json.dumps(extras, ensure_ascii=False)[:2000] if extras else "",
         "answer": (episode.answer or "")[:200],
         "has_drift": episode.has_drift,
     }

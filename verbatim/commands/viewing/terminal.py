@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, zip_longest
 
 from common.errors import InputError
 from verbatim.commands.viewing.archive import Archive, Filter, Token, Viewed, text_of
@@ -34,18 +34,28 @@ def show(episodes: Sequence[Viewed], whole: bool, only_text: bool) -> None:
         name = f"step {episode.step}, group {episode.group}, episode {episode.episode}, prompt_id {episode.prompt_id}"
         name += f", task {episode.task}" if episode.task else ""
         console.say(f"{name}: {reward}{', '.join(notes)}", "bold")
-        if episode.extras:
-            console.say(f"extras {json.dumps(episode.extras, ensure_ascii=False):.500}", "dim")
-        texts = {"prompt": episode.prompt if only_text else None, "text": episode.completion, "answer": episode.answer}
-        for label, text in texts.items():
-            for index, line in enumerate(text.split("\n") if text else []):
-                console.say(f"{'' if index else label:>6} | {line}", "dim" if label == "prompt" else None)
-        for row in [] if only_text else episode.rows:
-            console.say(f"{'at':>6} {'ID':>7} mask {'logprob':>8} version  token")
-            _show_row(console, row, whole)
+        if extras := {name: value for name, value in episode.extras.items() if name != "agent_error"}:
+            console.say(f"extras {json.dumps(extras, ensure_ascii=False):.500}", "dim")
+        _show_text(console, "error", str(episode.extras.get("agent_error", "")), "yellow")
+        for row, branch in zip_longest(episode.rows, episode.branches):
+            if branch:
+                console.say(str(branch), "bold")
+            start = next((at for at, token in enumerate(row) if token.mask), len(row))
+            prompt = row[branch.shared if branch else 0 : start] if only_text else []
+            _show_text(console, "prompt", text_of(prompt), "dim")
+            _show_text(console, "text", text_of(row[start:]))
+            _show_text(console, "answer", episode.answer if row is episode.rows[-1] else None)
+            if not only_text:
+                console.say(f"{'at':>6} {'ID':>7} mask {'logprob':>8} version  token")
+                _show_row(console, row, whole)
         console.say()
     if not episodes:
         console.say("no episode matches")
+
+
+def _show_text(console: Console, label: str, text: str | None, style: str | None = None) -> None:
+    for index, line in enumerate(text.split("\n") if text else []):
+        console.say(f"{'' if index else label:>6} | {line}", style)
 
 
 def _show_row(console: Console, row: Sequence[Token], whole: bool) -> None:
