@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "train", "sft", "distill", "evaluate", "check", "doctor", "merge", "audit", "init", "inspect", "report",
-    "compare", "export", "align", "load_tokenizer", "verify_prefix_preserving", "RunResult",
+    "serve", "chat", "compare", "export", "align", "load_tokenizer", "verify_prefix_preserving", "RunResult",
     "Environment", "Step", "exact_match", "f1", "math_equivalence", "tag_format",
     "InputError", "RunError", "VerbatimError",
 ]  # fmt: skip

@@ -4,6 +4,7 @@ What a function needs is imported once its arguments have been checked, so that 
 """
 
 import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from verbatim.commands.doctor.findings import DoctorResult, Finding
     from verbatim.commands.eval.comparison import EvalResult
     from verbatim.commands.merge import MergeResult
+    from verbatim.commands.serving.model import ServedModel
     from verbatim.commands.viewing.archive import Viewed
     from verbatim.commands.viewing.export import ExportResult
 
@@ -87,8 +89,7 @@ def doctor(
     *, engine: str = "auto", timeout_s: float = 300, on_finding: "Callable[[Finding], object] | None" = None
 ) -> "DoctorResult":
     """Tries this machine's devices, kernels and engine on a random model. A fault is in the result, not raised."""
-    if engine not in ("auto", "vllm", "torch"):
-        raise InputError(f"the engine must be auto, vllm or torch, not {engine!r}")
+    _require_engine(engine)
     if not timeout_s > 0:
         raise InputError(f"the timeout must be above 0 seconds, not {timeout_s}")
     from verbatim.commands.doctor.examination import examine
@@ -109,6 +110,47 @@ def merge(
     from verbatim.commands import merge as merging
 
     return merging.merge(model, expanded(out), dtype)
+
+
+def serve(
+    run: str | Path,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    system: str | None = None,
+    max_length: int | None = None,
+    engine: str = "auto",
+    base: str | Path | None = None,
+    trust_remote_code: bool = False,
+) -> None:
+    """Answers OpenAI's and Anthropic's clients with a trained model, until Ctrl-C or SIGTERM."""
+    if not (host and 0 <= port <= 65535):
+        raise InputError(f"cannot listen on {host}:{port}; give a host, and a port from 0 to 65535")
+    model = _served(_model(run, base, trust_remote_code), engine, system, max_length)
+    from verbatim.commands.serving import fronts
+
+    fronts.serve(model, str(run), host, port, api_key or os.environ.get("VERBATIM_API_KEY"))
+
+
+def chat(
+    run: str | Path,
+    *,
+    temperature: float | None = None,
+    max_tokens: int | None = None,
+    system: str | None = None,
+    max_length: int | None = None,
+    engine: str = "auto",
+    base: str | Path | None = None,
+    trust_remote_code: bool = False,
+) -> None:
+    """Prints a trained model's answer to each line of standard input, as one conversation."""
+    if not (0 <= (temperature or 0) <= 2 and (max_tokens is None or max_tokens > 0)):
+        raise InputError("the temperature must be from 0 to 2, and --max-tokens above 0")
+    model = _served(_model(run, base, trust_remote_code), engine, system, max_length)
+    from verbatim.commands.serving import fronts
+
+    fronts.chat(model, {} if temperature is None else {"temperature": temperature}, max_tokens)
 
 
 def audit(
@@ -254,6 +296,21 @@ def _run(config: Settings, overrides: Sequence[str], kind: RunKind) -> RunResult
     launch(inputs := read_inputs(settings, _folder(config), kind))
     store = inputs.store
     return RunResult(store.path, store.checkpoint(store.saved_step), store.metrics(), store.evaluations(), store.best)
+
+
+def _served(model: ModelConfig, engine: str, system: str | None, max_length: int | None) -> "ServedModel":
+    _require_engine(engine)
+    if max_length is not None and max_length < 2:
+        raise InputError(f"--max-length must be at least 2, not {max_length}")
+    source = Source.of(model).served()
+    from verbatim.commands.serving.model import ServedModel
+
+    return ServedModel(source, engine, system, max_length)
+
+
+def _require_engine(engine: str) -> None:
+    if engine not in ("auto", "vllm", "torch"):
+        raise InputError(f"the engine must be auto, vllm or torch, not {engine!r}")
 
 
 def _folder(config: Settings) -> Path:

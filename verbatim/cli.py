@@ -21,6 +21,12 @@ Overrides = Annotated[
 ]
 Base = Annotated[str | None, typer.Option(help="An adapter's base, if its config names another.", metavar="MODEL")]
 RemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that a model ships with.")]
+Trained = Annotated[str, typer.Argument(help="A run, a checkpoint, a merged folder or an adapter.", metavar="RUN")]
+System = Annotated[str | None, typer.Option(help="In place of the run's system prompt. Empty text is none.")]
+MaxLength = Annotated[
+    int | None, typer.Option(help="The most tokens in a conversation. By default the run's, or 8192.")
+]
+Engine = Annotated[str, typer.Option(help="Or vllm or torch. The default is the one that a run picks.")]
 TAKES_OVERRIDES = {"ignore_unknown_options": True}  # so that --train.steps=10 gets our own message
 
 
@@ -98,7 +104,7 @@ def check(
 
 @app.command()
 def doctor(
-    engine: Annotated[str, typer.Option(help="Or vllm or torch. The default is the one that a run picks.")] = "auto",
+    engine: Engine = "auto",
     timeout: Annotated[float, typer.Option(help="For each group of checks.", metavar="SECONDS")] = 300,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
@@ -125,6 +131,42 @@ def merge(
     result = verbatim.merge(run, out, dtype=dtype, base=base, trust_remote_code=trust_remote_code)
     print(printable(f"merged {result.source} into {result.dir}"))
     print(f"its logprobs differ from the unmerged ones by {result.gap:.1e}; {dtype} is allowed {result.tolerance:g}")
+    for system in result.unwritten_systems:
+        print(
+            f"warning: the run trained with the system prompt {system!r:.200}, which the merged chat template does not "
+            "write by itself. `verbatim serve` adds it; send it with each request to any other server"
+        )
+
+
+@app.command()
+def serve(
+    run: Trained,
+    host: Annotated[str, typer.Option(help="Use 0.0.0.0 to let other machines call it.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(help="The key to require. Or set VERBATIM_API_KEY.")] = None,
+    system: System = None,
+    max_length: MaxLength = None,
+    engine: Engine = "auto",
+    base: Base = None,
+    trust_remote_code: RemoteCode = False,
+) -> None:
+    """Answer OpenAI's and Anthropic's clients with a trained model, prompted as it was in training."""
+    verbatim.serve(**locals())
+
+
+@app.command()
+def chat(
+    run: Trained,
+    temperature: Annotated[float | None, typer.Option(help="In place of the run's. 0 takes the likeliest.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in an answer.")] = None,
+    system: System = None,
+    max_length: MaxLength = None,
+    engine: Engine = "auto",
+    base: Base = None,
+    trust_remote_code: RemoteCode = False,
+) -> None:
+    """Talk to a trained model, a line at a time. /new begins again, and Ctrl-D ends."""
+    verbatim.chat(**locals())
 
 
 @app.command()

@@ -21,6 +21,7 @@ from common.tokenizer.freezing import PROBE_TEXTS, freeze
 from common.tokenizer.frozen import FrozenTokenizer
 from common.tokenizer.tokenizer import Tokenizer
 from verbatim.commands.plain_model import load_plain
+from verbatim.commands.serving.defaults import FILE_NAME, Defaults
 
 # Of the mean absolute difference in logprobs: over the vocabulary, and for each tag alone.
 TOLERANCES = {"float32": 1e-3, "float16": 0.06, "bfloat16": 0.5}
@@ -34,6 +35,7 @@ class MergeResult:
     source: str  # the checkpoint or adapter that was merged
     gap: float  # between the merged and the unmerged logprobs
     tolerance: float
+    unwritten_systems: tuple[str, ...] = ()  # the run's system prompts that the merged template does not write
 
 
 def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
@@ -46,6 +48,7 @@ def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
         raise InputError(f"{settings.name} is not a run, a checkpoint or an adapter, so there is nothing to merge")
     frozen = freeze(source)
     tokenizer = Tokenizer(frozen)
+    defaults = Defaults.of(Path(source.model.name), tokenizer)
     # The tags come first, so that every later position depends on their input rows.
     ids = [*tokenizer.start_ids, *list(frozen.tags.values())[:64], *tokenizer.encode(" ".join(PROBE_TEXTS))[:48]]
     model = load_plain(source, frozen, getattr(torch, dtype), "cpu", to_merge=True)
@@ -55,7 +58,7 @@ def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
 
     try:
         with atomically(out.resolve()) as partial:
-            _save(model, source, frozen, partial)
+            _save(model, source, frozen, defaults, partial)
             del model
             gap = _check(partial, settings, frozen, ids, expected)
             if not gap <= TOLERANCES[dtype]:
@@ -66,7 +69,8 @@ def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
                 )
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {out}: {error}") from None
-    return MergeResult(out, source.model.name, gap, TOLERANCES[dtype])
+    unwritten = defaults.unwritten_systems(tokenizer) if defaults else ()
+    return MergeResult(out, source.model.name, gap, TOLERANCES[dtype], unwritten)
 
 
 def _fold(adapted: Model) -> Model:
@@ -91,7 +95,7 @@ def _fold(adapted: Model) -> Model:
     return model
 
 
-def _save(model: Model, source: Source, frozen: FrozenTokenizer, folder: Path) -> None:
+def _save(model: Model, source: Source, frozen: FrozenTokenizer, defaults: Defaults | None, folder: Path) -> None:
     model.generation_config = GenerationConfig() if model.generation_config is None else model.generation_config
     model.generation_config.eos_token_id = list(frozen.stop_ids) or None
     if type(model).__module__.startswith("transformers."):  # the code that it points to is not needed, and not copied
@@ -99,6 +103,8 @@ def _save(model: Model, source: Source, frozen: FrozenTokenizer, folder: Path) -
     model.save_pretrained(folder, max_shard_size="5GB")
     for name, content in frozen.files().items():
         (folder / name).write_bytes(content)
+    if defaults:
+        (folder / FILE_NAME).write_text(defaults.model_dump_json(indent=2), "utf-8")
     for path in filter(None, (fetch(source.base, name) for name in COMPANIONS)):
         shutil.copyfile(path, folder / path.name)
     for path in folder.iterdir():

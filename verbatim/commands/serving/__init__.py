@@ -1,0 +1,1 @@
+"""`verbatim serve` and `verbatim chat`: a trained model in this process, prompted as it was in training."""
