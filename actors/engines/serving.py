@@ -62,9 +62,7 @@ class EngineActor:
 
 def prepare_environment(hardware: Hardware, tensor_parallel: int) -> None:
     """vLLM reads these when it is imported. Its defaults suit a server that has the machine to itself."""
-    ours = {"NO_USAGE_STATS": "1", "LOGGING_LEVEL": "WARNING", "HOST_IP": "127.0.0.1"}
-    ours["WORKER_MULTIPROC_METHOD"] = "spawn"  # outside Ray it would fork, and CUDA does not survive that
-    for variable, value in ours.items():
+    for variable, value in {"NO_USAGE_STATS": "1", "LOGGING_LEVEL": "WARNING", "HOST_IP": "127.0.0.1"}.items():
         os.environ.setdefault(f"VLLM_{variable}", value)
     if hardware.threads:
         os.environ["OMP_NUM_THREADS"] = str(max(1, hardware.threads // tensor_parallel))

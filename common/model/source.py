@@ -54,7 +54,7 @@ class Source:
         if not isinstance(name, str) or not name or (name.startswith((".", "/")) and not Path(name).is_dir()):
             raise InputError(
                 f"{model.name} is an adapter for {name!r}, which is not here. Say where that model is, with "
-                "model.base in a config or --base for merge and audit"
+                "model.base in a config or --base for merge, audit, serve and chat"
             )
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
         revision = None if model.base else config.get("revision")

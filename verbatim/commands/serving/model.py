@@ -1,6 +1,7 @@
 """An engine in this process, and the dialogue that answers one request to it."""
 
 import asyncio
+import os
 import re
 import secrets
 from collections.abc import Sequence
@@ -89,6 +90,7 @@ class ServedModel(EngineActor):
             base, RolloutConfig.model_validate({"engine": engine}), tokenizer.frozen, length
         )
         self._parser, self._has_started = Parser(tokenizer), asyncio.Event()
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # outside Ray it would fork, which breaks CUDA
         gpu = Hardware("cuda", gpu_share=1) if torch.cuda.is_available() else None
         super().__init__(gpu or Hardware("cpu", torch.get_num_threads()), 1, f"serve-{secrets.token_hex(8)}")
 
