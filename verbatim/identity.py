@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from common.config import Config, DataSource, Role, RunKind, TaskConfig
+from common.config import Config, DataSource, McpServerConfig, Role, RunKind, TaskConfig
 from common.errors import InputError
 from common.files import sha256
 from common.model.manifest import Manifest
@@ -205,15 +205,24 @@ def identity_of(config: Config, kind: RunKind, models: Mapping[Role, Source]) ->
 def _name_by_content(task: Config | TaskConfig, values: dict[str, Any]) -> None:
     if task.data:
         values["data"]["train"] = _content(task.data.train)
-    values["tools"] = [Path(tool).name for tool in task.tools]
+    values["tools"] = [Path(tool).name if isinstance(tool, str) else _server(tool) for tool in task.tools]
     values["environment"] = [f"{name}={Path(factory).name}" for name, factory in task.environments.items()]
     if task.agent and task.agent.function:
         values["agent"]["function"] = Path(task.agent.function).name
     if task.agent and task.agent.command:
-        values["agent"]["command"] = [Path(word).name if word.startswith("/") else word for word in task.agent.command]
+        values["agent"]["command"] = _command(task.agent.command)
     for reward in values.get("rewards", []):
         reward["function"] = Path(reward["function"]).name
         del reward["max"]
+
+
+def _server(server: McpServerConfig) -> dict[str, object]:
+    """Its address, its folder and its variables say only where it runs."""
+    return {"command": _command(server.command or []), "only": server.only}
+
+
+def _command(words: list[str]) -> list[str]:
+    return [Path(word).name if word.startswith("/") else word for word in words]
 
 
 def _content(source: DataSource) -> str:

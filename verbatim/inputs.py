@@ -80,7 +80,11 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
     find, train, held_out, tasks = CodeFinder(folder, config.objects), list[Example](), list[Example](), {}
     for name, task in config.all_tasks.items():
         rewards = {reward.name: _gather(reward, find, tags, task.max_sampled) for reward in task.rewards}
-        toolkit = Toolkit(list(map(find, task.tools)), {kind: find(own) for kind, own in task.environments.items()})
+        toolkit = Toolkit(
+            [find(tool) for tool in task.tools if isinstance(tool, str)],
+            {kind: find(own) for kind, own in task.environments.items()},
+            [tool for tool in task.tools if not isinstance(tool, str)],
+        )
         own_train = _read(None if kind == "eval" else task.data.train, name, config, kind, len(train))
         own_held_out = _read(task.data.eval, name, config, kind, len(held_out))
         rows = [*own_train, *own_held_out[: config.eval.max_rows]]

@@ -16,6 +16,7 @@ from typing import Any
 from actors.tools.environment import Environment, Step
 from common import user_code
 from common.chat.template import Schema
+from common.config import McpServerConfig
 from common.data.chats import check_messages
 from common.errors import InputError
 from common.user_code import UserCode
@@ -27,9 +28,10 @@ STOPPING_S = 0.5  # for a function that was interrupted to return
 class Toolkit:
     tools: list[UserCode] = field(default_factory=list)
     environments: dict[str, UserCode] = field(default_factory=dict)  # a run's only one is called ""
+    servers: list[McpServerConfig] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.tools or self.environments)
+        return bool(self.tools or self.environments or self.servers)
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,22 @@ class ToolWorker(user_code.Host):
         self._interrupted: list[Future[Any]] = []
         self._sessions: dict[str, _Session] = {}
         self._idle: dict[str, list[Any]] = defaultdict(list)
+        self._served: dict[str, Schema] = {}  # of the tools that MCP servers have
+        for server in toolkit.servers:
+            await self._add_server(server)
+
+    async def _add_server(self, config: McpServerConfig) -> None:
+        try:
+            from actors.tools.mcp_client import McpConnection
+        except ImportError as error:
+            raise InputError(f"tools: an MCP server needs the `mcp` extra on every node ({error})") from None
+        await (server := McpConnection(config, self._timeout)).connect()
+        if twice := self._tools.keys() & server.schemas.keys():
+            raise InputError(
+                f"tools: {server.name} has a second tool called {min(twice)}; choose its tools with `only`"
+            )
+        self._tools |= {name: partial(server.call, name) for name in server.schemas}
+        self._served |= server.schemas
 
     async def describe(self, columns: Sequence[str]) -> dict[str, ToolSpec]:
         from transformers.utils.chat_template_utils import get_json_schema
@@ -82,7 +100,7 @@ class ToolWorker(user_code.Host):
             schemas = []
             for name, function in (self._tools | _methods(session.instance)).items():
                 try:
-                    schemas.append(get_json_schema(function))
+                    schemas.append(self._served.get(name) or get_json_schema(function))
                     schemas[-1]["function"]["name"] = name
                 except Exception as error:
                     remedy = "A tool needs type hints, and a docstring that describes each argument under `Args:`"

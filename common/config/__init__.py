@@ -1,10 +1,12 @@
 """The settings of a run. scripts/settings-page writes docs/settings.md from these classes and their docstrings."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -330,6 +332,35 @@ class EpisodeConfig(Section):
     """The highest reward that the environment or the agent can give an episode, as `rewards.max` is for a function."""
 
 
+class McpServerConfig(Section):
+    command: list[Text] | None = Field(None, min_length=1)
+    """The program that serves MCP on its standard input and output, with its arguments."""
+    cwd: Path | None = None
+    """The folder that the command runs in. If not set, it is the config's."""
+    env: list[Text] = []
+    """Names the environment variables that are passed on to the command, besides a few such as `PATH` and `HOME`."""
+    url: Text | None = None
+    """The address of a server that speaks streamable HTTP, in place of a command."""
+    api_key_env: Text | None = None
+    """Names the environment variable that holds the bearer token for `url`. The token is never stored."""
+    only: list[Text] | None = Field(None, min_length=1)
+    """The server's tools that the model is offered. If not set, it is offered all of them."""
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if bool(self.url) == bool(self.command) or (self.cwd or self.env if self.url else self.api_key_env):
+            raise ValueError("write {command: [PROGRAM, ...]} with any of cwd and env, or {url: URL} with api_key_env")
+        if self.url and not re.match(r"https?://[^/@]+(/|$)", self.url):
+            raise ValueError("url must be like http://HOST:PORT/mcp, with no password; for a token, set api_key_env")
+        return self
+
+
+# A plain union would report each mistake once for each of its members.
+Tool = Annotated[
+    McpServerConfig | str, BeforeValidator(lambda v: v if isinstance(v, str) else McpServerConfig.model_validate(v))
+]
+
+
 class AgentConfig(Section):
     function: Text | None = None
     """The function to call for each episode, as `file.py:name`. `agent: NAME` is short for this key."""
@@ -554,8 +585,9 @@ class Judging(Section):
 
     rewards: list[RewardConfig] = []
     """Lists [the functions that score the completions](rewards.md), each as a string or a mapping. SFT has none."""
-    tools: list[Text] = []
-    """Lists [the functions that the model may call](episodes.md#tools), as `file.py:name` or `package.module:name`."""
+    tools: list[Tool] = []
+    """Lists [the functions that the model may call](episodes.md#tools), as `file.py:name` or `package.module:name`, and
+    [MCP servers](episodes.md#mcp-servers), as mappings of the keys below."""
     environment: Text | dict[Text, Text] | None = None
     """Names [a class that answers the model's turns](episodes.md#environments) as `file.py:Name`, or maps several."""
     agent: AgentConfig | None = None
@@ -585,11 +617,12 @@ class Judging(Section):
     @classmethod
     def _name_their_source(cls, value: Any, info: ValidationInfo) -> Any:
         listed = [value] if isinstance(value, str) else value.values() if isinstance(value, dict) else value or []
-        for reference in listed:
+        references = [entry for entry in listed if isinstance(entry, str)]
+        for reference in references:
             name = reference.rpartition(":")[2]
             if not _names_code(reference):
                 raise ValueError(f"{reference!r} names nothing; write file.py:name or package.module:name")
-            if info.field_name == "tools" and sum(other.endswith(f":{name}") for other in value) > 1:
+            if info.field_name == "tools" and sum(other.endswith(f":{name}") for other in references) > 1:
                 raise ValueError(f"two tools are called {name!r}")
         return value
 

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from common.config import PYTHON, Config, DataSource, RunKind, TaskConfig, TrainConfig
@@ -118,7 +118,11 @@ def load_config(
             reward["function"] = code(place := (*key, "rewards", index), reward["function"])
             if reward["function"] == "reward_model" and isinstance(name := reward.get("options", {}).get("model"), str):
                 reward["options"]["model"] = model((*place, "options", "model"), name)
-        own["tools"] = [code((*key, "tools", index), tool) for index, tool in enumerate(settings.tools)]
+        for index, tool in enumerate(settings.tools):
+            if isinstance(tool, str):
+                own["tools"][index] = code((*key, "tools", index), tool)
+            elif tool.command:
+                own["tools"][index]["cwd"] = locate((*key, "tools", index, "cwd"), tool.cwd) if tool.cwd else folder
         if factories := {name: code((*key, "environment"), given) for name, given in settings.environments.items()}:
             own["environment"] = factories.get("", factories)
         if (agent := settings.agent) and agent.function:
@@ -262,13 +266,14 @@ def _instead(key: Key) -> str:
 
 
 def _keys(key: Key) -> list[str]:
-    section: type[BaseModel] = Config
+    section: Any = Config
     if key[:1] == ("tasks",):
         section, key = TaskConfig, key[2:]
     for name in key:
         if isinstance(name, str):
-            kind: Any = section.model_fields[name].annotation
-            section = (get_args(kind) or [kind])[0]  # unwraps `X | None` and `list[X]`
+            section = section.model_fields[name].annotation
+            while get_args(section):  # unwraps `X | None` and `list[X]`
+                section = get_args(section)[0]
     return list(getattr(section, "model_fields", []))
 
 
