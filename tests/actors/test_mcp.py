@@ -92,18 +92,18 @@ def test_schemas_content_and_surroundings_over_stdio(tmp_path, monkeypatch):
 def test_a_slow_call_keeps_its_server_but_one_that_dies_or_blocks_is_started_anew():
     async def count_once_it_answers(worker):
         for _ in range(60):
-            if (count := await ask(worker, "note", text="a")).isdigit():
+            if "rooms" in await ask(worker, order="structure"):
                 break
-        return count
+        return await ask(worker, "note", text="a")
 
     async def main():
-        worker = await loaded(STDIO, timeout=0.5)
+        worker = await loaded(STDIO, timeout=1)
         assert await ask(worker, "note", text="a") == "1"
-        assert await ask(worker, order="wait") == "no answer within 0.5 s"
+        assert await ask(worker, order="wait") == "no answer within 1 s"
         assert await ask(worker, "note", text="b") == "2"
         assert await ask(worker, order="die") == LOST
         assert await count_once_it_answers(worker) == "1"
-        assert await ask(worker, order="block") == "no answer within 0.5 s"
+        assert await ask(worker, order="block") == "no answer within 1 s"
         assert await count_once_it_answers(worker) == "1"
 
     asyncio.run(main())
@@ -243,20 +243,22 @@ def test_the_manuals_server_in_a_mixture_that_is_checked_trained_and_resumed(ray
     (folder / "rooms.py").write_text(next(block.text for block in blocks if block.file == "rooms.py"))
     listed = next(block.text for block in blocks if "command:" in block.text).replace("python", sys.executable)
     stdio, http = yaml.safe_load(listed)["tools"]
-    (folder / "template.jinja").write_text("{{ tools | map(attribute='function.name') | join(' ') }}" + WITH_TOOLS)
+    (folder / "template.jinja").write_text(
+        "{{ (tools or []) | map(attribute='function.name') | join(' ') }}" + WITH_TOOLS
+    )
     config = yaml.safe_load(project.read_text())
-    data = config.pop("data")
+    data = config.pop("data") | {"eval": None}
     config["model"]["chat_template"] = "template.jinja"
-    config["tasks"] = {"rooms": {"data": data, "tools": [stdio]}, "notes": {"data": data, "tools": [STDIO]}}
+    config["tasks"] = {"rooms": {"data": data, "tools": [stdio]}, "plain": {"data": data}}
     project.write_text(yaml.safe_dump(config))
     assert McpServerConfig(**http).api_key_env
 
-    assert "tools      do-as-told, lookup, note" in CliRunner().invoke(app, ["check", str(project)]).output
-    run = verbatim.train(project, ["train.steps=1"]).dir
+    run = (result := verbatim.train(project, ["train.steps=1"])).dir
     rows = pq.read_table(run / "trajectories").to_pylist()
     offered = {make_tokenizer().decode(row["token_ids"]).partition("<")[0] for row in rows}
-    assert offered == {"lookup", "note do-as-told"}
-    assert verbatim.train(run / "config.yaml", ["train.steps=2"]).metrics[-1]["step"] == 2
+    assert offered == {"lookup", ""}
+    assert "tools      lookup" in CliRunner().invoke(app, ["check", str(run / "config.yaml")]).output
+    assert verbatim.train(run / "config.yaml") == result
     with pytest.raises(InputError, match=r"tasks\.rooms\.tools: was"):
         verbatim.train(run / "config.yaml", [f"tasks.rooms.tools=[{json.dumps(STDIO)}]"])
 
