@@ -4,6 +4,7 @@ import asyncio
 import json
 import runpy
 import socket
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -20,11 +21,14 @@ BLOCKS = blocks_of("docs/integrations.md")
 FILES = [block for block in BLOCKS if block.file]
 PUZZLE_COMMANDS, SERVER_COMMANDS, GAME_COMMANDS = (block for block in BLOCKS if not block.file)
 OPENENV = ROOT / ".cache/openenv"  # it cannot be installed beside our `mcp`
+GYM = str(ROOT / ".cache/reasoning-gym")  # scripts/setup-tools installs both
 
 
-@pytest.mark.cluster
-def test_reasoning_gym(reader):  # noqa: F811
+@pytest.mark.tools
+def test_reasoning_gym(reader, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(sys, "path", [*sys.path, GYM])
     reader.follow(FILES)
+    Path("rewards.py").write_text(f"import sys\nsys.path.append({GYM!r})\n" + Path("rewards.py").read_text())
     make, train = PUZZLE_COMMANDS.commands
     runpy.run_path(make.removeprefix("python "))
     reader.follow([replace(PUZZLE_COMMANDS, text=train)])

@@ -20,6 +20,7 @@ from verbatim.runtime.supervisor import TOKENIZER, Supervisor
 
 SEAM_TOKENS = 64  # allowed for what a template puts round a reply
 ROWS_MEASURED_AT_ONCE = 2**15
+AGENTS_OWN = ToolSpec([], has_user_turns=True)  # an agent brings its tools, and decides which columns the model sees
 
 
 class Limit(NamedTuple):
@@ -62,7 +63,7 @@ def resolve(inputs: Inputs, supervisor: Supervisor) -> RunPlan:
         loading |= each(supervisor.ranks, "try_code", inputs.objective, config.train)
     freezing = {TOKENIZER: supervisor.tokenizer.frozen.remote("student")}  # now, so that all three load at once
     tools = {name: _describe_tools(task, supervisor) for name, task in inputs.tasks.items() if task.toolkit}
-    tools |= {name: {"": ToolSpec([], has_user_turns=True)} for name, task in inputs.tasks.items() if task.agent}
+    tools |= {name: {"": AGENTS_OWN} for name, task in inputs.tasks.items() if task.agent}
     supervisor.wait("loading the tokenizer", freezing)
     for role in inputs.models:
         supervisor.tokenizers[role] = supervisor.ask_tokenizer("loading the tokenizer", "frozen", role)
@@ -141,7 +142,7 @@ def _within(
     if rows and limit.tokens == 0:
         raise InputError(f"max_tokens leaves no room for a prompt ({limit.rule})")
     lengths = _lengths(rows, limit.tokens, "student", supervisor)
-    for warning in unseen_columns(rows):
+    for warning in unseen_columns(rows) if tools.get("") is not AGENTS_OWN else ():
         supervisor.console.warn(warning)
     kept = [index for index, length in enumerate(lengths) if length <= (limit.tokens or length)]
     over = f"over the limit of {limit.tokens} tokens ({limit.rule})"
