@@ -80,7 +80,7 @@ def report(name, tokenizer, episodes):
 
 
 def main():
-    print("| Episodes | History | Rows | Tokens in them | Tokens with shared prefixes |\n" + "| --- " * 5 + "|")
+    print("| Episodes | History | Rows | Tokens in the rows | Distinct tokens |\n" + "| --- " * 5 + "|")
     for store in (RunStore(Path(run)) for run in sys.argv[1:]):
         report("The recipe", Tokenizer(store.tokenizer()), recorded(store))
     with tempfile.NamedTemporaryFile("w") as file:
