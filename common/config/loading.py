@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from common.config import PYTHON, Config, DataSource, RunKind, TaskConfig, TrainConfig
@@ -118,9 +118,17 @@ def load_config(
             reward["function"] = code(place := (*key, "rewards", index), reward["function"])
             if reward["function"] == "reward_model" and isinstance(name := reward.get("options", {}).get("model"), str):
                 reward["options"]["model"] = model((*place, "options", "model"), name)
-        own["tools"] = [code((*key, "tools", index), tool) for index, tool in enumerate(settings.tools)]
+        for index, tool in enumerate(settings.tools):
+            if isinstance(tool, str):
+                own["tools"][index] = code((*key, "tools", index), tool)
+            elif tool.command:
+                own["tools"][index]["cwd"] = locate((*key, "tools", index, "cwd"), tool.cwd) if tool.cwd else folder
         if factories := {name: code((*key, "environment"), given) for name, given in settings.environments.items()}:
             own["environment"] = factories.get("", factories)
+        if (agent := settings.agent) and agent.function:
+            own["agent"]["function"] = code((*key, "agent"), agent.function)
+        elif agent:
+            own["agent"]["cwd"] = locate((*key, "agent", "cwd"), agent.cwd) if agent.cwd else folder
 
     task((), config, values := config.model_dump(exclude_unset=True))
     for name, settings in config.tasks.items():
@@ -150,11 +158,13 @@ def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
         key: Key = ("tasks", name, "rewards") if name else ("rewards",)
         if command in ("train", "eval") and not (task.reward_weights or config.teacher):
             other = "; to train on written answers, use `verbatim sft`" if command == "train" else ""
-            yield key, f"`verbatim {command}` needs one, or an environment{other}"
+            yield key, f"`verbatim {command}` needs one, an environment or an agent{other}"
         if command == "sft" and task.rewards:
             emptied = "rewards=[]" if config.rewards else f"{dotted(key)}=[]"
             remedy = f"For GRPO use `verbatim train`; for SFT on this config's data, add {emptied} and another run.dir"
             yield key, f"`verbatim sft` uses none. {remedy}"
+        if command == "sft" and task.agent:
+            yield (*key[:-1], "agent"), "`verbatim sft` samples nothing, so it would never run; add agent=null"
         for index, reward in enumerate(task.rewards):
             try:
                 to_jsonable_python(reward.options)
@@ -168,7 +178,7 @@ def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
             yield ("train", name), "`verbatim sft` samples nothing, so this would have no effect"
     if config.teacher and config.train.loss == "score_centering":
         yield ("train", "loss"), "score_centering cannot be used with a teacher"
-    if command in ("train", "distill") and config.reward_weights and config.rollout.group_size == 1:
+    if command in ("train", "distill") and config.expects_rewards and config.rollout.group_size == 1:
         yield ("rollout", "group_size"), "rewards are compared within a group, so it must be at least 2"
     if command == "sft" and ":" in config.train.loss:
         yield ("train", "loss"), "`verbatim sft` always raises the likelihood of the written answers"
@@ -256,13 +266,14 @@ def _instead(key: Key) -> str:
 
 
 def _keys(key: Key) -> list[str]:
-    section: type[BaseModel] = Config
+    section: Any = Config
     if key[:1] == ("tasks",):
         section, key = TaskConfig, key[2:]
     for name in key:
         if isinstance(name, str):
-            kind: Any = section.model_fields[name].annotation
-            section = (get_args(kind) or [kind])[0]  # unwraps `X | None` and `list[X]`
+            section = section.model_fields[name].annotation
+            while get_args(section):  # unwraps `X | None` and `list[X]`
+                section = get_args(section)[0]
     return list(getattr(section, "model_fields", []))
 
 

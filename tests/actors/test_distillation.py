@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import verbatim
 from actors.engines import EngineSettings, Sample, create_engine
-from actors.rollout.recorder import Exchange, Recorder
+from actors.rollout.recorder import Recorder
 from actors.rollout.tasks import TeacherPool
 from actors.teacher.scorer import TeacherScorer
 from common.chat.prompts import prompt_ids
@@ -74,7 +74,7 @@ class School:
 
         recorder = Recorder(ROW, tokenizer, prompt_ids(tokenizer, ROW), sample, config.episode.history, 256)
         for _ in texts:
-            recorder.reply(Exchange(assistant(tokenizer.text(asyncio.run(recorder.generate()).ids)), [user("abc</s>")]))
+            recorder.reply(assistant(tokenizer.text(asyncio.run(recorder.generate()).ids)), [user("abc</s>")])
         return recorder
 
     def group(self, plays, rewards=(None, None)):
@@ -154,6 +154,16 @@ def test_the_gradient_is_that_of_each_chunks_advantage_at_temperature_one(model_
         ]
         (-sum(terms) / school.distance.tokens).backward()
     torch.testing.assert_close(found, gradient(model), atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("ratio_mask", "trains"), [(None, True), ([0.5, 2], False)])
+def test_the_ratio_mask_holds_for_the_teachers_loss(model_folder, other, ratio_mask, trains):
+    school = School(model_folder(), other, train={"ratio_mask": ratio_mask})
+    [turn] = (played := school.play(ANSWERS[0])).turns
+    turn.columns["logprobs"][:] -= 1
+    turn.columns["policy_versions"][:], school.trainer.version = 0, 1  # the guard leaves stale tokens alone
+    _, found = school.backward(school.group([played]))
+    assert found.any() == trains
 
 
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "all-weights"])
