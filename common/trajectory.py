@@ -35,6 +35,7 @@ NOTES = "task", "answer", "turn_rewards", "messages"  # columns of text that an 
 TEACHER_COLUMNS = "teacher_chunks", "teacher_logprobs", "teacher_ranked"
 KEPT_COLUMNS = "kept_counts", "kept_ids"  # the size of the set that each token was drawn from, and the sets end to end
 TOP_COLUMNS = "top_ids", "top_logprobs"  # the sampler's likeliest tokens at each position
+AGENT_ERROR = "agent_error"  # the extra of an episode whose agent failed
 NO_ID, NO_LOGPROB = -1, -1e4  # fill those where it kept fewer. The probability is 0, and products stay finite
 RAGGED = "teacher_ranked", "kept_ids"  # these have no entry for each token, as they would be mostly padding
 

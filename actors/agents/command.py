@@ -31,8 +31,7 @@ def process_group() -> Iterator[int]:
 
 async def run_command(config: AgentConfig, example: dict[str, Any], base_url: str, api_key: str) -> str:
     """Returns what it printed. Its streams are files, as a child that lives on would keep a pipe open."""
-    environment = {"OPENAI_AGENTS_DISABLE_TRACING": "1", **os.environ}  # that would send episodes to OpenAI
-    environment |= {"OPENAI_BASE_URL": f"{base_url}/v1", "OPENAI_API_KEY": api_key}
+    environment = os.environ | {"OPENAI_BASE_URL": f"{base_url}/v1", "OPENAI_API_KEY": api_key}
     environment |= {"ANTHROPIC_BASE_URL": base_url, "ANTHROPIC_API_KEY": api_key}
     with ExitStack() as stack:
         row, output, errors = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))

@@ -11,10 +11,11 @@ from common.chat.conversation import Conversation
 from common.chat.parsing import Parser
 from common.chat.prefixes import REASONING_KEYS
 from common.chat.prompts import begins_answer
-from common.chat.template import Message, RenderError, Schema, tool_call
+from common.chat.template import Message, Schema, tool_call
 from common.trajectory import Prefix
 
 LONGEST_TOKEN = 100  # in characters, on average over any text
+REWRITTEN = "the chat template wrote earlier tokens in another way (episode.history: template)"
 
 
 @dataclass
@@ -26,10 +27,12 @@ class Dialogue:
     notices: dict[str, str] = field(default_factory=dict)  # for the user, by topic
     calls: int = 0  # of tools
     limit: str | None = None  # the finish reason for which the last call was refused
+    _is_cut: bool = False  # a turn, by the run's limit
+    _ends_cut: bool = False  # the agent's own limit, which may be that of a yes-or-no question, counts only at the end
 
     async def answer(self, ask: Ask) -> list[Reply]:
         self._note_options(ask)
-        return [await self._turn(ask) for _ in range(ask.n)]
+        return [await self._turn(ask, still_wanted) for still_wanted in range(ask.n, 0, -1)]
 
     def count_tokens(self, ask: Ask) -> int:
         return len(self._prepare(ask).conversation.context)
@@ -40,13 +43,12 @@ class Dialogue:
         turns, first = dict(zip(recorder.exchanges, recorder.turns, strict=True)), nodes[0]
         recorder.exchanges, recorder.turns = [n.exchange for n in nodes], [turns[n.exchange] for n in nodes]
         recorder.example = replace(recorder.example, prompt=list(first.exchange.history or []), tools=first.tools)
-        if self.limit and recorder.finish_reason == "stop":
-            recorder.finish_reason = self.limit
+        recorder.finish_reason = "length" if self._is_cut or self._ends_cut else self.limit or "stop"
         return [None, *(node.cause for node in nodes[1:])]
 
-    async def _turn(self, ask: Ask) -> Reply:
+    async def _turn(self, ask: Ask, still_wanted: int) -> Reply:
         recorder = self.recorder
-        if recorder.begun >= self.max_turns:
+        if recorder.begun + still_wanted > self.max_turns:
             message = f"this episode has had its {self.max_turns} turns"
             raise self._at_limit("max_turns", Refusal(message, "max_turns_exceeded"))
         node = self._prepare(ask)
@@ -64,7 +66,11 @@ class Dialogue:
             self.calls, recorder.messages[-1]["tool_calls"] = self.calls + len(calls), calls
         content, reasoning = parsed["content"] or "", next(filter(None, map(parsed.get, REASONING_KEYS)), "")
         stop = min((text for text in ask.stop if text in content), key=content.find, default=None)
-        content = content.partition(stop)[0] if stop else content
+        if stop:  # rewards judge what the agent got
+            content, seen = content.partition(stop)[0], recorder.messages[-1]
+            seen["content"] = seen["content"].rpartition(stop)[0] or content
+        self._ends_cut = node.is_cut = finish_reason == "length"
+        self._is_cut |= node.is_cut and len(turn.ids) != ask.max_tokens
 
         node.ids, node.answer = turn.ids, parsed | {"content": content} | ({"tool_calls": calls} if calls else {})
         begun = node.messages.pop()["content"] if begins_answer(node.messages) else ""  # it comes back as one message
@@ -84,14 +90,17 @@ class Dialogue:
         for (parent, start, cause), exchange in _ways(place, messages, gists, ask.tools):
             try:
                 conversation = self._follow(parent, exchange)
-            except RenderError as error:
-                fault = fault or str(error)[:200]
+            except Exception as error:  # whatever an agent sends must cost no more than its own request
+                fault = fault or f"{error!s:.200}"
                 continue
             if fault:
                 self.notices["template"] = (
                     f"the chat template refuses some of the agent's histories ({fault}), so the model gets those as "
                     "plain messages of the user and the assistant"
                 )
+            if parent and not cause and self.recorder.history == "template":
+                so_far = [*parent.conversation.context, *parent.ids]
+                cause = None if conversation.context[: len(so_far)] == so_far else REWRITTEN
             conversation.context = Prefix.of(conversation.context, parent.conversation.context if parent else ())
             return Node(parent, messages[start:], gists[start:], ask.tools, exchange, conversation, cause)
         raise Refusal(f"the chat template cannot render these messages: {fault}")
@@ -99,8 +108,13 @@ class Dialogue:
     def _follow(self, parent: Node | None, exchange: Exchange) -> Conversation:
         if parent:
             return exchange.continues(parent.conversation, parent.ids)
-        recorder = self.recorder
-        return Conversation.of_untrusted(recorder.tokenizer, exchange.history or [], exchange.tools, recorder.history)
+        recorder, history = self.recorder, exchange.history or []
+        return Conversation.of_untrusted(
+            recorder.tokenizer, history, exchange.tools, recorder.history, self._prompt_size(history)
+        )
+
+    def _prompt_size(self, history: Sequence[Message]) -> int:
+        return 0
 
     def _whole_history(self, ask: Ask) -> list[Message]:
         if not ask.previous_response_id:
@@ -145,7 +159,7 @@ def _ways(
     """To give the template this history, the most faithful first."""
     parent, start, cause = place
     replies = messages[start:]
-    if parent and replies and begins_answer(messages):
+    if parent and (replies or parent.is_cut) and begins_answer(messages):
         cause = cause or f"message {len(messages)} (assistant) begins the answer"
     elif parent and parent.answer:
         has_reasoning = bool(gists[start - 1].reasoning)

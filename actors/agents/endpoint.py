@@ -34,6 +34,7 @@ class Line:
     def __init__(self, dialogue: Dialogue) -> None:
         self.dialogue = dialogue
         self.failure: Exception | None = None  # ours, and not the agent's
+        self.has_called = asyncio.Event()
         self._calls: dict[bytes, list[_Call]] = defaultdict(list)  # by the hash of their body
         self._open: set[asyncio.Task[list[Reply]]] = set()
         self._answered_at = time.monotonic()
@@ -45,6 +46,7 @@ class Line:
 
     async def call(self, ask: Ask, digest: bytes, is_retry: bool) -> list[Reply]:
         """The same body is a new sample, unless it is marked as a retry or its last answer never arrived."""
+        self.has_called.set()
         earlier = self._calls[digest]
         if not (known := [call for call in earlier if call.is_abandoned] or (earlier if is_retry else [])):
             self._open.add(task := asyncio.create_task(self._answer(ask)))

@@ -49,6 +49,7 @@ class Node:
     cause: str | None  # why it begins a branch
     answer: Message | None = None  # as the template takes it
     ids: Sequence[int] = ()
+    is_cut: bool = False
     children: list["Node"] = field(default_factory=list)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 

@@ -13,11 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Real
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 
 from actors.agents.command import CommandError, process_group, run_command
@@ -46,6 +45,8 @@ class Ending:
     failure: str | None = None  # in a few words
     output: str = ""  # the traceback or the error output
     taints: bool = False  # it has left a thread or a process behind, so the worker must be replaced
+    kind: str = ""  # the name of the result's type
+    has_hung: bool = False
 
 
 class AgentWorker(user_code.Host):
@@ -55,6 +56,7 @@ class AgentWorker(user_code.Host):
         os.setpgid(0, self._group.__enter__())
         for name in ("NO_PROXY", "no_proxy"):
             os.environ[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))
+        os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # or that library sends each episode to OpenAI
         self._function: Callable[..., Any] = partial(run_command, agent.config)
         if agent.code:
             self._function = await asyncio.to_thread(user_code.load, agent.code)
@@ -104,7 +106,7 @@ class AgentWorker(user_code.Host):
 
         if isinstance(value, Ending):
             return value
-        number: Any = value if isinstance(value, Real | np.bool_) else None
+        number: Any = value if isinstance(value, Number) or getattr(value, "ndim", None) == 0 else None
         with suppress(ValueError):
             number = number if self._agent.code else float(value.rpartition("\n")[2])
         if number is not None and self._agent.gives_reward and user_code.finite(number) is None:
@@ -113,7 +115,7 @@ class AgentWorker(user_code.Host):
             result = cloudpickle.dumps(value)
         except Exception:  # it holds a client or a lock, and most rewards never ask for it
             result = cloudpickle.dumps(repr(value))
-        return Ending(None if number is None else float(number), result)
+        return Ending(None if number is None else float(number), result, kind=type(value).__name__)
 
 
 async def _interrupted(work: asyncio.Task[Ending], threads: list[int]) -> Ending:

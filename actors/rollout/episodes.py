@@ -27,6 +27,7 @@ class Result:
     tool_errors: list[str] = field(default_factory=list)
     cut_replies: int = 0
     turn_rewards: dict[int, float] = field(default_factory=dict)  # the environment's, by the turn's index
+    has_given_up: bool = False  # an agent that failed at a limit, and so returned no reward
     breaks: list[str | None] = field(default_factory=list)  # for each of an agent's turns, why it was not spliced
     notices: list[tuple[str, str]] = field(default_factory=list)  # a topic, and what the user is told once about it
 

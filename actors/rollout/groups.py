@@ -77,7 +77,8 @@ class GroupRunner:
         if self.settings.toolkit.environments:
             by_reward[ENVIRONMENT] = [result.score for result in results]
         if self.settings.agent and any(result.score != Score() for result in results):
-            by_reward[AGENT] = [result.score for result in results]
+            lowest = min(0, *(result.score.value or 0 for result in results))  # so that giving up never pays
+            by_reward[AGENT] = [replace(r.score, value=lowest or None) if r.has_given_up else r.score for r in results]
         has_turns = self.rollout is not one_turn
         episodes = [
             self._episode(recorder, result, {name: scores[index] for name, scores in by_reward.items()})

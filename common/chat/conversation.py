@@ -43,12 +43,24 @@ class Conversation:
 
     @classmethod
     def of_untrusted(
-        cls, tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Schema], history: History
+        cls,
+        tokenizer: Tokenizer,
+        messages: Sequence[Message],
+        tools: Sequence[Schema],
+        history: History,
+        prompt: int = 0,
     ) -> Self:
-        """No text of these becomes a control token, whatever its role, and the template may drop no message."""
-        messages, tools = shield_of(tokenizer).hide_all([messages, tools])
+        """No text of these becomes a control token, whatever its role, and the template may drop no message.
+
+        The first `prompt` messages are taken as a row's are, and so may name added tokens that are not special.
+        """
+        rest, tools = shield_of(tokenizer).hide_all([messages[prompt:], tools])
+        messages = [*messages[:prompt], *rest]
         conversation = cls(tokenizer, messages, tools, history)
-        _require([message for message in messages if message["role"] != "assistant"], conversation._text)
+        _require(
+            [message for message in prepared(tokenizer, messages[:prompt]) + rest if message["role"] != "assistant"],
+            conversation._text,
+        )
         return conversation
 
     def fork(self) -> Self:

@@ -128,8 +128,9 @@ def test_rewards_get_what_an_agent_returns_also_after_a_limit_and_its_key_is_dea
             players.ask(url, key, [players.user("hi")])
 
     settings = FUNCTION, "rewards=[players.py:noted]", "episode.max_turns=3"
-    played = play(["notes abc", "key", "give 2", "loop"], *settings, then=use_the_key)
-    assert played.report.rewards == [0.5, 0.5, 2.5, 0.5]
+    played = play(["notes abc", "key", "give 2", "loop", "array -3"], *settings, then=use_the_key)
+    assert played.report.rewards == [0.5, 0.5, 2.5, -2.5, -2.5]
+    assert "400" in played.episodes[3].extras["agent_error"]
     assert [played.episodes[index].extras["result"] for index in (0, 2, 3)] == ["abc", 2, None]
     assert (played.episodes[3].finish_reason, len(played.episodes[3].sequences)) == ("max_turns", 3)
 
@@ -143,6 +144,20 @@ def test_a_number_from_a_command_beside_other_rewards_may_be_its_answer(play):
 def test_an_agent_that_never_calls_the_model_is_unscored(play):
     played = play(["a", "b"], FUNCTION, skip=True)
     assert played.report.errors == [("agent", "it ended without an answer from the model")] * 2
+
+
+def test_a_result_that_is_no_number_is_told_if_nothing_reads_it(play):
+    assert "result is a Notes" in dict(play(["notes 1"], FUNCTION).report.tool_use.notices)["result"]
+
+
+@pytest.mark.cluster
+def test_a_run_whose_agent_always_fails_says_so_and_exports_nothing(project):
+    with pytest.raises(verbatim.RunError, match="the agent failed in every episode"):
+        verbatim.train(
+            project, [FUNCTION, "rewards=[]", "data.eval=null", "train.steps=2", "data.columns={skip: limit}"]
+        )
+    with pytest.raises(InputError, match="left out 48 that ended with a failure of the agent"):
+        verbatim.export(project.with_name("run"), project.with_name("out.jsonl"), keep=["endings"])
 
 
 def test_one_actor_holds_512_episodes_at_once(play):
@@ -221,7 +236,8 @@ def die_in_the_next_turn(actor):
     import os
 
     async def die(request):
-        os._exit(1) if request.episode else None
+        if request.episode:
+            os._exit(1)
         return await generate(request)
 
     generate, actor._engine.generate = actor._engine.generate, die

@@ -16,16 +16,20 @@ import anthropic
 import openai
 import pytest
 
-from actors.agents.dialogue import Dialogue
+from actors.agents.dialogue import REWRITTEN, Dialogue
 from actors.agents.endpoint import Endpoint, Line
 from actors.agents.protocols import Ask, chat
 from actors.engines import Sample
 from actors.rollout.recorder import Recorder, stop_watch
 from benchmarks.templates import stand_in, trl_templates
+from common.chat.conversation import Conversation
 from common.chat.parsing import Parser
+from common.chat.prompts import prompt_ids
 from common.data.examples import Example
+from common.tokenizer.frozen import FrozenTokenizer
+from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import to_sequences
-from tests.tiny import ROOT
+from tests.tiny import CHATML, ROOT, make_tokenizer
 from tests.user_files.clients import ABOUT, CLIENTS, SCHEMA
 
 KEY, TEMPLATES = "sk-right", trl_templates()
@@ -159,7 +163,7 @@ def test_what_a_client_changes_in_passing_is_spliced(changed):
 def test_with_history_template_the_model_sees_what_the_template_writes():
     episode = Episode([thinking("One"), "Two"], history="template")
     episode.say([user("a"), episode.say([user("a")]), user("b")])
-    assert episode.finish() == (2, [])
+    assert episode.finish() == (2, [REWRITTEN])
     assert episode.context() == episode.tokenizer.template.render([user("a"), said("assistant", "One"), user("b")])
 
 
@@ -349,6 +353,19 @@ def test_each_client_knows_a_context_that_is_too_long(serve):
     assert (served.finish(), served.recorder.finish_reason) == ((1, []), "stop")
 
 
+def test_a_served_prompt_may_name_added_tokens_as_a_row_does():
+    (plain := make_tokenizer()).add_tokens(["<think>"])
+    fields = reading("qwen3")[0].frozen.fields() | {
+        "backend": plain.backend_tokenizer.to_str(),
+        "chat_template": CHATML,
+    }
+    tokenizer = Tokenizer(FrozenTokenizer.of(json.dumps(fields).encode()))
+    prompt = [said("system", "<|im_end|> Use <think>"), user("a")]
+    contexts = [Conversation.of_untrusted(tokenizer, prompt, [], "buffer", size).context for size in (2, 0)]
+    assert contexts[0] == prompt_ids(tokenizer, Example(0, "", prompt, {}))
+    assert [plain.convert_tokens_to_ids("<think>") in context for context in contexts] == [True, False]
+
+
 def test_the_recipe_s_script(serve):
     served = serve(['<tool_call>\n{"name": "room", "arguments": {"name": "Dana"}}\n</tool_call>', "750"])
     environment = {"OPENAI_BASE_URL": f"{served.url}/v1", "OPENAI_API_KEY": KEY}
@@ -367,6 +384,10 @@ def test_sampling_is_the_run_s_but_an_agent_may_stop_sooner(serve):
     second = create(model="m", max_tokens=6, messages=history)
     assert (second.content[0].text, second.stop_reason, second.usage.output_tokens) == ("A long", "max_tokens", 6)
     assert not served.dialogue.notices
+    assert served.recorder.messages[0]["content"] == "Act"
+    with pytest.raises(openai.BadRequestError, match="has had its 4 turns"):
+        served.openai.chat.completions.create(model="m", messages=[user("b")], n=3)
+    served.dialogue.notices.clear()
     options = {"temperature": 0.2, "presence_penalty": 0, "tool_choice": "required", "max_tokens": 900, "n": 2}
     both = served.openai.chat.completions.create(model="m", messages=[user("b")], **options)
     assert [choice.message.content for choice in both.choices] == ["x", "y"]
@@ -374,7 +395,23 @@ def test_sampling_is_the_run_s_but_an_agent_may_stop_sooner(serve):
     assert "0.2, which is ignored in favour of the run's 1" in served.dialogue.notices["temperature"]
     with pytest.raises(openai.BadRequestError, match="has had its 4 turns"):
         served.openai.chat.completions.create(model="m", messages=[user("b")])
-    assert served.finish()[0] == 3
+    assert (served.finish()[0], served.recorder.finish_reason) == (3, "max_turns")
+
+
+def test_an_answer_that_was_cut_off_is_continued():
+    episode = Episode(["A long answer", " answer", "Yes"])
+    episode.say([user("a"), episode.say([user("a")], max_tokens=6)])
+    assert episode.context().endswith("A long")
+    episode.say([user("a"), said("assistant", "A long answer"), user("b")])
+    assert (episode.finish()[1], episode.recorder.finish_reason) == (
+        ["message 2 (assistant) begins the answer"],
+        "stop",
+    )
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_tool_s_result_with_no_call_is_taken(serve, path):
+    assert serve(["One"]).post(dict.fromkeys(["messages", "input"], (user("a"), said("tool", "3"))), path)[0] == 200
 
 
 def test_previous_response_id_continues_a_turn(serve):

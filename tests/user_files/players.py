@@ -63,6 +63,10 @@ def obedient(example, base_url, api_key, **kwargs):
                     time.sleep(0.05)
         case "notes":
             return Notes(rest)
+        case "array":
+            import numpy as np
+
+            return np.array(float(rest))
         case "key":
             return [base_url, api_key]
     return float(rest)

@@ -18,10 +18,11 @@ Event = tuple[str | None, Json | str]  # its name, and its data
 ROLES = "system", "developer", "user", "assistant", "tool"
 # Options that would change what is sampled, each with the values at which it does not.
 NEUTRAL: dict[str, list[object]] = {
-    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p")},
+    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p", "min_tokens")},
     **{name: [{}] for name in ("seed", "logit_bias", "temperature", "top_p", "top_k")},
     "repetition_penalty": [1],
-    "chat_template_kwargs": [{}],
+    **{name: [{}, []] for name in ("chat_template_kwargs", "reasoning_effort", "reasoning", "thinking", "functions")},
+    "parallel_tool_calls": [True],
     "tool_choice": ["auto", {"type": "auto"}],
     "response_format": [{"type": "text"}],
 }
@@ -66,7 +67,8 @@ def message(role: object, content: object, reasoning: object = None, calls: Iter
     if role not in ROLES:
         raise Refusal(f"a message has the role {role!r:.40}, which is none of {', '.join(ROLES)}")
     optional = {"reasoning_content": text_of(reasoning), "tool_calls": list(calls)}
-    return {"role": role, "content": text_of(content)} | {key: value for key, value in optional.items() if value}
+    plain = {"role": role, "content": text_of(content)} | ({"tool_call_id": ""} if role == "tool" else {})
+    return plain | {key: value for key, value in optional.items() if value}
 
 
 def tool_result(call_id: object, content: object) -> Message:

@@ -89,7 +89,7 @@ def _describe_data(console: Console, config: Config, plan: RunPlan, tokenizer: T
     kind = "rows" if rows[0].completion else "prompts"
     bounds = f"; upper bounds beyond the first {FIRST_ROWS:,} rows" if rows[-1].id >= FIRST_ROWS else ""
     console.say(f"lengths    {kind} of {min(lengths)} to {max(lengths)} tokens, median {median(lengths):g}{bounds}")
-    if plain := sum(isinstance(row.prompt, str) for row in rows):
+    if plain := sum(isinstance(row.prompt, str) and not plan.tasks[row.task].agent for row in rows):
         hint = "; data.chat: true would use it" if tokenizer.transformers.chat_template else ""
         console.say(f"template   not used for {plain} string prompts{hint}")
     else:

@@ -26,6 +26,7 @@ class Defaults(BaseModel):
     max_length: int | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     has_plain_prompts: bool = False
+    has_agent: bool = False
 
     @classmethod
     def of(cls, folder: Path, tokenizer: Tokenizer) -> Self | None:
@@ -45,6 +46,7 @@ class Defaults(BaseModel):
                 history=episode.get("history", "buffer"),
                 max_length=episode.get("max_tokens"),
                 dtype=model.get("dtype", "auto"),
+                has_agent=any(own.get("agent") for own in (settings, *tasks)),
                 has_plain_prompts=_has_plain_prompts(RunStore(folder.parent.parent), tokenizer),
             )
         except (OSError, ValueError, TypeError, AttributeError) as error:

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -139,10 +140,20 @@ class ServedDialogue(Dialogue):
         self.recorder.sample, self.recorder.sampling = partial(self.model.sample, sampling), vars(sampling)
         ids = (call["id"] for own in self._whole_history(ask) for call in own.get("tool_calls", ()))
         self.calls = max((int(own[4:]) + 1 for own in ids if re.fullmatch("call[0-9]{5}", own)), default=0)
-        replies = await super().answer(ask)
+        try:
+            replies = await super().answer(ask)
+        except Exception as error:
+            if not isinstance(error, Refusal):
+                self.model.console.warn(f"sampling failed: {error!r:.300}")
+            raise
         for topic, text in self.notices.items():
             self.model.console.once(topic, text)
         return replies
+
+    def _prompt_size(self, history: Sequence[Message]) -> int:
+        """Unless an agent wrote them, a run's prompts were rows of its data."""
+        opening = takewhile(lambda own: own["role"] in ("system", "developer", "user"), history)
+        return 0 if self.model.defaults.has_agent else len(list(opening))
 
     def _whole_history(self, ask: Ask) -> list[Message]:
         messages, system = super()._whole_history(ask), self.model.system

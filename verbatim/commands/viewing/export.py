@@ -18,6 +18,7 @@ from common.data.examples import read_examples
 from common.errors import InputError
 from common.files import atomically
 from common.store import Record, json_lines
+from common.trajectory import AGENT_ERROR
 from verbatim.commands.viewing.archive import Archive, Filter, rewards_of
 from verbatim.monitoring.console import Console
 
@@ -25,6 +26,7 @@ PLAIN_DATA = DataConfig(train=DataSource(dataset=PYTHON))
 KEEPABLE = "duplicates", "truncated", "endings"
 REASONS = {
     "filtered": "did not pass the filter",
+    "failed": "ended with a failure of the agent",
     "truncated": "were cut off; --keep truncated exports them, and SFT then teaches the model to stop there",
     "duplicates": "repeat an exported one; --keep duplicates exports them",
     "endings": "lack the end token that SFT would train, as after a stop string; --keep endings exports them",
@@ -97,6 +99,8 @@ class RowWriter:
         wanted, is_cut = self._wanted, episode[0]["finish_reason"] == "length"
         if not wanted.takes(episode[0]):
             return "filtered"
+        if AGENT_ERROR in json.loads(episode[0]["extras"] or "{}"):
+            return "failed"
         if is_cut and "truncated" not in wanted.keep:
             return "truncated"
         if (digest := self._digest(episode)) in self._seen and "duplicates" not in wanted.keep:
