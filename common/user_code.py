@@ -163,9 +163,8 @@ def keywords_of(function: Callable[..., Any], offered: Iterable[str]) -> list[st
         signature = inspect.signature(function)
     except ValueError:  # a function that is written in C may have none
         return []
-    parameters = list(signature.parameters.values())
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    keywords = [name for name in offered if takes_any or name in [parameter.name for parameter in parameters[1:]]]
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    keywords = [name for name in offered if takes_any or name in signature.parameters]
     signature.bind(None, **dict.fromkeys(keywords))
     return keywords
 

@@ -120,6 +120,7 @@ def test_the_readme(reader):
     assert "<answer>" in verbatim.load_tokenizer("runs/merged").get_added_vocab()
 
 
+@pytest.mark.cluster
 def test_the_tutorial(reader):
     reader.follow(blocks_of("docs/tutorial.md"))
 

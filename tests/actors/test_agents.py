@@ -160,6 +160,7 @@ def test_a_run_whose_agent_always_fails_says_so_and_exports_nothing(project):
         verbatim.export(project.with_name("run"), project.with_name("out.jsonl"), keep=["endings"])
 
 
+@pytest.mark.cluster
 def test_one_actor_holds_512_episodes_at_once(play):
     played = play(["0"] * 511 + ["600"], "agent=players.py:waiting", "episode.timeout_s=8", together=512)
     assert (played.report.rewards, played.replaced) == ([1] * 511 + [None], [])

@@ -89,6 +89,7 @@ def test_schemas_content_and_surroundings_over_stdio(tmp_path, monkeypatch):
     asyncio.run(main())
 
 
+@pytest.mark.cluster
 def test_a_slow_call_keeps_its_server_but_one_that_dies_or_blocks_is_started_anew():
     async def count_once_it_answers(worker):
         for _ in range(60):
@@ -110,6 +111,7 @@ def test_a_slow_call_keeps_its_server_but_one_that_dies_or_blocks_is_started_ane
 
 
 @pytest.mark.parametrize("protocol", ["new", "old"])
+@pytest.mark.cluster
 def test_a_server_over_http_needs_its_token_and_is_found_again_after_a_restart(port, protocol):
     async def main():
         with over_http(port, protocol) as server:

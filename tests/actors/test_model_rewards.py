@@ -75,6 +75,7 @@ class RateLimited:
 
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize(("settings", "actors"), [({"max_concurrency": 8}, 2), ({}, 1)])
+@pytest.mark.cluster
 def test_a_judge_with_a_rate_limit_scores_every_completion(project, tmp_path, settings, actors):
     async def main():
         async with serving(server.answer) as url:

@@ -1,11 +1,10 @@
 import json
 from dataclasses import replace
 from datetime import date
-from types import SimpleNamespace
 
 import pytest
 
-from actors.rollout.groups import GroupRunner
+from actors.rollout.recorder import stop_watch
 from common.chat.prompts import prompt_ids
 from common.config import ModelConfig
 from common.data.examples import Example
@@ -87,9 +86,8 @@ def test_rewards_see_special_tags_and_no_end_token(frozen):
 @pytest.mark.parametrize(("stop", "text", "kept"), [("..", "ab...hello", "ab..."), ("好", "你好世界", "你好")])
 def test_a_stop_string_keeps_the_whole_token_that_completes_it(frozen, stop, text, kept):
     tokenizer = Tokenizer(frozen)
-    runner = GroupRunner(SimpleNamespace(stop=[stop]), tokenizer, None, 0, None)
     ids = tokenizer.encode(text)
-    end = next(count for count in range(1, len(ids)) if runner._has_stop_string(ids[:count]))
+    end = next(count for count in range(1, len(ids)) if stop_watch(tokenizer, [stop])(ids[:count]))
     assert ids[:end] == tokenizer.encode(kept)
 
 

@@ -106,6 +106,7 @@ def test_one_run_through_each_ending_reaches_the_weights_of_an_unbroken_one(proj
 
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize(("reward", "message", "saved"), [("broken", "trained nothing", 5), ("zero", "nothing", 2)])
+@pytest.mark.cluster
 def test_a_run_that_the_signal_guard_stops_goes_on_once_its_reward_is_mended(project, capsys, reward, message, saved):
     (code := project.parent / "mine.py").write_text(f"from rewards import {reward} as score\n")
     settings = [*SETTINGS, "rewards=[mine.py:score]", f"guard.dead_signal_steps={2 if reward == 'zero' else 10}"]
@@ -122,6 +123,7 @@ def test_a_run_that_the_signal_guard_stops_goes_on_once_its_reward_is_mended(pro
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.cluster
 def test_two_ranks_save_when_a_later_group_fails_during_a_step_and_when_an_update_does(project, monkeypatch):
     settings, store = (
         [*SETTINGS, "train.ranks=2", "resources={learner: {cpus: 0.5}, rollout: {cpus: 0.5}}"],

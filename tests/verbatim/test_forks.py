@@ -37,6 +37,7 @@ def figures(records):
     return [{name: value for name, value in record.items() if not name.startswith(OWN)} for record in records]
 
 
+@pytest.mark.cluster
 def test_with_no_change_it_repeats_its_parent_even_once_that_is_gone(parent, tmp_path, capsys):
     config, first = parent
     copy = shutil.copytree(first.dir, tmp_path / "a")
@@ -53,6 +54,7 @@ def test_with_no_change_it_repeats_its_parent_even_once_that_is_gone(parent, tmp
     assert torch.equal(weights(fork.dir, 4), weights(first.dir, 4))
 
 
+@pytest.mark.cluster
 def test_with_another_rate_it_takes_the_same_samples_elsewhere(parent, tmp_path, capsys):
     config, first = parent
     settings = [f"run.fork={RunStore(first.dir).checkpoint(2)}", f"run.dir={tmp_path}", "train.lr=1e-3"]
@@ -83,6 +85,7 @@ def claim(folder, run, *overrides, kind=None):
 
 
 @pytest.mark.parametrize("run", ["grpo", pytest.param("distill", marks=pytest.mark.cluster)])
+@pytest.mark.cluster
 def test_a_released_run_s_fork_takes_the_release_s_own_step(released, run, ray_cluster):
     """GRPO's inherited tags keep the rate that they had in that release, though the default is now another."""
     claim(released, run)

@@ -136,6 +136,7 @@ def test_a_wrong_loss_is_refused_before_the_model_loads(ray_cluster, settings, m
         verbatim.train(settings)
 
 
+@pytest.mark.cluster
 def test_a_run_of_objects_trains_and_resumes(ray_cluster, settings):
     seen, cell = [], {"__name__": "__main__", "verbatim": verbatim}
     exec(  # as a notebook defines them, with no file

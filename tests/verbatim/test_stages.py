@@ -170,6 +170,7 @@ def test_an_always_zero_reward_stops_the_run_with_the_diagnosis(project):
         ("minitron-4b", "nemotron", {"spare": 0}, {"bos": True, "template": None}),
     ],
 )
+@pytest.mark.cluster
 def test_each_recipe_runs_on_a_small_model_of_its_architecture(tmp_path, name, architecture, traits, text):
     base = make_model(tmp_path / "base", architecture, make_tokenizer(**{"template": CHATML} | text), **traits)
     short = ["train.steps=2", "train.groups_per_step=2", "eval.max_rows=2", "metrics.port=null", "scoring.workers=1"]

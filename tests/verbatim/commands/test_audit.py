@@ -152,6 +152,7 @@ def test_drift_and_the_templates_verdicts(base, tmp_path, capsys):
     assert f"would change {drift.changed_completions} of 8 completions" in capsys.readouterr().out
 
 
+@pytest.mark.cluster
 def test_the_command_prints_json_and_fails_on_a_fault(healthy):
     result = command("audit", str(healthy[0]), "--json", "--tag", "<gone>")
     report = json.loads(result.stdout)

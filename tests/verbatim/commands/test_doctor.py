@@ -41,6 +41,7 @@ def verdicts(findings):
     return {finding.check: finding.verdict for finding in findings}
 
 
+@pytest.mark.cluster
 def test_a_bare_machine_passes_and_hears_what_is_missing(tmp_path):
     absent = ["ray", "vllm", "datasets", "math_verify", "prometheus_client"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
@@ -65,6 +66,7 @@ def test_ray_is_tried_and_must_see_the_gpu_that_torch_sees(ray_cluster, tmp_path
     assert verdicts(RAY.attempt(Setup(device="cuda"), tmp_path)) == {"ray": expected}
 
 
+@pytest.mark.cluster
 def test_bf16_rounding_is_far_below_the_limit_and_stale_weights_are_far_above(tmp_path):
     for lora in (True, False):
         with closing(training.Pair(BF16, tmp_path, lora)) as pair:
@@ -78,6 +80,7 @@ def test_bf16_rounding_is_far_below_the_limit_and_stale_weights_are_far_above(tm
 
 
 @pytest.mark.parametrize("lost", ["lora", "input", "output"])
+@pytest.mark.cluster
 def test_each_part_of_an_adapter_that_is_lost_fails_the_check_even_in_bf16(tmp_path, monkeypatch, lost):
     """The first load arrives whole, and later ones lack a part."""
     name = "load_lora" if lost == "lora" else "write_rows"

@@ -62,6 +62,7 @@ def test_every_held_out_sample_is_kept_and_read(trained):
     assert f"advantage {group[0].advantage:+.3f}" in typed("inspect", trained.run, "--no-flat", "--limit", 1)
 
 
+@pytest.mark.cluster
 def test_stored_evaluations_compare_as_eval_does(trained, capsys):
     result = verbatim.evaluate(trained.config, SETTINGS)
     assert re.search(r"zero \(95%\).*\n.*gain.*\n *pass@1 \(zero >= 1\) +0\.0%", capsys.readouterr().out)

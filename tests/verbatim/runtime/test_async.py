@@ -26,6 +26,7 @@ def archive(result):
     return pq.read_table(result.dir / "trajectories").to_pylist()
 
 
+@pytest.mark.cluster
 def test_reward_rises_within_the_bound_on_staleness(project):
     result = verbatim.train(project, ["train.steps=20", "train.max_staleness=2", "train.lr=1e-2"])
     before, after = (evaluation["eval_reward"] for evaluation in result.evaluations)
@@ -53,6 +54,7 @@ def test_a_slow_group_is_waited_for_while_later_steps_are_sampled(project):
     assert result.metrics[0]["frac_unscored"] == 0
 
 
+@pytest.mark.cluster
 def test_flat_groups_are_refilled_up_to_the_bound(project):
     """A limit of 0 gives every sample the reward 0."""
     limits = [0, 128, 0, 0, 128, 0, 0, 0]
@@ -73,6 +75,7 @@ def test_flat_groups_are_refilled_up_to_the_bound(project):
     assert sum(step["refilled_groups"] for step in result.metrics) == sum(group.refill for group, _ in expected)
 
 
+@pytest.mark.cluster
 def test_an_actor_that_is_held_up_gets_no_more_work(project):
     """The first group's reward waits for the last group, which must therefore not queue behind it."""
     flag = str(project.with_name("flag"))
@@ -87,6 +90,7 @@ def test_an_actor_that_is_held_up_gets_no_more_work(project):
     assert result.metrics[0]["frac_unscored"] == 0
 
 
+@pytest.mark.cluster
 def test_a_streaming_learner_trains_while_an_episode_waits_and_gets_the_same_gradient(project, monkeypatch):
     """The first group cannot end before the learner has been through another. Then its actor is lost."""
     flag, accumulate, early = project.with_name("flag"), Learner.accumulate, []

@@ -32,6 +32,7 @@ def add_noise(supervisor, to_conclusive_probes=False):
     in_each(supervisor.rollouts, patch)
 
 
+@pytest.mark.cluster
 def test_noise_on_few_tokens_does_not_stop_several_ranks_that_run_behind(project, monkeypatch, capsys):
     after(monkeypatch, "load_weights", {1: add_noise})
     result = verbatim.train(project, [*BF16, "train.steps=2", "train.ranks=2", "train.max_staleness=1"])
@@ -42,6 +43,7 @@ def test_noise_on_few_tokens_does_not_stop_several_ranks_that_run_behind(project
     assert "the engines are probed before it is applied" in capsys.readouterr().out
 
 
+@pytest.mark.cluster
 def test_a_suspect_step_is_applied_only_if_its_engine_passes_the_second_probe(project, monkeypatch):
     """Answers are one token long. Step 1 is noisy, step 2's engine dies too, and at step 4 its successor is wrong."""
     after(monkeypatch, "load_weights", {1: add_noise})
@@ -56,6 +58,7 @@ def test_a_suspect_step_is_applied_only_if_its_engine_passes_the_second_probe(pr
     assert (store.archive_steps(), store.checkpoint_steps()) == ([1, 2, 3], [3])
 
 
+@pytest.mark.cluster
 def test_a_replacement_is_probed_before_it_samples(project, monkeypatch):
     send = WeightTransfer.through_object_store
 

@@ -63,6 +63,7 @@ def test_a_run_that_loses_every_kind_of_actor_ends_with_the_same_bits(unbroken, 
     assert (result.checkpoint / ADAPTER).read_bytes() == (expected.checkpoint / ADAPTER).read_bytes()
 
 
+@pytest.mark.cluster
 def test_old_checkpoints_are_pruned_and_the_only_one_is_never_set_aside(unbroken, tmp_path):
     config, result = unbroken
     assert RunStore(result.dir).checkpoint_steps() == [4, 6, 7]
@@ -97,6 +98,7 @@ def test_wandb_gets_the_figures_and_a_resume_keeps_its_run(project, monkeypatch)
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.cluster
 def test_an_actor_that_keeps_dying_ends_the_run_with_its_training_saved(project, monkeypatch):
     send = Dispatcher.send
 
@@ -128,6 +130,7 @@ def test_a_learner_that_fails_inside_the_optimiser_is_not_saved(project, monkeyp
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.cluster
 def test_evaluating_is_progress_after_which_restarts_count_from_zero(project, monkeypatch):
     wait, slices = Supervisor.wait, []
 
@@ -146,6 +149,7 @@ def test_evaluating_is_progress_after_which_restarts_count_from_zero(project, mo
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.cluster
 def test_a_stall_names_what_it_waits_for(project, monkeypatch):
     def freeze_the_rollout_actor(supervisor):
         [pid], supervisor.timeout_s = in_each(supervisor.rollouts, lambda _: os.getpid()), 2

@@ -122,6 +122,7 @@ def with_broken_nccl(monkeypatch, fault):
         ("loses an actor", "NCCL's group cannot take its replacement"),
     ],
 )
+@pytest.mark.cluster
 def test_a_failure_of_nccl_costs_no_step(project, monkeypatch, capsys, fault, cause):
     with_broken_nccl(monkeypatch, fault)
     if fault == "hangs":
