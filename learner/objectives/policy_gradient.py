@@ -39,10 +39,10 @@ def totals_of(groups: Sequence[Group], settings: LearnerSettings) -> tuple[Total
     episodes = [episode for group in groups for episode in group.episodes]
     tokens = sum(episode.sampled_tokens for episode in episodes if episode.trainable)
     skipped = None
-    if not tokens and all(episode.finish_reason == "length" for episode in episodes):
-        skipped = "every completion was truncated and masked; raise rollout.max_tokens"
-    elif not tokens:
+    if not tokens and any(episode.reward is None and episode.finish_reason != "length" for episode in episodes):
         skipped = "the agent failed in every episode that was not masked"
+    elif not tokens:
+        skipped = "every completion was truncated and masked; raise rollout.max_tokens"
     elif all(episode.reward is None and not episode.has_teacher_scores for episode in episodes):
         skipped = "the teacher could score no token" if settings.distill else "no completion got a reward"
     return Totals(tokens, len(episodes), settings.max_sampled), skipped
