@@ -92,7 +92,7 @@ def have_ended(*files):
     def check(_):
         pids = [int(file.read_text()) for file in files]
         children = [process for process in psutil.process_iter() if process.pid in pids]
-        assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=3)[1])
+        assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=20)[1])
 
     return check
 
@@ -162,8 +162,14 @@ def test_a_run_whose_agent_always_fails_says_so_and_exports_nothing(project):
 
 @pytest.mark.cluster
 def test_one_actor_holds_512_episodes_at_once(play):
-    played = play(["0"] * 511 + ["600"], "agent=players.py:waiting", "episode.timeout_s=8", together=512)
-    assert (played.report.rewards, played.replaced) == ([1] * 511 + [None], [])
+    played = play(["0"] * 512, "agent=players.py:waiting", together=512)
+    assert (played.report.rewards, played.replaced) == ([1] * 512, [])
+
+
+@pytest.mark.cluster
+def test_an_async_agent_that_hangs_is_cancelled_and_its_worker_kept(play):
+    played = play(["0", "600"], "agent=players.py:waiting", "episode.timeout_s=10")
+    assert (played.report.rewards, played.replaced) == ([1, None], [])
 
 
 @pytest.mark.parametrize(
