@@ -245,6 +245,9 @@ class EngineConfig(Section):
     """The inference engine to use. `auto` takes vLLM if it is installed and runs on the device, and else torch."""
     actors: PositiveInt = 1
     """How many actors to start, each with its own engine and copy of the model. The least loaded gets new work."""
+    min_actors: PositiveInt | None = None
+    """The run starts once there is room for this many of them, and takes up the others as room appears. If not set,
+    it waits for all."""
     cache_gb: Positive | None = None
     """The size of an engine's KV cache on each of its devices, in GB. If not set, [the memory plan](memory.md) chooses
     it on a shared GPU, and the engine does elsewhere."""
@@ -554,7 +557,7 @@ class MetricsConfig(Section):
     """The port of the Prometheus endpoint, where 0 takes any free one and `null` turns it off. If you do not set it and
     9464 is taken, a free one is used."""
     linger_s: NonNegative = 0
-    """How many seconds the endpoint [stays up after the run](operating.md#monitoring), to be scraped once more."""
+    """How many seconds the endpoint [stays up after the run](kubernetes.md#monitoring), to be scraped once more."""
     tensorboard: bool = False
     """Also writes the metrics to `tensorboard/` in the run's folder. It needs the `tensorboard` extra."""
     wandb: WandbConfig | None = None
@@ -571,6 +574,8 @@ class RunConfig(Section):
     """The seed that decides the order of the prompts, the samples and the adapter's initial weights."""
     checkpoint_every: PositiveInt = 50
     """Saves a checkpoint after every so many steps, and also [when the run ends or is stopped](operating.md)."""
+    checkpoint_every_s: Positive | None = None
+    """Also saves after the first step that ends this many seconds or more after the last save."""
     keep_checkpoints: PositiveInt | None = 3
     """How many of the newest checkpoints to keep. `null` keeps them all."""
     max_restarts: NonNegativeInt = 3
@@ -578,6 +583,8 @@ class RunConfig(Section):
     progress in between, and dies again."""
     timeout_s: Positive = 3600
     """The run fails if one wait takes more seconds than this: for loading, a step, a weight update or a save."""
+    lock_timeout_s: NonNegative = 0
+    """How many seconds to wait for another process that is training in `run.dir` to end, before refusing to start."""
 
 
 class Judging(Section):

@@ -11,7 +11,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.run }}: no group's rewards differ, so nothing is being learned"
-            runbook: docs/operating.md#dead-signal
+            runbook: docs/kubernetes.md#dead-signal
         - alert: VerbatimStalledStep
           # Five times its longest recent step, and at least 15 minutes. Before the first step there is no length.
           expr: |
@@ -20,7 +20,7 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.run }}: no step has ended for much longer than usual"
-            runbook: docs/operating.md#stalled-step
+            runbook: docs/kubernetes.md#stalled-step
         - alert: VerbatimLogprobGap
           expr: |
             max by (namespace, run) (
@@ -31,7 +31,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.run }}: the gap between sampler and learner is near its limit, or has ended the run"
-            runbook: docs/operating.md#logprob-gap
+            runbook: docs/kubernetes.md#logprob-gap
         - alert: VerbatimRewardErrors
           expr: |
             increase(verbatim_reward_errors_total[30m]) > 0
@@ -39,13 +39,13 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.run }}: the reward {{ $labels.reward }} fails, and over 5% of completions are unscored"
-            runbook: docs/operating.md#reward-errors
+            runbook: docs/kubernetes.md#reward-errors
         - alert: VerbatimFingerprintMismatch
           expr: max by (namespace, run) (max_over_time(verbatim_failures_total{cause="fingerprint"}[30m])) > 0
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.run }}: it ended because a process or a checkpoint has another tokenizer"
-            runbook: docs/operating.md#fingerprint-mismatch
+            runbook: docs/kubernetes.md#fingerprint-mismatch
         - alert: VerbatimRestartLoop
           # A retry of the whole job is a new pod, whose counters start from 0. So the run's pods are counted too.
           expr: |
@@ -54,4 +54,4 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "{{ $labels.run }}: its processes have been restarted again and again within an hour"
-            runbook: docs/operating.md#restart-loop
+            runbook: docs/kubernetes.md#restart-loop

@@ -28,8 +28,8 @@ def test_the_dashboard_is_what_grafanas_sdk_builds():
 
 
 def test_every_alert_has_its_runbook_entry():
-    headings = re.findall(r"^### (.*)", (ROOT / "docs/operating.md").read_text(), re.MULTILINE)
-    entries = {f"docs/operating.md#{heading.lower().replace(' ', '-')}" for heading in headings}
+    headings = re.findall(r"^### (.*)", (ROOT / "docs/kubernetes.md").read_text(), re.MULTILINE)
+    entries = {f"docs/kubernetes.md#{heading.lower().replace(' ', '-')}" for heading in headings}
     assert {rule["annotations"]["runbook"] for rule in RULES["groups"][0]["rules"]} == entries
 
 
