@@ -245,9 +245,6 @@ class EngineConfig(Section):
     """The inference engine to use. `auto` takes vLLM if it is installed and runs on the device, and else torch."""
     actors: PositiveInt = 1
     """How many actors to start, each with its own engine and copy of the model. The least loaded gets new work."""
-    min_actors: PositiveInt | None = None
-    """The run starts once there is room for this many of them, and takes up the others as room appears. If not set,
-    it waits for all."""
     cache_gb: Positive | None = None
     """The size of an engine's KV cache on each of its devices, in GB. If not set, [the memory plan](memory.md) chooses
     it on a shared GPU, and the engine does elsewhere."""
@@ -258,6 +255,9 @@ class EngineConfig(Section):
 
 
 class RolloutConfig(EngineConfig):
+    min_actors: PositiveInt | None = None
+    """The run starts once there is room for this many rollout actors, and takes up the others as room appears. If not set,
+    it waits for all."""
     group_size: PositiveInt = 8
     """How many completions are sampled for each prompt. GRPO compares the rewards within this group."""
     max_tokens: PositiveInt = 256
