@@ -1,6 +1,9 @@
 """Failures that reach the user as a message and an exit status, with no traceback."""
 
-from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from common.urls import Location
 
 
 class VerbatimError(Exception):
@@ -37,6 +40,10 @@ class StallError(RunError):
     """A process gave no answer in time."""
 
 
+class StoreError(RunError):
+    """Object storage has been out of reach for too long."""
+
+
 class LostError(RunError):
     """A process died. A new one may do better."""
 
@@ -52,7 +59,7 @@ class TransferError(LostError):
 class DamagedError(InputError):
     """A checkpoint whose files are not those that were saved."""
 
-    def __init__(self, message: str, folder: Path) -> None:
+    def __init__(self, message: str, folder: "Location") -> None:
         super().__init__(message, folder)
         self.folder = folder
 

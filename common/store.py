@@ -1,16 +1,14 @@
 """The only code that knows where a run keeps its files. See docs/formats.md."""
 
-import fcntl
 import json
 import os
 import re
-import shutil
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -19,8 +17,21 @@ import yaml
 
 from common.config import Role
 from common.errors import InputError, RunError
-from common.files import atomically, partial_path, sync, write_atomically
+from common.files import (
+    MANIFEST,
+    copy_folder,
+    discard,
+    files_in,
+    is_whole,
+    publish,
+    remove,
+    unfinished,
+    write_atomically,
+)
+from common.locks import Lease, file_lock, wait_for
+from common.spool import Spool
 from common.tokenizer.frozen import FILE_NAME, FrozenTokenizer
+from common.urls import Location, Url, is_within, location
 
 if TYPE_CHECKING:  # a mistake in the config should not wait for it
     import pyarrow as pa
@@ -28,11 +39,14 @@ if TYPE_CHECKING:  # a mistake in the config should not wait for it
 FORMAT = 1
 MARKER, LOCK, SETTINGS, COMPARISONS = "run.json", ".lock", "config.yaml", "evals"
 METRICS, EVALUATIONS, DIFFICULTY = "metrics.jsonl", "eval.jsonl", "difficulty.jsonl"
-BEST, ORIGIN = "best.json", "fork.json"
+BEST, ORIGIN, CONSOLE = "best.json", "fork.json", "console.log"
+LOGS = METRICS, EVALUATIONS, DIFFICULTY, CONSOLE
 TOKENIZERS = {"student": ".", "teacher": "teacher"}  # the folders that hold them
 
 Record = dict[str, Any]  # a line of a log, or another JSON object
 T = TypeVar("T")
+
+_spools: dict[Location, Spool] = {}  # of the runs in object storage that this process has locked
 
 
 class Origin(NamedTuple):
@@ -45,12 +59,12 @@ class Origin(NamedTuple):
     @property
     def parent(self) -> "RunStore":
         """It may be gone, once the fork is made."""
-        return RunStore(Path(self.run))
+        return RunStore(location(self.run))
 
 
 @dataclass(frozen=True)
 class RunStore:
-    path: Path
+    path: Location
 
     @property
     def is_run(self) -> bool:
@@ -70,20 +84,21 @@ class RunStore:
             raise InputError(f"run.dir: {self.path} holds files that are not a run's; choose an empty folder")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / LOCK).open("a")
-        except OSError as error:
-            raise InputError(f"run.dir: cannot use {self.path} as a folder: {error.strerror}") from None
-        with lock:
+    def locked(self, timeout_s: float = 0) -> Iterator[None]:
+        if isinstance(run := self.path, Path):
+            with file_lock(run / LOCK, timeout_s):
+                yield
+            return
+        with Spool.opened(run, wait_for(lambda: Lease.take(run / LOCK), run, timeout_s), LOGS) as _spools[run]:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"run.dir: another process is training in {self.path}") from None
-            except OSError as error:  # some network file systems have no locks
-                warnings.warn(f"cannot lock {self.path} ({error.strerror}); start no second run in it", stacklevel=1)
-            yield
+                yield
+            finally:
+                del _spools[run]
+
+    @property
+    def lease(self) -> Lease | None:
+        """What this process holds on a run in object storage."""
+        return spool.lease if (spool := _spools.get(self.path)) else None
 
     # What the run is
 
@@ -100,7 +115,7 @@ class RunStore:
         self._write(MARKER, json.dumps({"format": FORMAT, "identity": identity}, indent=2).encode())
 
     @property
-    def settings_file(self) -> Path:
+    def settings_file(self) -> Location:
         return self.path / SETTINGS
 
     def settings(self) -> Record:
@@ -117,15 +132,15 @@ class RunStore:
     def begin(self, settings: Record, tokenizers: Mapping[Role, FrozenTokenizer]) -> None:
         """Drops the records of steps after the checkpoint, which has loaded by now. Those steps are trained again."""
         step, began_from = self.saved_step, self.settings().get("model", {}).get("name")
-        if began_from and self.stands_in_for(Path(began_from)):
+        if began_from and self.stands_in_for(location(began_from)):
             settings = settings | {"model": settings["model"] | {"name": began_from}}
         self._write_settings(settings)
         for name in (METRICS, EVALUATIONS, DIFFICULTY) if self.difficulty() else (METRICS, EVALUATIONS):
             self._write(name, json_lines(record for record in self._read(name) if step and record["step"] <= step))
         for later in (own for own in self.archive_steps() if own > step):
-            self.archive(later).unlink()
+            remove(self.archive(later))
         for later in (own for own in self.held_out_steps() if own > step):
-            self.held_out(later).unlink()
+            remove(self.held_out(later))
         if not step:
             self._clear()
             for role, tokenizer in tokenizers.items():
@@ -135,22 +150,22 @@ class RunStore:
         """Stores the user's code for the steps to come. Returns the files that differ from the checkpoint's code."""
         step, root = self.saved_step, Path(os.path.commonpath([path.parent for path in files] or [Path()]))
         for unused in (first for first in _steps(self.path / "code", "") if first > step):
-            shutil.rmtree(self.code(unused))
+            remove(self.code(unused))
         folder = self.code(max(_steps(self.path / "code", ""), default=0))
-        before = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.py")}
+        before = {Path(name): (folder / name).read_bytes() for name in files_in(folder) if name.suffix == ".py"}
         now = {path.relative_to(root): text for path, text in files.items()}
         if now and now != before:
-            with self._writing(), atomically(self.code(step + 1)) as partial:
+            with self._writing():  # a part of it does no harm, as it is unused until the next checkpoint
                 for path, text in now.items():
-                    write_atomically(partial / path, text)
+                    write_atomically(self.code(step + 1) / path, text)
         return sorted(path for path in before | now if before and before.get(path) != now.get(path))
 
-    def code(self, first_step: int) -> Path:
+    def code(self, first_step: int) -> Location:
         return self.path / "code" / f"step-{first_step:06d}"
 
     # Forks
 
-    def origin(self, fork: Path | None = None) -> Origin | None:
+    def origin(self, fork: Location | None = None) -> Origin | None:
         """Where this run was forked from. If it has nothing yet, where `fork` says that it will be."""
         if not fork or self.saved_step or self.has_begun:
             return self._load(ORIGIN, lambda fields: Origin(**fields)) if self.saved_step else None
@@ -177,11 +192,12 @@ class RunStore:
         for name in (f"{folder}/{FILE_NAME}" for folder in TOKENIZERS.values()):
             if (parent.path / name).exists():
                 self._write(name, (parent.path / name).read_bytes())
-        code = [parent.code(first) for first in _steps(parent.path / "code", "") if first <= step]
-        for folder in [*filter(Path.exists, [parent.start]), *code, parent.checkpoint(step)]:
+        code = [(parent.code(own), self.code(own)) for own in _steps(parent.path / "code", "") if own <= step]
+        last = parent.checkpoint(step), self.checkpoint(step)
+        self._upload_logs()
+        for folder, copy in [*([(parent.start, self.start)] if is_whole(parent.start) else []), *code, last]:
             try:
-                with atomically(self.path / folder.relative_to(parent.path)) as partial:
-                    shutil.copytree(folder, partial, copy_function=lambda *ends: sync(Path(shutil.copyfile(*ends))))
+                copy_folder(folder, copy)
             except OSError as error:
                 raise RunError(f"run.fork: cannot copy {folder} to {self.path}: {error!s:.300}") from None
 
@@ -193,21 +209,32 @@ class RunStore:
     # Checkpoints
 
     @property
-    def start(self) -> Path:
+    def start(self) -> Location:
         """What trains, as it was before the first step."""
         return self.path / "start"
 
-    def stands_in_for(self, model: Path) -> bool:
+    def stands_in_for(self, model: Location) -> bool:
         """Whether `start` is a copy of this checkpoint, or of one of this run's, and the original is gone."""
-        began_from = Path(self.settings().get("model", {}).get("name", ""))
-        is_gone = began_from.is_relative_to(model.resolve()) and not began_from.exists()
-        return is_gone and self.start.is_dir() and self.saved_step > 0
+        began_from = location(self.settings().get("model", {}).get("name", ""))
+        is_gone = is_within(began_from, model.resolve()) and not is_whole(began_from)
+        return is_gone and is_whole(self.start) and self.saved_step > 0
 
-    def checkpoint(self, step: int) -> Path:
+    def checkpoint(self, step: int) -> Location:
         return self.path / "checkpoints" / f"step-{step:06d}"
 
     def checkpoint_steps(self) -> list[int]:
-        return _steps(self.path / "checkpoints", "")
+        if isinstance(folder := self.path / "checkpoints", Url):  # one listing, and not a request for each
+            return _numbers(map(str, files_in(folder)), f"/{MANIFEST}")
+        return _steps(folder, "")
+
+    def commit(self, folder: Location, manifest: bytes) -> None:
+        """Makes a checkpoint count, once the learner has written all its other files."""
+        self._upload_logs()  # a checkpoint must never be ahead of the log
+        if self.lease:
+            self.lease.require_held()
+        with self._writing():
+            write_atomically(unfinished(folder) / MANIFEST, manifest)
+            publish(unfinished(folder), folder)
 
     @property
     def saved_step(self) -> int:
@@ -215,37 +242,44 @@ class RunStore:
         return max(self.checkpoint_steps(), default=0)
 
     @property
-    def best(self) -> Path | None:
+    def best(self) -> Location | None:
         """The checkpoint that did best by `eval.best`, which may be `start`. None if the run holds no such weights."""
         path = self._load(BEST, lambda fields: self.checkpoint(fields["step"]) if fields["step"] else self.start)
-        return path if path and path.is_dir() else None
+        return path if path and is_whole(path) else None
 
     def record_best(self, step: int, metric: str, value: float) -> None:
         self._write(BEST, json_lines([{"step": step, "metric": metric, "value": value}]))
 
-    def set_aside(self, damaged: Path) -> Path | None:
+    def set_aside(self, damaged: Location) -> Location | None:
         """If it is the checkpoint to resume from, and an earlier one can take its place. Nothing is deleted."""
         if damaged != self.checkpoint(self.saved_step) or len(self.checkpoint_steps()) < 2:
             return None
-        return damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{int(time.time())}"))
+        place = damaged.with_name(f"damaged-{damaged.name}-{int(time.time())}")
+        if isinstance(damaged, Path):
+            return damaged.rename(str(place))
+        copy_folder(damaged, place)
+        discard(damaged)
+        return place
 
     def prune(self, keep: int | None = None) -> None:
         """Removes unfinished checkpoints, and all but the best and the last so many."""
         for path in set(map(self.checkpoint, self.checkpoint_steps()[:-keep])) - {self.best} if keep else ():
             with suppress(OSError):  # it is tried again after the next one
-                path.rename(partial_path(path))  # so that it goes whole, under a name that nothing reads
-        for path in self.path.glob("checkpoints/.*.partial"):
-            shutil.rmtree(path, ignore_errors=True)
+                discard(path)
+        whole = set(map(self.checkpoint, self.checkpoint_steps()))
+        for path in set((self.path / "checkpoints").glob(unfinished(self.path / "step-*").name)) - whole:
+            with suppress(OSError):
+                remove(path)
 
     # The archive of trajectories
 
-    def archive(self, step: int) -> Path:
+    def archive(self, step: int) -> Location:
         return self.path / "trajectories" / f"step-{step:06d}.parquet"
 
     def archive_steps(self) -> list[int]:
         return _steps(self.path / "trajectories", r"\.parquet")
 
-    def held_out(self, step: int) -> Path:
+    def held_out(self, step: int) -> Location:
         """The samples of the evaluation after this step."""
         return self.path / "held_out" / f"step-{step:06d}.parquet"
 
@@ -253,19 +287,21 @@ class RunStore:
         return _steps(self.path / "held_out", r"\.parquet")
 
     def read_archive(self, step: int, is_held_out: bool = False) -> "pa.Table":
+        import pyarrow as pa
         import pyarrow.parquet as pq
 
         path = self.held_out(step) if is_held_out else self.archive(step)
         try:
-            return pq.read_table(path)
+            return pq.ParquetFile(pa.BufferReader(path.read_bytes())).read()
         except (OSError, ValueError) as error:
             raise InputError(f"{path} cannot be read: {error}") from None
 
     def write_archive(self, step: int, table: "pa.Table", is_held_out: bool = False) -> None:
         import pyarrow.parquet as pq
 
-        with self._writing(), atomically(self.held_out(step) if is_held_out else self.archive(step)) as partial:
-            pq.write_table(table, partial, compression="zstd")
+        pq.write_table(table, file := BytesIO(), compression="zstd")
+        with self._writing():
+            write_atomically(self.held_out(step) if is_held_out else self.archive(step), file.getvalue())
 
     # Logs
 
@@ -293,16 +329,20 @@ class RunStore:
 
     @property
     def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
+        return self._own_logs / "tensorboard"
+
+    @property
+    def console_log(self) -> Path:
+        return self._own_logs / CONSOLE
 
     def wandb_id(self) -> str:
         """It is kept, so that a resume goes on in the same run there."""
         if not (self.path / "wandb-id").exists():
             self._write("wandb-id", uuid.uuid4().hex.encode())
-        return (self.path / "wandb-id").read_text()
+        return (self.path / "wandb-id").read_bytes().decode()
 
     @contextmanager
-    def new_comparison(self) -> Iterator[Path]:
+    def new_comparison(self) -> Iterator[Location]:
         """The next numbered folder for `verbatim eval`. It stays only if something was written in it."""
         try:
             for folder in (self.path / COMPARISONS / f"{number:03d}" for number in count(1)):
@@ -316,11 +356,11 @@ class RunStore:
             yield folder
         finally:
             if not any(folder.iterdir()):
-                folder.rmdir()
+                remove(folder)
 
     def _read(self, name: str) -> list[Record]:
         # What follows the last newline is nothing, or a line that a crash cut short.
-        lines = path.read_bytes().split(b"\n")[:-1] if (path := self.path / name).exists() else []
+        lines = path.read_bytes().split(b"\n")[:-1] if (path := self._file(name)).exists() else []
         try:
             records = [json.loads(line) for line in lines if line.strip()]
             if not all(isinstance(record, dict) and isinstance(record.get("step"), int) for record in records):
@@ -337,20 +377,34 @@ class RunStore:
 
     def _clear(self) -> None:
         """Of what an attempt that saved no checkpoint has left."""
-        for folder in (self.start, self.path / "code", self.held_out(0).parent):
-            shutil.rmtree(folder, ignore_errors=True)
-        for name in (BEST, ORIGIN, DIFFICULTY):
-            (self.path / name).unlink(missing_ok=True)
+        for name in (f"start/{MANIFEST}", "start", "code", "held_out", BEST, ORIGIN, DIFFICULTY):
+            remove(self._file(name))
+        remove(self.path / DIFFICULTY)
+        remove(unfinished(self.start))
+
+    @property
+    def _own_logs(self) -> Path:
+        """Where the process that holds the lock writes them."""
+        return self.path if isinstance(self.path, Path) else _spools[self.path].folder
+
+    def _file(self, name: str) -> Location:
+        return (self._own_logs if name in LOGS and self.lease else self.path) / name
+
+    def _upload_logs(self) -> None:
+        if self.lease:
+            _spools[self.path].upload()
 
     def _write_settings(self, settings: Record) -> None:
         self._write(SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
 
     def _write(self, name: str, data: bytes) -> None:
         with self._writing():
-            write_atomically(self.path / name, data)
+            write_atomically(self._file(name), data)
 
     def _append(self, name: str, record: Record) -> None:
-        with self._writing(), (self.path / name).open("ab") as file:
+        if self.lease:
+            _spools[self.path].check()
+        with self._writing(), (self._own_logs / name).open("ab") as file:
             file.write(json_lines([record]))
             file.flush()
             os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
@@ -367,6 +421,10 @@ def json_lines(records: Iterable[Record]) -> bytes:
     return "".join(json.dumps(record, default=str) + "\n" for record in records).encode()
 
 
-def _steps(folder: Path, suffix: str) -> list[int]:
-    matches = (re.fullmatch(rf"step-(\d{{6,}}){suffix}", path.name) for path in folder.glob("step-*"))
+def _steps(folder: Location, suffix: str) -> list[int]:
+    return _numbers((path.name for path in folder.glob("step-*")), suffix)
+
+
+def _numbers(names: Iterable[str], suffix: str) -> list[int]:
+    matches = (re.fullmatch(rf"step-(\d{{6,}}){suffix}", name) for name in names)
     return sorted(int(match[1]) for match in matches if match)

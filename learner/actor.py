@@ -5,7 +5,9 @@ Every rank gets every call. Groups come to the first alone, and its answer is th
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,17 +19,20 @@ from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError
 
 from common.config import TrainConfig
 from common.errors import InputError, LostError, RunError, SuspectGapError
-from common.hardware import Hardware
+from common.hardware import GB, Hardware
+from common.locks import Lease
 from common.messages import Bucket, Gap, Likelihood, StepResult
+from common.model.manifest import Manifest
 from common.store import RunStore
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import from_table
 from common.user_code import UserCode
 from learner.io.inbox import Inbox
+from learner.io.writer import Writer
 from learner.settings import LearnerSettings
 
 
-@ray.remote(concurrency_groups={"inbox": 1})  # type: ignore[call-overload]  # Ray's annotations lack this option
+@ray.remote(concurrency_groups={"inbox": 1, "saving": 1})  # type: ignore[call-overload]  # Ray's annotations lack this option
 class LearnerActor:
     """It imports what needs torch in its methods, so that the run loop can name this class without loading that."""
 
@@ -36,6 +41,8 @@ class LearnerActor:
         self._buckets: Iterator[tuple[list, bool]] | None = None
         self._nccl: Any = None
         self._table: pa.Table | None = None  # the groups of the step under way, for the archive
+        self._lease: Lease | None = None
+        self._uploads: list[Future[None]] = []  # of the archive, since the last checkpoint
 
     def gpu_bytes(self) -> int:
         return self._hardware.gpu_bytes()
@@ -43,7 +50,13 @@ class LearnerActor:
     def has_vllm(self) -> bool:
         return bool(find_spec("vllm"))
 
+    def share_lease(self, lease: Lease) -> None:
+        """For a run in object storage. That also shows that this node reaches the same store."""
+        lease.require_held()
+        self._lease = lease
+
     def leave_mark(self, token: str) -> Path:
+        assert isinstance(self._store.path, Path)
         try:
             (mark := self._store.path / f".{token}-{self._rank}").touch()
         except OSError as error:
@@ -83,6 +96,7 @@ class LearnerActor:
             if address:
                 ranks.join(Rendezvous(*address) if self._rank else self._rendezvous, device, settings.run.timeout_s)
             self._trainer = Trainer(settings, tokenizer, device, self._store.checkpoint(step) if step else None, ranks)
+        self._writer = Writer(settings.run.save_buffer_gb * GB, self._lease)
         self._inbox = Inbox(tokenizer, train.groups_per_step, step + 1, train.max_staleness, teacher)
         self.release_memory()
         return self._trainer.warnings
@@ -112,7 +126,11 @@ class LearnerActor:
             known = {(str(id), i): v for id, own in self._trainer.advantages.items() for i, v in enumerate(own)}
             rows = zip(*self._table.select(["group_id", "episode_id"]).to_pydict().values(), strict=True)
             table = self._table.append_column("advantage", pa.array(map(known.get, rows), pa.float64()))
-            self._store.write_archive(self._trainer.version, table)
+            write = partial(self._store.write_archive, self._trainer.version, table)
+            if self._lease:
+                self._uploads.append(self._writer.submit(write, table.nbytes))
+            else:
+                write()
             self._table = None
         return replace(result, seconds={**result.seconds, "learner": time.perf_counter() - started}, peak_bytes=peak)
 
@@ -169,10 +187,22 @@ class LearnerActor:
     def save_start(self) -> None:
         self._trainer.save_start()
 
-    def save(self, after: int) -> None:
+    def snapshot(self, after: int) -> Manifest | None:
         """It copies tensors to the host as they are, a file at a time, so the engines may keep their caches."""
         for _ in self._buckets or ():  # of a weight update that failed, whose end the other ranks are waiting for
             pass
-        if self._trainer.version > after:
-            self._trainer.save(self._store.checkpoint(self._trainer.version))
-            self.release_memory()
+        if self._trainer.version <= after:
+            return None
+        share = self._trainer.snapshot(self._store.checkpoint(self._trainer.version), self._writer)
+        self._saving, self._uploads = (share, self._uploads), []
+        self.release_memory()
+        return share.manifest
+
+    @ray.method(concurrency_group="saving")
+    def written(self) -> dict[str, str]:
+        """The hashes of this rank's files of the last snapshot, once they are stored, as is the archive before it."""
+        share, uploads = self._saving
+        hashes = share.written()
+        for upload in uploads:
+            upload.result()
+        return hashes

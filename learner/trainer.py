@@ -15,13 +15,16 @@ from common.errors import RunError, SuspectGapError
 from common.groups import GroupId
 from common.messages import Gap, Likelihood, StepResult
 from common.model.lora import use_lean_lora
+from common.model.manifest import Manifest
 from common.model.source import OPTIMIZER_SUFFIX
 from common.model.weight_files import digest
 from common.store import RunStore
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Group
+from common.urls import Location
 from learner import guard
 from learner.io import checkpoints, weights
+from learner.io.writer import Writer
 from learner.model.arithmetic import Work, peak_flops
 from learner.model.packing import WeightedEpisode
 from learner.model.policy import Policy
@@ -55,12 +58,12 @@ class Trainer:
         settings: LearnerSettings,
         tokenizer: FrozenTokenizer,
         device: str,
-        resume: Path | None = None,
+        resume: Location | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
         tokenizer.verify()
         self.settings, self.tokenizer, self.ranks = settings, tokenizer, ranks
-        source, train, self._start = settings.source, settings.train, RunStore(settings.run.dir).start
+        source, self._store = settings.source, RunStore(settings.run.dir)
         precision = source.model.compute_dtype(device)
         self.dtype: torch.dtype = getattr(torch, precision)
         self.gap_limit = guard.limit_for(precision, settings.max_gap)
@@ -68,16 +71,24 @@ class Trainer:
         self._step, self._own = _Step(), own.load(settings.code)
         self.advantages: dict[GroupId, list[float]] = {}  # of the last step's episodes, for the archive
         self._base = ranks.gather("" if ranks.index else source.verify() or digest(source.base))[0]
-        self.version = checkpoints.verify(resume, tokenizer, self._base, ranks) if resume else 0
+        has_reference = bool(settings.train.kl_coef and not settings.is_supervised)
+        with (
+            checkpoints.on_this_node(resume, ranks) as saved,
+            checkpoints.on_this_node(self._store.start if has_reference and resume else None, ranks) as start,
+        ):
+            self._load(saved, start, has_reference, device)
 
+    def _load(self, resume: Path | None, start: Path | None, has_reference: bool, device: str) -> None:
+        settings, tokenizer, ranks = self.settings, self.tokenizer, self.ranks
+        source, train = settings.source, settings.train
+        self.version = checkpoints.verify(resume, tokenizer, self._base, ranks) if resume else 0
+        if start:
+            checkpoints.verify(start, tokenizer, self._base, ranks)
         loader = Loader(settings, tokenizer, self.dtype, device, ranks.count > 1)
-        has_reference = train.kl_coef and not settings.is_supervised
-        if has_reference and resume:
-            checkpoints.verify(self._start, tokenizer, self._base, ranks)
-        model = loader.load(self._start if has_reference and resume else resume)
+        model = loader.load(start or resume)
         # The KL term's reference: what trains, as it was when the stage began.
         self._reference = trainable_copy(model, ranks, device) if has_reference else {}
-        if has_reference and resume:
+        if start:
             model = model if source.model.lora else None  # so that two whole models never share the device
             model = loader.load(resume, model)
         use_lean_lora(model)
@@ -236,13 +247,20 @@ class Trainer:
     def export(self) -> weights.Files:
         return weights.for_engines(self.policy.model, self.dtype)
 
-    def save(self, folder: Path) -> None:
-        state = weights.in_files(self.optimizer.state(), "optimizer", OPTIMIZER_SUFFIX)
-        files = chain(weights.for_checkpoint(self.policy.model), state)
-        checkpoints.save(folder, self.version, files, self.tokenizer, self._base, self.ranks)
+    def snapshot(self, folder: Location, writer: Writer, with_optimizer: bool = True) -> checkpoints.Share:
+        """Training may go on once it returns. The checkpoint counts when all shares are written and it is committed."""
+        state = weights.in_files(self.optimizer.state(), "optimizer", OPTIMIZER_SUFFIX) if with_optimizer else ()
+        files = chain(weights.for_checkpoint(self.policy.model), state, self.tokenizer.files().items())
+        manifest = Manifest(self.version, self.tokenizer.fingerprint, self._base)
+        return checkpoints.write(folder, manifest, files, self.ranks, writer)
+
+    def save(self, folder: Location, with_optimizer: bool = True) -> None:
+        share = self.snapshot(folder, Writer(), with_optimizer)
+        hashes = self.ranks.gather(share.written())
+        if not self.ranks.index:
+            self._store.commit(folder, share.manifest.with_hashes(hashes))
 
     def save_start(self) -> None:
         """An adapter's start is small and always kept. That of all weights is kept only as a KL reference."""
         if self.settings.source.model.lora or self._reference:
-            files = weights.for_checkpoint(self.policy.model)
-            checkpoints.save(self._start, 0, files, self.tokenizer, self._base, self.ranks)
+            self.save(self._store.start, with_optimizer=False)

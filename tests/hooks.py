@@ -4,6 +4,7 @@ import ray
 
 from verbatim.runtime.learner import Learner
 from verbatim.runtime.rollouts import Rollouts
+from verbatim.saving import Saver
 
 MOMENTS = {"train": Learner, "load_weights": Rollouts, "probe": Rollouts}
 
@@ -18,6 +19,13 @@ def after(monkeypatch, method, actions):
         return result
 
     monkeypatch.setattr(MOMENTS[method], method, patched)
+    save_at_once(monkeypatch)
+
+
+def save_at_once(monkeypatch):
+    """So that it is certain which checkpoints there are at any moment."""
+    begin = Saver.begin
+    monkeypatch.setattr(Saver, "begin", lambda saver: (begin(saver), saver.wait()))
 
 
 def kill_rollouts(supervisor):

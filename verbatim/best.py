@@ -40,9 +40,10 @@ class Best:
             known = ", ".join(name for name in self._store.evaluations()[-1] if name.startswith("eval_"))
             raise InputError(f"eval.best: the evaluation has no {self._metric!r}; it has {known}")
 
-    def is_at(self, step: int) -> bool:
-        """Whether this step, once it is saved, is the best checkpoint."""
-        return self._best_kept(step).get("step") == step
+    def is_at(self, step: int, saving: int = 0) -> bool:
+        """Whether this step is the best checkpoint, once it and the one that may be `saving` still are saved."""
+        is_evaluated = any(record["step"] == step for record in self._ranked(step))  # which needs no listing
+        return is_evaluated and self._best_kept(step, saving).get("step") == step
 
     def why_stop(self, step: int) -> str | None:
         """A fork has all of its patience, whatever its parent had left."""
@@ -79,7 +80,7 @@ class Best:
         measured = (record for record in records if finite(record.get(self._metric)) is not None)
         return sorted(measured, key=lambda record: self._sign * record[self._metric])
 
-    def _best_kept(self, step: int) -> Metrics:
+    def _best_kept(self, step: int, saving: int = 0) -> Metrics:
         """`eval.best` may have been set or changed after the checkpoint of a better one was pruned."""
-        kept = {0, step, *self._store.checkpoint_steps()}
+        kept = {0, step, saving, *self._store.checkpoint_steps()}
         return next((record for record in self._ranked(step) if record["step"] in kept), {})

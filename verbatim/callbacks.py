@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from pathlib import Path
 
 from common.errors import InputError, RunError
+from common.urls import Location
 from common.user_code import describe, keywords_of
 from verbatim.monitoring.metrics import Metrics
 
@@ -18,7 +18,7 @@ class Control:
     """What the callbacks ask of the run after one step, under the names in transformers."""
 
     step: int
-    run_dir: Path
+    run_dir: Location
     should_training_stop: bool = False
     should_save: bool = False
     should_evaluate: bool = False
@@ -27,9 +27,12 @@ class Control:
 class Callbacks:
     """It outlives a restart of the run's actors, which must not undo a stop."""
 
-    def __init__(self, functions: Sequence[Callable[..., object]], run_dir: Path) -> None:
+    def __init__(self, functions: Sequence[Callable[..., object]], run_dir: Location) -> None:
         self._functions, self._run_dir = [(function, _keywords_of(function)) for function in functions], run_dir
         self.stops_after: int | None = None
+
+    def __len__(self) -> int:
+        return len(self._functions)
 
     def after_step(self, metrics: Metrics) -> Control:
         step = metrics["step"]

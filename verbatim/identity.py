@@ -27,7 +27,7 @@ FREE_SETTINGS = (
     *("data.eval", "data.skip_lines", "episode.timeout_s", "episode.workers", "episode.max_reward"),
     *("agent.cwd", "agent.max_concurrency", "agent.host", "agent.max_body_mb"),
     *("run.dir", "run.checkpoint_every", "run.timeout_s", "run.keep_checkpoints", "run.max_restarts"),
-    *("run.checkpoint_every_s", "run.lock_timeout_s", "rollout.min_actors"),
+    *("run.checkpoint_every_s", "run.lock_timeout_s", "run.save_buffer_gb", "rollout.min_actors"),
     *("model.base", "model.dtype", "model.trust_remote_code"),
     *("rollout.engine", "rollout.actors", "rollout.max_sequences", "rollout.cache_gb"),
     *("rollout.tensor_parallel", "rollout.weight_transfer", "rollout.vllm"),

@@ -16,6 +16,7 @@ from verbatim.monitoring.console import Console
 from verbatim.monitoring.metrics import Metrics
 from verbatim.monitoring.trackers import Sink
 from verbatim.runtime import stopping
+from verbatim.saving import Saver
 
 if TYPE_CHECKING:
     from verbatim.runtime.learner import Learner
@@ -43,6 +44,7 @@ class Progress:
     ) -> None:
         self._config, self._learner, self._reporter, self._console = config, learner, reporter, console
         self._store, self._sinks, self._callbacks, self._best = RunStore(config.run.dir), sinks, callbacks, Best(config)
+        self._saver = Saver(config.run, learner, self._best)
         self._unlogged: tuple[int, Sequence[GroupReport], StepResult] | None = None
         self._tokens = max((record["num_tokens"] for record in self._store.metrics()), default=0)
 
@@ -56,6 +58,7 @@ class Progress:
                 break
             self._started = time.perf_counter()
             yield step
+        self._saver.wait()
         self._reporter.finish()
 
     def keep(self, step: int, reports: Sequence[GroupReport], result: StepResult) -> None:
@@ -70,14 +73,16 @@ class Progress:
         finally:  # a failed probe or evaluation must not cost the training that came before it
             self._store.record_step(metrics)
             self._publish(metrics)
+        if self._callbacks:  # which may look for an earlier step's checkpoint
+            self._saver.wait()
+        self._saver.check()
         control = self._callbacks.after_step(metrics)
         if control.should_evaluate and not self._config.has_held_out:
             self._console.warn("a callback asked for an evaluation, but data.eval names no file")
         elif (control.should_evaluate or self._is_evaluated_after(step)) and not self._config.evaluates_after(step):
             self._publish({"step": step} | self._evaluate(step))
-        is_due = step == self._config.train.steps or step % self._config.run.checkpoint_every == 0
-        if is_due or control.should_save or self._why_stop(step) or self._best.is_at(step):
-            self._save()
+        if step == self._config.train.steps or control.should_save or self._why_stop(step) or self._saver.is_due(step):
+            self._saver.begin()
         self._reporter.judge(metrics)
 
     @contextmanager
@@ -86,12 +91,9 @@ class Progress:
         try:
             yield
         except BaseException as error:
-            if not stopping.is_urgent() and self._learner.can_save():
-                with suppress(Exception):  # the weights matter more than a line of the log
-                    if self._unlogged:
-                        self._store.record_step(self._summarise())
+            if not stopping.is_urgent():
                 try:
-                    self._save()
+                    self._save_the_rest()
                 except VerbatimError as failure:
                     self._console.warn(f"the steps after {self._store.saved_step} could not be saved: {failure}")
             if isinstance(error, stopping.Stopped):
@@ -115,11 +117,16 @@ class Progress:
         metrics = {"step": step} | self._reporter.summarise(reports, result, seconds)
         return metrics | {"step": step, "num_tokens": self._tokens, "step_time": seconds}  # whatever a reward logged
 
-    @stopping.deferred()
-    def _save(self) -> None:
-        self._learner.save(after=self._store.saved_step)
-        self._best.record()  # which keeps it from being pruned
-        self._store.prune(self._config.run.keep_checkpoints)
+    def _save_the_rest(self) -> None:
+        can_save = self._learner.can_save()
+        with suppress(VerbatimError):  # a later checkpoint takes its place, or the run's own failure says why not
+            self._saver.wait()
+        if can_save:
+            with suppress(Exception):  # the weights matter more than a line of the log
+                if self._unlogged:
+                    self._store.record_step(self._summarise())
+            self._saver.begin()
+            self._saver.wait()
 
     def _evaluate(self, step: int) -> Metrics:
         self._console.doing("evaluating")

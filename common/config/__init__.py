@@ -1,5 +1,6 @@
 """The settings of a run. scripts/settings-page writes docs/settings.md from these classes and their docstrings."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -10,6 +11,8 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
     PositiveInt,
     PrivateAttr,
     ValidationError,
@@ -19,6 +22,23 @@ from pydantic import (
     model_validator,
 )
 
+from common.errors import InputError
+from common.urls import Location, Url, location
+
+
+def _as_location(value: object) -> Location:
+    if not isinstance(value, str | os.PathLike | Url):
+        advice = "; put a number in quotes" if isinstance(value, int | float) else ""
+        raise ValueError("this key has no value" if value is None else f"expected text, not {value!r:.80}{advice}")
+    try:
+        return location(value if isinstance(value, Url) else os.fspath(value))
+    except InputError as error:
+        raise ValueError(error) from None
+
+
+PathOrUrl = Annotated[
+    Location, PlainValidator(_as_location), PlainSerializer(lambda own: str(own) if isinstance(own, Url) else own)
+]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Text = Annotated[str, Field(min_length=1)]
@@ -565,9 +585,10 @@ class MetricsConfig(Section):
 
 
 class RunConfig(Section):
-    dir: Path
-    """The folder for the run's metrics, trajectories and checkpoints. If it already holds this run, that resumes."""
-    fork: Path | None = None
+    dir: PathOrUrl
+    """The folder, or [the `s3://` URL](storage.md), for the run's metrics, trajectories and checkpoints. If it already
+    holds this run, that resumes."""
+    fork: PathOrUrl | None = None
     """A checkpoint of another run, or that run for its last one. This run [goes on from there](experiments.md#forks)
     with its own settings."""
     seed: NonNegativeInt = 0
@@ -576,6 +597,9 @@ class RunConfig(Section):
     """Saves a checkpoint after every so many steps, and also [when the run ends or is stopped](operating.md)."""
     checkpoint_every_s: Positive | None = None
     """Also saves after the first step that ends this many seconds or more after the last save."""
+    save_buffer_gb: NonNegative = 16
+    """How much host memory, in GB, each learner rank may fill with files that are [still to be
+    written](operating.md#checkpoints). The next step waits for any more than that."""
     keep_checkpoints: PositiveInt | None = 3
     """How many of the newest checkpoints to keep. `null` keeps them all."""
     max_restarts: NonNegativeInt = 3

@@ -1,15 +1,15 @@
 """A checkpoint's list of its files and their hashes."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from common.errors import DamagedError, InputError
-from common.files import sha256
+from common.files import MANIFEST, sha256
+from common.urls import Location
 
 FORMAT = 1
-FILE_NAME = "manifest.json"
+FILE_NAME = MANIFEST
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,13 @@ class Manifest:
     fingerprint: str
     base_model: str  # a digest of the weights that the run started from
 
-    def with_hashes(self, hashes: Mapping[str, str]) -> bytes:
-        return json.dumps({"format": FORMAT, **vars(self), "files": dict(sorted(hashes.items()))}, indent=2).encode()
+    def with_hashes(self, shares: Iterable[Mapping[str, str]]) -> bytes:
+        """Each rank has the hashes of the files that it wrote."""
+        hashes = sorted(item for share in shares for item in share.items())
+        return json.dumps({"format": FORMAT, **vars(self), "files": dict(hashes)}, indent=2).encode()
 
     @classmethod
-    def verified(cls, folder: Path, is_checked: Callable[[str], bool]) -> "Manifest":
+    def verified(cls, folder: Location, is_checked: Callable[[str], bool]) -> "Manifest":
         """Checks the hashes of the files with these names."""
         try:
             fields = json.loads((folder / FILE_NAME).read_bytes())

@@ -4,10 +4,10 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 from common.errors import FingerprintError, InputError
+from common.urls import Location
 
 FORMAT = 1
 FILE_NAME = "frozen_tokenizer.json"
@@ -23,7 +23,7 @@ class FrozenTokenizer:
         return cls(data, hashlib.sha256(data).hexdigest())
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Location) -> Self:
         path = folder / FILE_NAME
         try:
             frozen = cls.of(path.read_bytes())

@@ -5,37 +5,72 @@ writing of the files, and each reads only its own rows back.
 """
 
 import hashlib
+import shutil
 import zlib
-from contextlib import nullcontext
-from itertools import chain
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from common.errors import InputError
-from common.files import atomically, partial_path, sync
-from common.model import manifest
+from common.errors import DamagedError, InputError
+from common.files import unfinished, write_atomically
 from common.model.manifest import Manifest
 from common.tokenizer.frozen import FrozenTokenizer
-from learner.io.weights import Content, Files, as_bytes, on_cpu
+from common.urls import Location, Url, cache_folder
+from learner.io.weights import Content, Files, as_bytes, host_copy
+from learner.io.writer import Writer
 from learner.model.sharding import Ranks
 
 
-def save(folder: Path, step: int, files: Files, tokenizer: FrozenTokenizer, base: str, ranks: Ranks) -> None:
-    with nullcontext(partial_path(folder)) if ranks.index else atomically(folder) as partial:
-        if not ranks.index:
-            partial.mkdir()
-        ranks.gather(None)
-        hashes: dict[str, str] = {}
-        own: list[tuple[str, Content]] = []
-        for number, (name, content) in enumerate(chain(files, tokenizer.files().items())):
-            if number % ranks.count == ranks.index:
-                own.append((name, on_cpu(content)))
-            del content  # before the next is gathered
-            if number % ranks.count == ranks.count - 1:  # each has one, so all write at once
-                hashes |= _write(partial, own)
-        hashes |= _write(partial, own)
-        hashes = {name: digest for part in ranks.gather(hashes) for name, digest in part.items()}
-        if not ranks.index:
-            _write(partial, [(manifest.FILE_NAME, Manifest(step, tokenizer.fingerprint, base).with_hashes(hashes))])
+@dataclass(frozen=True)
+class Share:
+    """One rank's files of a checkpoint, which may still be on their way."""
+
+    manifest: Manifest
+    hashes: dict[str, Future[str]]
+
+    def written(self) -> dict[str, str]:
+        wait(self.hashes.values())  # so that nothing is written after a failure has been reported
+        return {name: future.result() for name, future in self.hashes.items()}
+
+
+def write(folder: Location, manifest: Manifest, files: Files, ranks: Ranks, writer: Writer) -> Share:
+    """Copies this rank's share of the files to host memory, and hands it to the writer."""
+    hashes, own = {}, list[tuple[str, Content]]()
+
+    def hand_over() -> None:
+        while own:
+            name, content = own.pop()
+            size = len(content) if isinstance(content, bytes) else sum(tensor.nbytes for tensor in content.values())
+            hashes[name] = writer.submit(partial(_write, unfinished(folder) / name, content), size)
+
+    for number, (name, content) in enumerate(files):
+        if number % ranks.count == ranks.index:
+            own.append((name, host_copy(content)))
+        del content  # before the next is gathered
+        if number % ranks.count == ranks.count - 1:  # each has one, so those with a full buffer wait at the same time
+            hand_over()
+    hand_over()
+    return Share(manifest, hashes)
+
+
+@contextmanager
+def on_this_node(folder: Location | None, ranks: Ranks) -> Iterator[Path | None]:
+    """A checkpoint in object storage is downloaded once for each node, and kept only until all ranks have read it."""
+    if not isinstance(folder, Url):
+        yield folder
+        return
+    try:
+        yield (copy := folder.download(cache_folder() / ".resumed"))
+    except DamagedError as error:
+        if error.folder != copy:
+            raise
+        shutil.rmtree(copy, ignore_errors=True)
+        raise DamagedError(str(error).replace(str(copy), str(folder)), folder) from None
+    ranks.gather(None)
+    shutil.rmtree(copy, ignore_errors=True)
 
 
 def verify(folder: Path, tokenizer: FrozenTokenizer, base: str, ranks: Ranks) -> int:
@@ -48,12 +83,6 @@ def verify(folder: Path, tokenizer: FrozenTokenizer, base: str, ranks: Ranks) ->
     return saved.step
 
 
-def _write(folder: Path, files: list[tuple[str, Content]]) -> dict[str, str]:
-    """Empties the list. Returns the hashes."""
-    hashes = {}
-    while files:
-        name, content = files.pop()
-        (folder / name).write_bytes(data := as_bytes(content))
-        sync(folder / name)
-        hashes[name] = hashlib.sha256(data).hexdigest()
-    return hashes
+def _write(path: Location, content: Content) -> str:
+    write_atomically(path, data := as_bytes(content))
+    return hashlib.sha256(data).hexdigest()

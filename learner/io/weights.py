@@ -31,13 +31,17 @@ Content = bytes | dict[str, Tensor]  # tensors become bytes only on the rank tha
 Files = Iterator[tuple[str, Content]]
 
 
-def on_cpu(content: Content) -> Content:
-    return content if isinstance(content, bytes) else {name: t.cpu().contiguous() for name, t in content.items()}
+def host_copy(content: Content) -> Content:
+    """Later steps do not change it."""
+    if isinstance(content, bytes):
+        return content
+    return {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in content.items()}
 
 
 def as_bytes(content: Content) -> bytes:
-    content = on_cpu(content)
-    return content if isinstance(content, bytes) else save(content, {"format": "pt"})
+    if isinstance(content, bytes):
+        return content
+    return save({name: tensor.cpu().contiguous() for name, tensor in content.items()}, {"format": "pt"})
 
 
 def for_engines(model: Model, dtype: torch.dtype) -> Files:

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -68,10 +69,14 @@ class Script:
         self.version += 1
         return replace(held, suspicion=None, skipped=None if apply else "nobody vouched")
 
-    def save(self, after):
-        if self.version > after:
-            self.note(f"save {self.version}")
-            self.store.checkpoint(self.version).mkdir(parents=True)
+    def snapshot(self, store):
+        if self.version <= store.saved_step:
+            return None
+        self.note(f"save {self.version}")
+        return partial(self.write, self.version)
+
+    def write(self, step):
+        self.store.checkpoint(step).mkdir(parents=True)
 
     def can_save(self):
         return True

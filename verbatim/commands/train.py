@@ -11,6 +11,7 @@ from verbatim.best import Best
 from verbatim.callbacks import Callbacks
 from verbatim.inputs import Inputs
 from verbatim.monitoring import trackers
+from verbatim.monitoring.console_log import copied_to
 from verbatim.monitoring.display import Display
 from verbatim.monitoring.prometheus import Exporter
 from verbatim.monitoring.signal_guard import SignalGuard
@@ -29,13 +30,15 @@ def launch(inputs: Inputs) -> None:
     best.require_possible(inputs)
     with ExitStack() as stack:
         step = stack.enter_context(identity.claimed(inputs))
-        display = stack.enter_context(closing(Display(config.train.steps, step)))
-        for line in identity.describe_fork(config):
-            display.say(line)
         ending = f"has finished {step} steps. Raise train.steps to go on" if step >= config.train.steps else None
         if reason := not ending and best.why_stop(step):
             ending = f"stopped early after step {step}, as {reason}"
-        if ending and not store.lacks_evaluation(config.evaluates_after):
+        if not (is_over := ending and not store.lacks_evaluation(config.evaluates_after)):
+            stack.enter_context(copied_to(store.console_log))
+        display = stack.enter_context(closing(Display(config.train.steps, step)))
+        for line in identity.describe_fork(config):
+            display.say(line)
+        if is_over:
             if inputs.kind != "sft":
                 SignalGuard(inputs, display).at_end()
             display.say(f"{store.path} {ending}.")
@@ -66,7 +69,7 @@ def _attempt(
     from verbatim.runtime.startup import load_models, require_shared_folder
 
     config, step, plan = inputs.config, inputs.store.saved_step, resolve(inputs, supervisor)
-    require_shared_folder(supervisor)
+    require_shared_folder(supervisor, plan.store)
     learner, rollouts, _ = loaded = load_models(plan, supervisor, step)
     plan.store.begin(config.model_dump(mode="json"), plan.tokenizers)
     if changed := plan.store.keep_code(plan.code):

@@ -1,11 +1,20 @@
 """The learner's ranks, as the loop sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
+import ray
+
+from common.errors import StallError
 from common.messages import StepResult
+from common.model.manifest import Manifest
+from common.store import RunStore
 from verbatim.runtime.cache_loan import CacheLoan
+from verbatim.runtime.calls import Calls, each, explained
 from verbatim.runtime.supervisor import Supervisor
+
+SAVING = "saving a checkpoint"
 
 
 @dataclass
@@ -31,14 +40,24 @@ class Learner:
         self.loan.to_learner()
         self.supervisor.call("storing the starting weights", self.supervisor.ranks, "save_start")
 
-    def save(self, after: int) -> None:
-        """Unless it has finished no step since that one."""
-        self.supervisor.call("saving a checkpoint", self.supervisor.ranks, "save", after)
+    def snapshot(self, store: RunStore) -> Callable[[], None] | None:
+        """Begins a checkpoint, if a step is unsaved. Any thread may call what it returns, which finishes that."""
+        manifest, *_ = self.supervisor.call(SAVING, self.supervisor.ranks, "snapshot", store.saved_step)
+        return manifest and partial(self._commit, store, manifest, each(self.supervisor.ranks, "written"))
 
     def can_save(self) -> bool:
         """For a run that is ending, which listens for no more groups from here on."""
         self.supervisor.dispatcher.abandon()
         return self.supervisor.ranks_are_in_step
+
+    def _commit(self, store: RunStore, manifest: Manifest, calls: Calls) -> None:
+        timeout_s, hashes = self.supervisor.timeout_s, []
+        if ray.wait(list(calls.values()), num_returns=len(calls), timeout=timeout_s)[1]:
+            raise StallError(f"{SAVING}: its files were not written within run.timeout_s ({timeout_s:g} s)")
+        for name, call in calls.items():
+            with explained(f"{SAVING}: {name}"):
+                hashes.append(ray.get(call))
+        store.commit(store.checkpoint(manifest.step), manifest.with_hashes(hashes))
 
     def _step(self, step: int, method: str, *arguments: object) -> StepResult:
         self.loan.to_learner()
