@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from common.config import Config, DataSource, McpServerConfig, Role, RunKind, TaskConfig
+from common.data.examples import content_hash
 from common.errors import InputError
 from common.files import sha256
 from common.model.manifest import Manifest
@@ -57,9 +58,11 @@ def claimed(inputs: Inputs) -> Iterator[int]:
         resumed_step(inputs)
         store.prune()  # before anything is written, as unfinished checkpoints may be what filled the disk
         if not store.has_begun:
-            store.write_identity(identity_of(inputs.config, inputs.kind, inputs.models))
+            store.write_identity(_of_inputs(inputs))
             if origin := store.origin(inputs.config.run.fork):
                 _fork(inputs.config, origin)
+        elif inputs.commits != (stored := store.identity()).get("commits", {}):  # such as that of new held-out data
+            store.write_identity(stored | {"commits": inputs.commits})
         yield store.saved_step
 
 
@@ -76,7 +79,7 @@ def resumed_step(inputs: Inputs) -> int:
             "Choose a new run.dir for the fork, or add run.fork=null to resume this run"
         )
     if store.has_begun:
-        require_same_run(inputs.config, identity_of(inputs.config, inputs.kind, inputs.models))
+        require_same_run(inputs.config, _of_inputs(inputs))
     elif origin:  # a fork that has trained nothing yet may still change its settings
         _require_forkable(inputs, origin)
     return store.saved_step or (origin.step if origin else 0)
@@ -108,7 +111,7 @@ def describe_fork(config: Config) -> Iterator[str]:
 def _require_forkable(inputs: Inputs, origin: Origin) -> None:
     config, store = inputs.config, inputs.store
     holder = store if store.saved_step else origin.parent
-    changes = _changes(config, origin.identity, identity_of(config, inputs.kind, inputs.models), store, origin.parent)
+    changes = _changes(config, origin.identity, _of_inputs(inputs), store, origin.parent)
     remembered = ["data", "tasks"] if config.train.remember_difficulty and holder.difficulty() else []  # by row number
     if lines := "".join(f"\n  {changes[key]}" for key in changes if _is_under(key, *FIXED_IN_A_FORK, *remembered)):
         remedy = f"Keep the settings of {origin.run}, or leave run.fork out and start a new stage from its weights"
@@ -134,6 +137,9 @@ def _changes(config: Config, stored: Identity, identity: Identity, *runs: RunSto
     """A line for each setting that differs. A run's own copy of what it started from counts as that model."""
     before, now = _comparable(stored), _comparable(identity)
     before |= dict(_later_defaults(config, before, now))
+    for name, task in ({f"tasks.{name}.": task for name, task in config.tasks.items()} | {"": config}).items():
+        if task.data and before.get(key := f"{name}data.train") == str(task.data.train):
+            before[key] = now[key]  # an earlier release stored only the name of a data set on the hub
     changed = [key for key in before | now if key not in before or key not in now or before[key] != now[key]]
     if Path(config.model.name) in [run.start for run in runs]:
         changed = [key for key in changed if not _is_under(key, "model.name", "model.revision", "model.lora")]
@@ -143,7 +149,7 @@ def _changes(config: Config, stored: Identity, identity: Identity, *runs: RunSto
 def _comparable(identity: Identity) -> Identity:
     """Each reward's settings get names of their own, such as `rewards.0.weight`. A stored one may be free by now."""
     rewards = dict(enumerate(identity.get("rewards", [])))
-    return {key: value for key, value in flattened(identity | {"rewards": rewards}) if not _is_free(key)}
+    return {key: value for key, value in flattened(identity | {"rewards": rewards, "commits": {}}) if not _is_free(key)}
 
 
 def _later_defaults(
@@ -201,6 +207,16 @@ def identity_of(config: Config, kind: RunKind, models: Mapping[Role, Source]) ->
             values["teacher"]["name"] = f"weights {_sampled_hash(folder)[:16]}"
     values["train"] |= {key: Path(values["train"][key]).name for key in ("loss", "advantage")}
     return {"command": kind} | {key: value for key, value in flattened(values) if not _is_free(key)}
+
+
+def _of_inputs(inputs: Inputs) -> Identity:
+    """A data set on the hub is known by its rows. The commits are not compared: they say what a resume loads."""
+    identity = identity_of(inputs.config, inputs.kind, inputs.models) | {"commits": inputs.commits}
+    for name, task in inputs.config.all_tasks.items():
+        if (source := task.data.train).dataset and not source.is_in_memory:
+            key = f"tasks.{name}.data.train" if name else "data.train"
+            identity[key] = f"rows {content_hash(row for row in inputs.train if row.task == name)}"
+    return identity
 
 
 def _name_by_content(task: Config | TaskConfig, values: dict[str, Any]) -> None:

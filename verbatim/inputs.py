@@ -2,7 +2,9 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -21,8 +23,9 @@ from actors.tools.worker import Toolkit
 from common.config import Config, DataSource, RewardConfig, Role, RunKind, Task
 from common.data.examples import Example, read_examples
 from common.errors import InputError
+from common.model.downloads import Commits, commit_of
 from common.model.source import Source
-from common.store import RunStore
+from common.store import Record, RunStore
 from common.user_code import UserCode
 from verbatim.gold_answers import check_answers
 from verbatim.sending import CodeFinder
@@ -43,6 +46,7 @@ class Inputs:
     held_out: list[Example]
     objective: dict[str, UserCode]  # the "loss" and the "advantage", if they are the user's own
     callbacks: list[Callable[..., Any]]
+    commits: Commits  # of all that comes from the hub
 
     @property
     def code(self) -> dict[Path, bytes]:
@@ -65,28 +69,31 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
             f"run.dir: {config.run.dir} is relative, so in a submitted job it would be in Ray's temporary copy of "
             "the working directory, and be deleted with it. Add run.dir=/an/absolute/path"
         )
-    sources = compared or [Source.of(config.model).continued()]
+    commits = stored_commits(config)
+    sources = compared or [Source.of(config.model, commits).continued()]
     inherited = [tag for source in sources for tag in _inherited_tags(source)]
     tags = list(dict.fromkeys([*inherited, *config.model.tags]))
     if inherited and kind in ("train", "distill"):
         config = _with_learned_tags(config)
     models: dict[Role, Source] = {"student": sources[0]}
     # The config now names the checkpoints that the names of runs stand for, and the shape of a continued adapter.
-    config = config.changed(run={"dir": config.run.dir.resolve()}).model_copy(update={"model": sources[0].model})
+    # It keeps the revisions that were asked for, so files must be read through `models`.
+    model = sources[0].model.model_copy(update={"revision": config.model.revision})
+    config = config.changed(run={"dir": config.run.dir.resolve()}).model_copy(update={"model": model})
     if config.teacher:
-        models["teacher"] = Source.of(config.teacher.model)
+        models["teacher"] = Source.of(config.teacher.model, commits)
         config = config.changed(teacher={"name": models["teacher"].model.name})
 
     find, train, held_out, tasks = CodeFinder(folder, config.objects), list[Example](), list[Example](), {}
     for name, task in config.all_tasks.items():
-        rewards = {reward.name: _gather(reward, find, tags, task.max_sampled) for reward in task.rewards}
+        rewards = {reward.name: _gather(reward, find, tags, task.max_sampled, commits) for reward in task.rewards}
         toolkit = Toolkit(
             [find(tool) for tool in task.tools if isinstance(tool, str)],
             {kind: find(own) for kind, own in task.environments.items()},
             [tool for tool in task.tools if not isinstance(tool, str)],
         )
-        own_train = _read(None if kind == "eval" else task.data.train, name, config, kind, len(train))
-        own_held_out = _read(task.data.eval, name, config, kind, len(held_out))
+        own_train = _read(None if kind == "eval" else task.data.train, name, config, kind, len(train), commits)
+        own_held_out = _read(task.data.eval, name, config, kind, len(held_out), commits)
         rows = [*own_train, *own_held_out[: config.eval.max_rows]]
         columns = [column for column in rows[0].columns if column in rows[-1].columns]
         episode = config.episode.model_copy(update={"max_turns": task.max_turns})
@@ -100,11 +107,27 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
             check_answers(reward, rows)
         train, held_out = train + own_train, held_out + rows[len(own_train) :]
     objective = {key: find(own) for key in ("loss", "advantage") if ":" in (own := getattr(config.train, key))}
-    return Inputs(kind, config, models, tags, tasks, train, held_out, objective, list(map(find.here, config.callbacks)))
+    callbacks = list(map(find.here, config.callbacks))
+    return Inputs(kind, config, models, tags, tasks, train, held_out, objective, callbacks, commits)
 
 
-def _read(source: DataSource | None, name: str, config: Config, kind: RunKind, first_id: int) -> list[Example]:
+def stored_commits(config: Config) -> Commits:
+    """Those that the run, or the one that it is forked from, has trained with."""
+    return dict(_earlier_identity(config).get("commits", {}))
+
+
+def _earlier_identity(config: Config) -> Record:
+    origin = (store := RunStore(config.run.dir)).origin(config.run.fork)
+    return store.identity() if store.has_begun else origin.identity if origin else {}
+
+
+def _read(
+    source: DataSource | None, name: str, config: Config, kind: RunKind, first_id: int, commits: Commits
+) -> list[Example]:
     task = config.all_tasks[name]
+    if source and re.fullmatch(r"[\w.-]+/[\w.-]+", dataset := source.dataset or ""):
+        with nullcontext() if source.revision else suppress(InputError):  # `datasets` has a cache of its own
+            source = source.model_copy(update={"revision": commit_of(dataset, source.revision, commits, "dataset")})
     rows = (
         read_examples(source, task.data, kind == "sft", config.objects.get(source.dataset or "", ())) if source else []
     )
@@ -143,8 +166,7 @@ def _inherited_tags(source: Source) -> Iterator[str]:
 
 def _with_learned_tags(config: Config) -> Config:
     """At the faster rate for new tags, a policy unlearns them. A run that began so keeps it, as do its forks."""
-    origin = (store := RunStore(config.run.dir)).origin(config.run.fork)
-    earlier = store.identity() if store.has_begun else origin.identity if origin else None
+    earlier = _earlier_identity(config)
     if config.train.tag_lr or (earlier and not earlier.get("train.tag_lr")):
         return config
     return config.changed(train={"tag_lr": config.train.lr / 10})
@@ -166,7 +188,7 @@ def _limits(reward: RewardConfig, actors: int) -> Limits:
     return Limits(most and max(1, most // actors), reward.retries, reward.backoff_s)
 
 
-def _gather(reward: RewardConfig, find: CodeFinder, tags: list[str], max_sampled: int) -> UserCode:
+def _gather(reward: RewardConfig, find: CodeFinder, tags: list[str], max_sampled: int, commits: Commits) -> UserCode:
     if not reward.is_built_in:
         return replace(find(reward.function), options=reward.options)
     function = MODEL_REWARDS.get(reward.function) or getattr(builtin, reward.function)
@@ -188,4 +210,6 @@ def _gather(reward: RewardConfig, find: CodeFinder, tags: list[str], max_sampled
         raise InputError(f"reward {reward.name}: options.{fault['loc'][0]}: {fault['msg']}") from None
     except ValueError as error:
         raise InputError(f"reward {reward.name}: {error}") from None
+    if function is RewardModel:
+        options |= {"revision": commit_of(options["model"], options.get("revision"), commits)}
     return UserCode(function.__module__, function.__name__, find.folder, {}, options, is_built_in=True)

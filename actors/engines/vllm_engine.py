@@ -28,6 +28,7 @@ from common.hardware import GB
 from common.model.adapters import ROWS_FILE
 from common.model.hub import read_model_config
 from common.model.vocabulary_files import write_grown
+from common.model.weight_files import fetched
 
 ADAPTER_ID = 1
 TIES = 128  # room for the tokens that vLLM keeps beyond top-k, because they are as likely as the last
@@ -49,8 +50,9 @@ class VllmEngine:
         self._grown = tempfile.TemporaryDirectory(prefix="verbatim-grown-")
         if rows < settings.rows:  # vLLM's loader cannot grow a model
             write_grown(settings.model, settings.rows, Path(self._grown.name))
-            model = settings.model.model_copy(update={"name": self._grown.name, "revision": None})
-            settings = dataclasses.replace(settings, model=model)
+        folder = self._grown.name if rows < settings.rows else fetched(settings.model)  # so that vLLM needs no hub
+        model = settings.model.model_copy(update={"name": folder, "revision": None})
+        settings = dataclasses.replace(settings, model=model)
         try:
             self._llm = AsyncLLM.from_engine_args(_arguments(settings, list(range(settings.id_count, rows))))
         except (ValueError, RuntimeError) as error:

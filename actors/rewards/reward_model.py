@@ -20,8 +20,10 @@ class RewardModel(Section):
         from transformers import AutoModelForSequenceClassification, AutoTokenizer  # here, as the driver needs neither
 
         from common.model.hub import reading
+        from common.model.weight_files import fetched
 
         files = ModelConfig(name=self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)
+        fetched(files)
         with reading(files) as options:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(self.model, **options)
             self._model, report = AutoModelForSequenceClassification.from_pretrained(

@@ -1,6 +1,7 @@
 """Makes rows of prompts, with or without written answers, from records in TRL's and verl's shapes."""
 
 import gc
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from common.config import DataConfig, DataSource
+from common.config.objects import spelt
 from common.data.chats import SPELT, check_losses, check_messages, literal, unspelt
 from common.data.records import Record, read_records
 from common.errors import InputError
@@ -64,6 +66,13 @@ class Example:
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """A frozen dataclass's own way takes several times as long, and start-up sends every row to an actor."""
         return Example, attrgetter(*self.__slots__)(self)
+
+
+def content_hash(rows: Iterable[Example], start: bytes = b"") -> str:
+    found = hashlib.sha256(start)
+    for row in rows:
+        found.update(json.dumps([row.prompt, row.completion, row.columns], default=spelt, skipkeys=True).encode())
+    return found.hexdigest()[:16]
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from common.config import DataConfig, DataSource
 from common.data import delimited
 from common.data.places import PACKED, SUFFIXES, kind_of
 from common.errors import InputError
+from common.model import downloads
 from common.nesting import MAX_DEPTH, is_too_deep
 
 Record = tuple[str, dict[str, Any]]
@@ -168,13 +169,15 @@ def _from_hub(source: DataSource) -> Iterator[Record]:
     import datasets  # here, as it takes seconds
 
     datasets.disable_progress_bars()
-    try:
+
+    def load() -> Any:
         loaded = datasets.load_dataset(source.dataset, source.subset, split=source.split, revision=source.revision)
-    except Exception as error:  # it has many kinds, with no base of their own
-        raise InputError(
-            f"there is no file or folder {source.dataset}, and its split {source.split!r} could not be loaded from the "
-            f"hub. To choose a part, write {{dataset: {source.dataset}, subset: NAME, split: NAME}}.\n"
-            + " ".join(str(error).split())[:300]
-        ) from None
+        # If `datasets` gets no answer, it takes the revision that it cached last. A cache is named after its commit.
+        if commit and any(commit not in file["filename"] for file in loaded.cache_files):
+            raise ConnectionError(f"The latest copy in the cache is not of the commit {commit}.")
+        return loaded
+
+    commit = source.revision if re.fullmatch("[0-9a-f]{40}", source.revision or "") else None
+    loaded = downloads.ask_hub(str(source), load, downloads.ADVICE["dataset"])
     tables = loaded.with_format("arrow").iter(1024)
     yield from _from_batches((batch for table in tables for batch in table.to_batches()), str(source))

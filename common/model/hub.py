@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
@@ -11,16 +12,23 @@ from transformers.utils import logging
 
 from common.config import ModelConfig
 from common.errors import InputError
+from common.model.downloads import fetch_descriptions
 
 USE_16_BITS = "Name the 16-bit model that it was made from, with model.name or model.base in a config, or with --base"
 
 
 @contextmanager
 def reading(model: ModelConfig, quantised: bool = False) -> Iterator[dict[str, Any]]:
-    """Yields the keywords for `from_pretrained`, and turns its failures into the user's message."""
+    """Yields the keywords for `from_pretrained`, and turns its failures into the user's message.
+
+    They keep transformers to the cache, so weights must be fetched first. A model's own code may lie elsewhere.
+    """
     logging.disable_progress_bar()
+    options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code}
+    if not Path(model.name).is_dir():
+        options |= {"revision": fetch_descriptions(model), "local_files_only": not model.trust_remote_code}
     try:
-        yield {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+        yield options
     except (ImportError, RuntimeError) as error:  # a quantised format may need a library or a GPU
         if not quantised or isinstance(error, OutOfMemoryError):
             raise

@@ -10,6 +10,7 @@ from common.errors import InputError
 from common.model.cpu_linear import use_onednn
 from common.model.hub import USE_16_BITS, read_model_config, reading
 from common.model.vocabulary_files import PER_LAYER_ROWS, PER_LAYER_TABLE, Rows, Side, grown
+from common.model.weight_files import fetched
 from common.model.wrappers import auto_class
 
 # A causal language model of transformers, or PEFT's wrapper round one. Their attributes are dynamic.
@@ -29,6 +30,7 @@ def load_model(
     if short_factor and max_length > rope["original_max_position_embeddings"]:
         rope["short_factor"] = rope["long_factor"]
 
+    fetched(model)
     with reading(model, bool(getattr(config, "quantization_config", None))) as options:
         result: Any = auto_class(config, keep_wrapper).from_pretrained(
             model.name,

@@ -8,6 +8,7 @@ from typing import Any
 from common.config import LoraConfig, ModelConfig
 from common.errors import InputError
 from common.model import manifest
+from common.model.downloads import Commits, commit_of, fetch
 from common.model.manifest import Manifest
 from common.store import RunStore
 from common.tokenizer import frozen
@@ -22,7 +23,7 @@ OPTIMIZER_SUFFIX = ".state"
 class Source:
     """It is resolved once, and then holds on any node."""
 
-    model: ModelConfig  # as given, but a run's folder is replaced by its last checkpoint
+    model: ModelConfig  # as given, but a run's folder is replaced by its last checkpoint, and a revision by its commit
     base: ModelConfig  # the whole weights
     adapter_config: dict[str, Any] = field(default_factory=dict)
 
@@ -32,17 +33,17 @@ class Source:
 
     @property
     def adapter(self) -> Path | None:
-        """Its folder on this node. For an adapter from the hub, each use asks the hub."""
-        if not self.is_adapter:
-            return None
-        return (fetch(self.model, ADAPTER_FILE, required=True) or Path(self.model.name, ADAPTER_FILE)).parent
+        """Its folder on this node."""
+        return (
+            (fetch(self.model, ADAPTER_FILE) or Path(self.model.name, ADAPTER_FILE)).parent if self.is_adapter else None
+        )
 
     @classmethod
-    def of(cls, model: ModelConfig) -> "Source":
-        model = model.model_copy(update={"name": _last_checkpoint(model.name)})
+    def of(cls, model: ModelConfig, commits: Commits | None = None) -> "Source":
+        """`commits` are those that a run has settled on, and get any that it has not."""
+        commits = {} if commits is None else commits
+        model = _pinned(model, model.name, model.revision, commits)
         if not (path := fetch(model, ADAPTER_CONFIG)):
-            if not Path(model.name).is_dir():
-                fetch(model, "config.json", required=True)
             return cls(model, model)
         try:
             config = dict(json.loads(path.read_bytes()))
@@ -57,8 +58,8 @@ class Source:
                 "model.base in a config or --base for merge, audit, serve and chat"
             )
         name = str(Path(name).resolve()) if Path(name).is_dir() else name
-        revision = None if model.base else config.get("revision")
-        base = model.model_copy(update={"name": _last_checkpoint(name), "revision": revision, "base": None})
+        revision = config.get("revision") if model.base in (None, config.get("base_model_name_or_path")) else None
+        base = _pinned(model, name, revision, commits).model_copy(update={"base": None})
         if fetch(base, ADAPTER_CONFIG):
             raise InputError(f"the base of {model.name}, {name}, is itself an adapter; `verbatim merge` it first")
         return cls(model, base, config)
@@ -122,23 +123,9 @@ class Source:
         return replace(self, model=self.model.model_copy(update=changes), base=self.base.model_copy(update=changes))
 
 
-def fetch(model: ModelConfig, name: str, required: bool = False) -> Path | None:
-    """One of the model's files, if it has it."""
-    if (folder := Path(model.name)).is_dir():
-        return folder / name if (folder / name).is_file() else None
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        return Path(hf_hub_download(model.name, name, revision=model.revision))
-    except (EntryNotFoundError, OSError, ValueError) as error:
-        if not required:
-            return None
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(
-            f"there is no folder {model.name}, and no such model could be fetched from the hub. If it is an earlier "
-            f"stage's run.dir, run that stage first.\n{cause}"
-        ) from None
+def _pinned(model: ModelConfig, name: str, revision: str | None, commits: Commits) -> ModelConfig:
+    name = _last_checkpoint(name)
+    return model.model_copy(update={"name": name, "revision": commit_of(name, revision, commits)})
 
 
 def _last_checkpoint(name: str) -> str:

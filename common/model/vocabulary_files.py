@@ -13,8 +13,8 @@ from torch import Tensor
 
 from common.config import ModelConfig
 from common.errors import InputError
+from common.model.downloads import fetch
 from common.model.hub import read_model_config, reading
-from common.model.source import fetch
 from common.model.weight_files import INDEX, weight_files
 
 Side = Literal["input", "output"]

@@ -8,8 +8,8 @@ import torch
 from safetensors import safe_open
 
 from common.config import ModelConfig
+from common.model.downloads import fetch
 from common.model.hub import reading
-from common.model.source import fetch
 
 INDEX = "model.safetensors.index.json"
 
@@ -22,6 +22,11 @@ def weight_files(model: ModelConfig) -> list[Path]:
         if missing := [name for name, path in paths.items() if not path]:
             raise OSError(f"It has no file {missing[0]}")
     return list(filter(None, paths.values()))
+
+
+def fetched(model: ModelConfig) -> str:
+    """The model's folder on this node, with its weights in it."""
+    return model.name if Path(model.name).is_dir() else str(weight_files(model)[0].parent)
 
 
 def is_stored_in_bf16(model: ModelConfig) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection
-from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,9 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from common.config import ModelConfig
 from common.errors import InputError
+from common.model.downloads import MORE_TEMPLATES, fetch
 from common.model.hub import read_model_config, reading
-from common.model.source import Source, fetch
+from common.model.source import Source
 from common.tokenizer.frozen import FORMAT, FrozenTokenizer
 
 # Each leans on a part that library versions have changed: spaces, digits, normal forms, unknown bytes.
@@ -93,7 +93,10 @@ def date_parts(today: date | None = None) -> dict[str, str]:
 
 def _load(model: ModelConfig) -> Any:
     with reading(model) as options:
-        loaded = AutoTokenizer.from_pretrained(model.name, **options)
+        # transformers chooses some tokenizers by the model's name, but by name it overlooks rarer files in a cache.
+        folder = path.parent if (path := fetch(model, "tokenizer_config.json")) else None
+        is_rare = folder and ((folder / MORE_TEMPLATES).is_dir() or not (folder / "tokenizer.json").exists())
+        loaded = AutoTokenizer.from_pretrained(str(folder) if is_rare else model.name, **options)
     if not hasattr(loaded, "backend_tokenizer"):
         raise InputError(f"{model.name} has no tokenizer.json, and its tokenizer cannot be converted")
     if loaded.backend_tokenizer.get_vocab_size(with_added_tokens=False) <= len(loaded.all_special_ids):
@@ -156,7 +159,8 @@ def _response_template(path: Path) -> dict[str, Any]:
 
 def _stop_ids(model: ModelConfig, tokenizer_eos: int | None) -> list[int]:
     declared = getattr(read_model_config(model).get_text_config(), "eos_token_id", None)
-    with reading(model), suppress(OSError):  # many base models have no generation config
-        declared = GenerationConfig.from_pretrained(model.name, revision=model.revision or "main").eos_token_id
+    if path := fetch(model, "generation_config.json"):  # many base models have none
+        with reading(model):
+            declared = GenerationConfig.from_pretrained(path.parent).eos_token_id
     ids = [tokenizer_eos, *(declared if isinstance(declared, list) else [declared])]
     return sorted({token for token in ids if token is not None})

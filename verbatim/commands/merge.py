@@ -14,8 +14,9 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from common.config import ModelConfig
 from common.errors import InputError, RunError
 from common.files import atomically, sync
+from common.model.downloads import fetch
 from common.model.loading import Model
-from common.model.source import Source, fetch
+from common.model.source import Source
 from common.model.wrappers import auto_class
 from common.tokenizer.freezing import PROBE_TEXTS, freeze
 from common.tokenizer.frozen import FrozenTokenizer

@@ -1,11 +1,9 @@
 """Which of a run's evaluations can be compared, and whether they show that training has made the model worse."""
 
-import hashlib
-import json
 import math
 from collections.abc import Mapping, Sequence
 
-from common.config.objects import spelt
+from common.data.examples import content_hash
 from verbatim.inputs import Inputs
 from verbatim.monitoring.metrics import Metrics
 
@@ -18,10 +16,7 @@ def basis(inputs: Inputs) -> str:
     settings = inputs.config.eval
     sampling = inputs.config.eval_max_tokens, settings.temperature, settings.top_p, settings.top_k
     limits = [task.max_tokens for task in inputs.config.tasks.values()]
-    found = hashlib.sha256(b"" if inputs.kind == "sft" else repr((*sampling, *limits)).encode())
-    for row in inputs.held_out:
-        found.update(json.dumps([row.prompt, row.completion, row.columns], default=spelt, skipkeys=True).encode())
-    return found.hexdigest()[:16]
+    return content_hash(inputs.held_out, b"" if inputs.kind == "sft" else repr((*sampling, *limits)).encode())
 
 
 def comparable(evaluations: Sequence[Metrics]) -> list[Metrics]:

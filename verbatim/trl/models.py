@@ -15,9 +15,10 @@ from transformers import AutoTokenizer
 from common.config import ModelConfig
 from common.errors import InputError
 from common.model.adapters import load_lora, lora_tensors
+from common.model.downloads import fetch
 from common.model.hub import read_model_config, reading
 from common.model.loading import Model, without_wrapper
-from common.model.source import ADAPTER_FILE, Source, fetch
+from common.model.source import ADAPTER_FILE, Source
 from common.model.vocabulary_files import side_of
 from common.model.wrappers import auto_class
 
@@ -29,6 +30,7 @@ def read(files: ModelConfig, loader: Any = None, **options: Any) -> Any:
     """The model, or what the loader loads."""
     loader, plain = (loader, {}) if loader else (auto_class(read_model_config(files)), ON_THE_CPU)
     with reading(files) as own:
+        own |= {"local_files_only": options.get("local_files_only", False)} if plain else {}  # it fetches the weights
         return loader.from_pretrained(files.name, **options | own | plain)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from actors.rewards.builtin import FORMAT_ERROR
 from actors.rewards.tag_format import answer_tags, format_error
 from actors.rollout.tasks import GroupReport
-from common.config import Config, ModelConfig
+from common.config import Config
 from common.data.examples import Example
 from common.errors import InputError, RunError
 from common.files import write_atomically
@@ -16,7 +16,7 @@ from common.model.source import Source
 from common.store import Record, RunStore, json_lines
 from verbatim.commands.eval.figures import format_figures, reward_figures, shared_marks
 from verbatim.commands.eval.table import show
-from verbatim.inputs import Inputs, read_inputs
+from verbatim.inputs import Inputs, read_inputs, stored_commits
 from verbatim.monitoring import held_out
 from verbatim.monitoring.console import Console
 from verbatim.monitoring.metrics import Metrics
@@ -35,7 +35,7 @@ class EvalResult:
 
 def compare(config: Config, config_folder: Path) -> EvalResult:
     trained = [str(config.run.dir.resolve())] if RunStore(config.run.dir).saved_step else []
-    sources = [_served(config.model, name) for name in config.eval.models or [config.model.name, *trained]]
+    sources = [_served(config, name) for name in config.eval.models or [config.model.name, *trained]]
     inputs, console = read_inputs(config, config_folder, "eval", sources), Console()
     found: list[Reports] = []
     models: list[Metrics] = []
@@ -63,9 +63,11 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
     return EvalResult(folder, summaries)
 
 
-def _served(settings: ModelConfig, name: str) -> Source:
-    revision = settings.revision if name == settings.name else None
-    return Source.of(settings.model_copy(update={"name": name, "revision": revision})).served()
+def _served(config: Config, name: str) -> Source:
+    revision = config.model.revision if name == config.model.name else None
+    return Source.of(
+        config.model.model_copy(update={"name": name, "revision": revision}), stored_commits(config)
+    ).served()
 
 
 def _store(folder: Path, inputs: Inputs, models: Sequence[Metrics], found: Sequence[Reports]) -> list[Metrics]:
