@@ -267,7 +267,8 @@ class RunStore:
             with suppress(OSError):  # it is tried again after the next one
                 discard(path)
         whole = set(map(self.checkpoint, self.checkpoint_steps()))
-        for path in set((self.path / "checkpoints").glob(unfinished(self.path / "step-*").name)) - whole:
+        begun: Iterable[Location] = (self.path / "checkpoints").glob(unfinished(self.path / "step-*").name)
+        for path in set(begun) - whole:
             with suppress(OSError):
                 remove(path)
 

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
-from common.errors import InputError, StoreError
+from common.errors import InputError, RunError, StoreError
 
 PATIENCE_S = 600
 # Trying again does not mend these. Arrow has one type for every failure, and gives AWS's name for it in the text.
@@ -123,26 +123,30 @@ class Url:
 
     def download(self, folder: Path, is_wanted: Callable[[str], bool] = lambda name: True) -> Path:
         """Brings a copy under `folder` up to date, once for all the processes of a node, and returns it."""
-        (copy := folder / self.key).parent.mkdir(parents=True, exist_ok=True)
-        with copy.with_name(f".{copy.name}.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            files = {folder / url.key: (url, listed) for url, listed in self.files().items() if is_wanted(url.name)}
-            for gone in [path for path in copy.rglob("[!.]*") if path.is_file() and path not in files]:
-                gone.unlink()
-            for path, (url, listed) in files.items():
-                if not path.exists() or Listed(path.stat().st_size, path.stat().st_mtime) != listed:
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    url._copy_to(partial := path.with_name(f".{path.name}.partial"))
-                    os.utime(partial, (listed.modified, listed.modified))
-                    partial.replace(path)
-        return copy
+        files = {folder / url.key: (url, listed) for url, listed in self.files().items()}
+        for gone in [path for path in (folder / self.key).rglob("[!.]*") if path.is_file() and path not in files]:
+            gone.unlink(missing_ok=True)
+        for path, (url, listed) in files.items():
+            if is_wanted(str(url.key.relative_to(self.key))):
+                url._update(path, listed)
+        return folder / self.key
 
-    def _copy_to(self, path: Path) -> None:
+    def _update(self, path: Path, listed: Listed) -> None:
         def copy(store: Any, key: str) -> None:
-            with store.open_input_file(key) as source, path.open("wb") as file:
+            with store.open_input_file(key) as source, partial.open("wb") as file:
                 shutil.copyfileobj(source, file, 2**26)
 
-        self._call(copy)
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.with_name(f".{path.name}.lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not path.exists() or Listed(path.stat().st_size, path.stat().st_mtime) != listed:
+                    self._call(copy)
+                    os.utime(partial, (listed.modified, listed.modified))
+                    partial.replace(path)
+        except OSError as error:
+            raise RunError(f"cannot copy {self} to {path}: {error.strerror}. XDG_CACHE_HOME sets that place") from None
 
     def _list(self, recursive: bool) -> list[Any]:
         from pyarrow.fs import FileSelector
@@ -189,6 +193,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "verbatim", "s3")
 
 
-def local(place: "str | Location") -> Path:
+def local(place: "str | Location", is_wanted: Callable[[str], bool] = lambda name: True) -> Path:
     """The path itself, or this node's copy of what is at a URL."""
-    return url.download(cache_folder()) if (url := Url.parse(place)) else Path(str(place))
+    return url.download(cache_folder(), is_wanted) if (url := Url.parse(place)) else Path(str(place))

@@ -2,8 +2,10 @@ import functools
 import json
 import os
 import shutil
+import socket
 import tempfile
-from contextlib import ExitStack
+import uuid
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ.update(RAY_worker_niceness="0")  # or the other half of the suite starves a test's actors
 
 from common.config import ModelConfig
+from common.urls import Url
 from tests import tiny
 from tests.tiny import freeze, new_trainer
 
@@ -41,7 +44,36 @@ def make_trainer(model_folder, frozen):
 
 
 @pytest.fixture(scope="session")
-def ray_cluster():
+def s3_port(tmp_path_factory):
+    """Actors get their variables when the cluster starts, so the port is held until a test needs the server."""
+    from tests.s3 import environment_for
+
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        os.environ.update(environment_for(held.getsockname()[1]))
+        os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))  # which would move as well
+        os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+        yield held
+
+
+@pytest.fixture(scope="session")
+def s3_server(s3_port, tmp_path_factory):
+    from tests.s3 import S3Server
+
+    port = s3_port.getsockname()[1]
+    s3_port.close()
+    with closing(S3Server(tmp_path_factory.mktemp("s3"), port)) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """An empty place on a real S3 server."""
+    return Url.parse(s3_server.url) / uuid.uuid4().hex
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(s3_port):
     from tests import forking, programs  # here, so that the GPU tests can be collected with few libraries
     from verbatim.runtime import cluster
 

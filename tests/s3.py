@@ -13,27 +13,33 @@ from tests import programs
 from tests.nodes import wait_until
 
 PARTS = "master", "volume", "filer", "s3"
+SECRET = secrets.token_hex(16)
+
+
+def environment_for(port):
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "user",
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
 
 
 class S3Server:
     url = "s3://bucket"
 
-    def __init__(self, folder):
-        self._folder, secret = Path(folder), secrets.token_hex(16)
+    def __init__(self, folder, port=None):
+        self._folder = Path(folder)
         self._folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             sockets = [stack.enter_context(create_server(("127.0.0.1", 0))) for _ in range(2 * len(PARTS))]
             names = [f"{part}.port{kind}" for part in PARTS for kind in ("", ".grpc")]
             self._ports = {name: own.getsockname()[1] for name, own in zip(names, sockets, strict=True)}
-        user = {"name": "user", "credentials": [{"accessKey": "user", "secretKey": secret}], "actions": ["Admin"]}
+        self._ports["s3.port"] = port or self._ports["s3.port"]
+        user = {"name": "user", "credentials": [{"accessKey": "user", "secretKey": SECRET}], "actions": ["Admin"]}
         (self._folder / "users.json").write_text(json.dumps({"identities": [user]}))
-        self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._ports['s3.port']}",
-            "AWS_ACCESS_KEY_ID": "user",
-            "AWS_SECRET_ACCESS_KEY": secret,
-            "AWS_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
+        self.environment = environment_for(self._ports["s3.port"])
         self.start()
 
     def start(self):

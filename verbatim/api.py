@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from common.config import DataConfig, DataSource, ModelConfig, RunKind
-from common.config.loading import could_be_on_hub, load_config
+from common.config.loading import could_be_on_hub, folder_of, load_config
 from common.data.places import resolved
 from common.errors import InputError
 from common.files import expanded
 from common.model.source import Source
 from common.store import Record, RunStore
 from common.tokenizer.frozen import FILE_NAME, FrozenTokenizer
+from common.urls import Location, Url, location
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -40,11 +41,11 @@ Settings = str | Path | Mapping[str, Any]  # a YAML file, or a mapping of the sa
 
 @dataclass(frozen=True)
 class RunResult:
-    dir: Path
-    checkpoint: Path  # the last one, which PEFT or transformers loads
+    dir: Location
+    checkpoint: Location  # the last one, which PEFT or transformers loads
     metrics: list[Record]  # one entry per step, as in metrics.jsonl
     evaluations: list[Record]  # as in eval.jsonl
-    best: Path | None = None  # the checkpoint that did best by eval.best
+    best: Location | None = None  # the checkpoint that did best by eval.best
 
 
 def train(config: Settings, overrides: Sequence[str] = ()) -> RunResult:
@@ -67,7 +68,7 @@ def evaluate(config: Settings, overrides: Sequence[str] = ()) -> "EvalResult":
     settings = load_config(config, overrides, "eval")
     from verbatim.commands.eval.comparison import compare
 
-    return compare(settings, _folder(config))
+    return compare(settings, folder_of(config))
 
 
 def compare(*evaluations: str | Path) -> list[Record]:
@@ -82,7 +83,7 @@ def check(config: Settings, overrides: Sequence[str] = (), prompts: int = 3) -> 
     settings = load_config(config, overrides, None)
     from verbatim.commands.check import report as checking
 
-    checking.check(settings, _folder(config), prompts)
+    checking.check(settings, folder_of(config), prompts)
 
 
 def doctor(
@@ -109,7 +110,7 @@ def merge(
     model = _model(run, base, trust_remote_code)
     from verbatim.commands import merge as merging
 
-    return merging.merge(model, expanded(out), dtype)
+    return merging.merge(model, _output(out), dtype)
 
 
 def serve(
@@ -176,7 +177,7 @@ def audit(
     from common.data.examples import read_examples
 
     if not (chat or system):  # a run knows how its own rows were read
-        stored = RunStore(Path(settings.name)).settings()
+        stored = RunStore(location(settings.name)).settings()
         sections = [task.get("data") or {} for task in (stored.get("tasks") or {"": stored}).values()]
         (chat, system), *others = {(bool(own.get("chat")), own.get("system")) for own in sections}
         if others and data:
@@ -202,7 +203,7 @@ def init(folder: str | Path = ".", model: str = STARTER_MODEL) -> Path:
     """Writes a project that trains as it is, and returns its config. It overwrites nothing."""
     from verbatim.commands import init as starter
 
-    starter.write(folder := expanded(folder), _model(model).name)
+    starter.write(folder := _output(folder), _model(model).name)
     return folder / "config.yaml"
 
 
@@ -224,7 +225,7 @@ def inspect(
     from verbatim.commands.viewing.terminal import choose
 
     wanted = Filter(group, min_reward, max_reward, flat, unscored, drifted)
-    return choose(Archive(expanded(run), held_out), step, wanted, limit)
+    return choose(Archive(location(run), held_out), step, wanted, limit)
 
 
 def export(
@@ -240,14 +241,14 @@ def export(
     """Writes the episodes whose rewards, by name, are within the bounds as rows for `sft`. It overwrites nothing."""
     from verbatim.commands.viewing.export import Selection, write
 
-    return write(expanded(run), expanded(out), Selection(step, min_reward, at_least or {}, at_most or {}, keep))
+    return write(location(run), _output(out), Selection(step, min_reward, at_least or {}, at_most or {}, keep))
 
 
 def report(*runs: str | Path, out: str | Path = "report.html", tokens: int = 300_000) -> Path:
     """Writes one page with the runs' curves, and about so many tokens of their episodes."""
     from verbatim.commands.viewing import page
 
-    page.write([expanded(run) for run in runs], out := expanded(out), tokens)
+    page.write([location(run) for run in runs], out := _output(out), tokens)
     return out
 
 
@@ -283,8 +284,8 @@ def load_tokenizer(source: str | Path, trust_remote_code: bool = False) -> "PreT
     from common.tokenizer.freezing import freeze
     from common.tokenizer.tokenizer import Tokenizer
 
-    if (Path(source) / FILE_NAME).exists():
-        return Tokenizer(FrozenTokenizer.read(Path(source))).transformers
+    if ((folder := location(source)) / FILE_NAME).exists():
+        return Tokenizer(FrozenTokenizer.read(folder)).transformers
     return Tokenizer(freeze(Source.of(_model(source, None, trust_remote_code)))).transformers
 
 
@@ -293,7 +294,7 @@ def _run(config: Settings, overrides: Sequence[str], kind: RunKind) -> RunResult
     from verbatim.commands.train import launch
     from verbatim.inputs import read_inputs
 
-    launch(inputs := read_inputs(settings, _folder(config), kind))
+    launch(inputs := read_inputs(settings, folder_of(config), kind))
     store = inputs.store
     return RunResult(store.path, store.checkpoint(store.saved_step), store.metrics(), store.evaluations(), store.best)
 
@@ -313,13 +314,15 @@ def _require_engine(engine: str) -> None:
         raise InputError(f"the engine must be auto, vllm or torch, not {engine!r}")
 
 
-def _folder(config: Settings) -> Path:
-    return Path.cwd() if isinstance(config, Mapping) else Path(config).absolute().parent
+def _output(name: str | Path) -> Path:
+    if isinstance(place := location(name), Url):
+        raise InputError(f"{place}: this command writes only to a local path; copy the result from there")
+    return place
 
 
 def _model(name: str | Path, base: str | Path | None = None, trust_remote_code: bool = False) -> ModelConfig:
     def locate(name: str | Path) -> str:
-        if name and (path := expanded(name)).is_dir():
+        if name and (path := location(name)).is_dir():
             return str(path.resolve())
         if not name or not could_be_on_hub(str(name)):
             raise InputError(f"there is no folder {str(name)!r}")

@@ -13,10 +13,11 @@ from pydantic_core import to_jsonable_python
 from common.config import Config, DataSource, McpServerConfig, Role, RunKind, TaskConfig
 from common.data.examples import content_hash
 from common.errors import InputError
-from common.files import sha256
+from common.files import is_whole, sha256
 from common.model.manifest import Manifest
 from common.model.source import ADAPTER_FILE, Source
 from common.store import Origin, RunStore
+from common.urls import is_within, local, location
 from verbatim.inputs import Inputs
 
 # These say where, how fast and how long a run trains, but not what it learns, so a resume may change them.
@@ -54,7 +55,7 @@ Identity = dict[str, Any]  # values by dotted name
 def claimed(inputs: Inputs) -> Iterator[int]:
     """Takes the folder for this run, and yields the step to resume after. It changes nothing that the run has kept."""
     resumed_step(inputs)  # before the lock is made, and again once it is held
-    with (store := inputs.store).locked():
+    with (store := inputs.store).locked(inputs.config.run.lock_timeout_s):
         resumed_step(inputs)
         store.prune()  # before anything is written, as unfinished checkpoints may be what filled the disk
         if not store.has_begun:
@@ -69,7 +70,7 @@ def claimed(inputs: Inputs) -> Iterator[int]:
 def resumed_step(inputs: Inputs) -> int:
     """It raises if the folder is not this run's to use."""
     (store := inputs.store).require_usable()
-    if not store.saved_step and Path(name := inputs.config.model.name).is_relative_to(store.path):
+    if not store.saved_step and is_within(location(name := inputs.config.model.name), store.path):
         raise InputError(f"model.name: {name} is inside run.dir; each stage needs a folder of its own")
     origin = store.origin(fork := inputs.config.run.fork)
     places = (origin.parent.path, origin.parent.checkpoint(origin.step)) if origin else ()
@@ -115,10 +116,10 @@ def _require_forkable(inputs: Inputs, origin: Origin) -> None:
     remembered = ["data", "tasks"] if config.train.remember_difficulty and holder.difficulty() else []  # by row number
     if lines := "".join(f"\n  {changes[key]}" for key in changes if _is_under(key, *FIXED_IN_A_FORK, *remembered)):
         remedy = f"Keep the settings of {origin.run}, or leave run.fork out and start a new stage from its weights"
-        if "model.name" in changes and holder.start.is_dir():
+        if "model.name" in changes and is_whole(holder.start):
             remedy += f". If the model that it started from has moved on or is gone, add model.name={holder.start}"
         raise InputError(f"run.fork: a fork cannot change these settings.{lines}\n{remedy}")
-    if config.train.kl_coef and inputs.kind != "sft" and not holder.start.is_dir():
+    if config.train.kl_coef and inputs.kind != "sft" and not is_whole(holder.start):
         raise InputError(
             f"train.kl_coef: {origin.run} did not keep the weights that it started from, so its fork has no reference "
             "for a KL term. Set train.kl_coef=0, or leave run.fork out and start a new stage from its weights"
@@ -141,7 +142,7 @@ def _changes(config: Config, stored: Identity, identity: Identity, *runs: RunSto
         if task.data and before.get(key := f"{name}data.train") == str(task.data.train):
             before[key] = now[key]  # an earlier release stored only the name of a data set on the hub
     changed = [key for key in before | now if key not in before or key not in now or before[key] != now[key]]
-    if Path(config.model.name) in [run.start for run in runs]:
+    if location(config.model.name) in [run.start for run in runs]:
         changed = [key for key in changed if not _is_under(key, "model.name", "model.revision", "model.lora")]
     return {key: f"{key}: was {_shown(before, key)}, is now {_shown(now, key)}" for key in changed}
 
@@ -243,7 +244,7 @@ def _command(words: list[str]) -> list[str]:
 
 
 def _content(source: DataSource) -> str:
-    hashes = [sha256(Path(name)) for name in source.files]
+    hashes = [sha256(local(name)) for name in source.files]
     whole = hashlib.sha256("".join(hashes).encode()).hexdigest() if len(hashes) > 1 else "".join(hashes)
     return f"content {whole[:16]}" if whole else str(source)
 
@@ -265,7 +266,7 @@ def _without_paths(source: Source) -> dict[str, str | None]:
     values = {name: f"content {sha256(path)[:16]}" if path else None for name, path in templates.items()}
     if adapter := source.adapter:
         values["name"] = f"adapter {sha256(adapter / ADAPTER_FILE)[:16]}"
-    elif Path(model.name).is_absolute():  # the learner compares its weights themselves
+    elif location(model.name).is_absolute():  # the learner compares its weights themselves
         values["name"] = Path(model.name).name
     return values
 

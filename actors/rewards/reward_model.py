@@ -19,15 +19,17 @@ class RewardModel(Section):
     def load(self) -> None:
         from transformers import AutoModelForSequenceClassification, AutoTokenizer  # here, as the driver needs neither
 
+        from common.model.downloads import name_here
         from common.model.hub import reading
         from common.model.weight_files import fetched
 
         files = ModelConfig(name=self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)
         fetched(files)
+        name = name_here(files)
         with reading(files) as options:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(self.model, **options)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(name, **options)
             self._model, report = AutoModelForSequenceClassification.from_pretrained(
-                self.model, device_map=self.device, use_safetensors=True, output_loading_info=True, **options
+                name, device_map=self.device, use_safetensors=True, output_loading_info=True, **options
             )
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self.model} has no weights for {missing[0]}; name a trained sequence classifier")

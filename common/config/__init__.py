@@ -276,8 +276,8 @@ class EngineConfig(Section):
 
 class RolloutConfig(EngineConfig):
     min_actors: PositiveInt | None = None
-    """The run starts once there is room for this many rollout actors, and takes up the others as room appears. If not set,
-    it waits for all."""
+    """The run starts once there is room for this many rollout actors, and takes up the others as room appears. If not
+    set, it waits for all."""
     group_size: PositiveInt = 8
     """How many completions are sampled for each prompt. GRPO compares the rewards within this group."""
     max_tokens: PositiveInt = 256

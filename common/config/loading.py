@@ -20,6 +20,7 @@ from common.data.places import resolved
 from common.errors import InputError
 from common.files import expanded
 from common.store import RunStore
+from common.urls import Url
 
 OTHER_SAMPLERS = {"min_p", "repetition_penalty"}
 OF_SAMPLES = "advantage", "minibatches", "ratio_mask", "remember_difficulty"  # keys of `train`
@@ -48,9 +49,10 @@ def load_config(
     """The config, valid for the command and with absolute paths. A mapping's are relative to the current folder."""
     objects: dict[str, Any] = {}
     if isinstance(source, Mapping):
-        raw, places, folder = named(source, objects), dict[Key, str]({(): "config"}), Path.cwd()
+        raw, places = named(source, objects), dict[Key, str]({(): "config"})
     else:
-        (raw, places), folder = config_yaml.read(Path(source)), Path(source).absolute().parent
+        raw, places = config_yaml.read(Url.parse(source) or Path(source))
+    folder = folder_of(source)
     overridden = [_override(raw, text, places) for text in overrides]
     raw = {name: value for name, value in raw.items() if value is not None}  # a heading with nothing under it
     if kind == "eval":
@@ -74,6 +76,8 @@ def load_config(
         return (path if is_here else folder / path).absolute()
 
     def require(key: Key, path: str | Path) -> str:
+        if Url.parse(path):
+            refuse(key, "code and templates are not read from object storage; keep this file beside the config")
         if not (found := locate(key, path)).is_file():
             refuse(key, f"there is no file {found}")
         return str(found.parent.resolve() / found.name)  # a link keeps its name, which says what kind of file it is
@@ -89,13 +93,14 @@ def load_config(
 
     def model(key: Key, name: str) -> str:
         # An earlier stage's `run.dir` was relative to the current folder, so it is looked for there as well.
-        for path in (locate(key, name), Path(name)):
-            if key == ("model", "name") and (store := RunStore(expanded(config.run.dir))).stands_in_for(path):
+        url = Url.parse(name)
+        for path in [url] if url else [locate(key, name), Path(name)]:
+            if key == ("model", "name") and (store := RunStore(config.run.dir)).stands_in_for(path):
                 return str(store.start.resolve())
             if path.is_dir():
                 return str(path.resolve())
         if not could_be_on_hub(name):
-            refuse(key, f"there is no folder {locate(key, name)}")
+            refuse(key, f"there is no folder {url or locate(key, name)}")
         return name
 
     def data(key: Key, source: DataSource) -> dict[str, Any]:
@@ -142,11 +147,15 @@ def load_config(
     for name in values["train"].keys() & {"loss", "advantage"}:
         values["train"][name] = code(("train", name), values["train"][name])
     values["callbacks"] = [code(("callbacks", index), given) for index, given in enumerate(config.callbacks)]
-    values["run"]["dir"] = expanded(config.run.dir)
     if config.run.fork:  # like `run.dir`, it is relative to the current folder
-        values["run"]["fork"] = expanded(config.run.fork).resolve()
+        values["run"]["fork"] = config.run.fork.resolve()
     (config := Config.model_validate(values)).objects.update(objects)
     return config
+
+
+def folder_of(source: str | Path | Mapping[str, Any]) -> Path:
+    """What a config's relative paths start from."""
+    return Path.cwd() if isinstance(source, Mapping) or Url.parse(source) else Path(source).absolute().parent
 
 
 def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
@@ -188,7 +197,7 @@ def _faults_for(command: RunKind, config: Config) -> Iterator[tuple[Key, str]]:
 
 
 def could_be_on_hub(name: str) -> bool:
-    return not name.startswith((".", "/", "~")) and name.count("/") < 2
+    return not name.startswith((".", "/", "~")) and name.count("/") < 2 and not Url.parse(name)
 
 
 def _stand_in_for_training(raw: dict[str, Any], places: dict[Key, str]) -> None:

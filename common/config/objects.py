@@ -9,6 +9,7 @@ from typing import Any
 
 from common.config import PYTHON
 from common.errors import InputError
+from common.urls import Url
 
 TASK = r"(tasks\.[^.]*\.)?"
 CODE = re.compile(
@@ -32,7 +33,7 @@ def named(value: Any, objects: dict[str, Any], key: str = "") -> Any:
         return {name: named(own, objects, f"{key}.{name}".lstrip(".")) for name, own in value.items()}
     if type(value) in (list, tuple):
         return [named(own, objects, f"{key}.{index}") for index, own in enumerate(value)]
-    return value
+    return str(value) if isinstance(value, Url) else value
 
 
 def unwrapped(function: Any) -> Any:

@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
 from common.errors import InputError
+from common.urls import Location, local
 
 Key = tuple[str | int, ...]
 
@@ -36,10 +36,10 @@ for tag, pattern in {
     Loader.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(rf"({pattern})\Z"), None)
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[Key, str]]:
+def read(path: Location) -> tuple[dict[str, Any], dict[Key, str]]:
     """The values, and the place of each key."""
     try:
-        with path.open("rb") as file:
+        with local(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot read the config: {error.strerror}") from None

@@ -5,10 +5,13 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
+from fnmatch import fnmatchcase
+from itertools import takewhile
+from pathlib import Path, PurePosixPath
 
 from common.config import DataSource
 from common.files import expanded
+from common.urls import Location, Url
 
 SUFFIXES = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"
 PACKED = ".zst", ".bz2", ".xz", ".lz4", ".zip"
@@ -27,10 +30,12 @@ def resolved(source: DataSource, locate: Callable[[str], Path], split: str) -> D
     """With every file listed, or as a data set of the hub. It raises `ValueError` if there is nothing."""
     if source.dataset:
         return source.model_copy(update={"split": source.split or split})
-    files: list[Path] = []
+    files: list[Location] = []
     for name in source.files:
-        path = locate(name)
-        if path.is_dir():
+        path = Url.parse(name) or locate(name)
+        if isinstance(path, Url):
+            files += _in_store(path, split)
+        elif path.is_dir():
             files += _of_one_split(_in_folder(path), name, split)
         elif path.exists():
             files.append(path)
@@ -42,6 +47,25 @@ def resolved(source: DataSource, locate: Callable[[str], Path], split: str) -> D
             raise ValueError(f"there is no file {path}")
     # A link keeps its name, which says what kind of file it is.
     return DataSource(files=list(dict.fromkeys(str(path.parent.resolve() / path.name) for path in files)))
+
+
+def _in_store(place: Url, split: str) -> list[Url]:
+    if place.is_file():
+        return [place]
+    parts = place.key.parts
+    root = Url(PurePosixPath(*takewhile(lambda part: not re.search(r"[*?\[]", part), parts)))
+    pattern = str(place.key.relative_to(root.key)) if root != place else "**/*"
+    found = [Path(url.key.relative_to(root.key)) for url in sorted(root.files())]
+    found = [path for path in found if _is_match(path, pattern) and _is_data(path) and "/." not in f"/{path}"]
+    if not found:
+        raise ValueError(f"there is no data file at {place}")
+    return [root / path for path in _of_one_split(found, str(place), split)]
+
+
+def _is_match(path: Path, pattern: str) -> bool:
+    if "**" in pattern:
+        return fnmatchcase(str(path), pattern) or fnmatchcase(str(path), pattern.replace("**/", ""))
+    return ("/" / path).match(f"/{pattern}")
 
 
 def _could_be_on_hub(path: Path) -> bool:

@@ -17,6 +17,7 @@ from common.data.places import PACKED, SUFFIXES, kind_of
 from common.errors import InputError
 from common.model import downloads
 from common.nesting import MAX_DEPTH, is_too_deep
+from common.urls import local
 
 Record = tuple[str, dict[str, Any]]
 
@@ -31,7 +32,7 @@ def read_records(source: DataSource, config: DataConfig, headings: Sequence[str]
     """A CSV file's header has one of the `headings`, of which the earlier are the surer sign."""
     if source.dataset:
         yield from _from_hub(source)
-    for path in map(Path, source.files):
+    for path in map(local, source.files):
         if (kind := kind_of(path)) not in SUFFIXES:
             raise InputError(f"{path}: data must end in {', '.join(SUFFIXES)}{ADVICE.get(kind, '')}")
         try:

@@ -15,6 +15,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_expone
 
 from common.config import ModelConfig
 from common.errors import InputError, RunError
+from common.urls import Url, local, location
 
 PATIENCE_S = 300
 ADVICE = {
@@ -30,9 +31,20 @@ Commits = dict[str, str]  # by "owner/name@revision", with "datasets/" before th
 T = TypeVar("T")
 
 
+def is_folder(name: str) -> bool:
+    """Here or in object storage, and so not on the hub."""
+    return bool(Url.parse(name)) or Path(name).is_dir()
+
+
+def name_here(model: ModelConfig) -> str:
+    """For `from_pretrained`. A model in object storage is this node's copy, to which weights must be fetched first."""
+    is_wanted = re.compile(DESCRIPTIVE).fullmatch
+    return str(local(model.name, lambda name: bool(is_wanted(name)))) if Url.parse(model.name) else model.name
+
+
 def commit_of(name: str, revision: str | None, known: Commits, kind: str = "model") -> str | None:
     """What the revision stood for when it was first asked for. It is added to `known`. A folder has none."""
-    if Path(name).is_dir():
+    if is_folder(name):
         return revision
     from huggingface_hub import HfApi, is_offline_mode
 
@@ -44,8 +56,8 @@ def commit_of(name: str, revision: str | None, known: Commits, kind: str = "mode
 
 def fetch(model: ModelConfig, name: str) -> Path | None:
     """One of the model's files, or None if it is certain that the model has no such file."""
-    if (folder := Path(model.name)).is_dir():
-        return folder / name if (folder / name).is_file() else None
+    if is_folder(model.name):
+        return local(file) if (file := location(model.name) / name).is_file() else None
     from huggingface_hub import hf_hub_download
 
     if name not in _listing(model.name, commit := commit_of(model.name, model.revision, {})):

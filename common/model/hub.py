@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
@@ -12,7 +11,7 @@ from transformers.utils import logging
 
 from common.config import ModelConfig
 from common.errors import InputError
-from common.model.downloads import fetch_descriptions
+from common.model.downloads import fetch_descriptions, is_folder, name_here
 
 USE_16_BITS = "Name the 16-bit model that it was made from, with model.name or model.base in a config, or with --base"
 
@@ -25,7 +24,7 @@ def reading(model: ModelConfig, quantised: bool = False) -> Iterator[dict[str, A
     """
     logging.disable_progress_bar()
     options: dict[str, Any] = {"trust_remote_code": model.trust_remote_code}
-    if not Path(model.name).is_dir():
+    if not is_folder(model.name):
         options |= {"revision": fetch_descriptions(model), "local_files_only": not model.trust_remote_code}
     try:
         yield options
@@ -45,4 +44,4 @@ def reading(model: ModelConfig, quantised: bool = False) -> Iterator[dict[str, A
 
 def read_model_config(model: ModelConfig) -> PreTrainedConfig:
     with reading(model) as options:
-        return AutoConfig.from_pretrained(model.name, **options)
+        return AutoConfig.from_pretrained(name_here(model), **options)

@@ -8,6 +8,7 @@ from peft import PeftModel
 from common.config import ModelConfig
 from common.errors import InputError
 from common.model.cpu_linear import use_onednn
+from common.model.downloads import name_here
 from common.model.hub import USE_16_BITS, read_model_config, reading
 from common.model.vocabulary_files import PER_LAYER_ROWS, PER_LAYER_TABLE, Rows, Side, grown
 from common.model.weight_files import fetched
@@ -33,7 +34,7 @@ def load_model(
     fetched(model)
     with reading(model, bool(getattr(config, "quantization_config", None))) as options:
         result: Any = auto_class(config, keep_wrapper).from_pretrained(
-            model.name,
+            name_here(model),
             config=config,
             dtype=dtype,
             device_map=device,

@@ -13,6 +13,7 @@ from common.model.manifest import Manifest
 from common.store import RunStore
 from common.tokenizer import frozen
 from common.tokenizer.frozen import FrozenTokenizer
+from common.urls import Url, local, location
 
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 # Not `.safetensors`, or vLLM would read it as part of the model.
@@ -34,9 +35,9 @@ class Source:
     @property
     def adapter(self) -> Path | None:
         """Its folder on this node."""
-        return (
-            (fetch(self.model, ADAPTER_FILE) or Path(self.model.name, ADAPTER_FILE)).parent if self.is_adapter else None
-        )
+        if not self.is_adapter:
+            return None
+        return (fetch(self.model, ADAPTER_FILE) or Path(self.model.name, ADAPTER_FILE)).parent
 
     @classmethod
     def of(cls, model: ModelConfig, commits: Commits | None = None) -> "Source":
@@ -52,7 +53,11 @@ class Source:
         if not fetch(model, ADAPTER_FILE):
             raise InputError(f"{model.name} has no {ADAPTER_FILE}. A pickled adapter_model.bin is never loaded")
         name = model.base or config.get("base_model_name_or_path")
-        if not isinstance(name, str) or not name or (name.startswith((".", "/")) and not Path(name).is_dir()):
+        if (
+            not isinstance(name, str)
+            or not name
+            or ((name.startswith((".", "/")) or Url.parse(name)) and not location(name).is_dir())
+        ):
             raise InputError(
                 f"{model.name} is an adapter for {name!r}, which is not here. Say where that model is, with "
                 "model.base in a config or --base for merge, audit, serve and chat"
@@ -76,10 +81,10 @@ class Source:
         """
         from common.model.weight_files import digest  # here, as it loads torch
 
-        folder = Path(self.model.name)
+        folder = location(self.model.name)
         if not ((folder / manifest.FILE_NAME).exists() and (folder / frozen.FILE_NAME).exists()):
             return None
-        saved = Manifest.verified(folder, lambda name: not name.endswith(OPTIMIZER_SUFFIX))
+        saved = Manifest.verified(local(folder, _is_model_file), _is_model_file)
         if not self.is_adapter:
             return None
         if (base := digest(self.base)) != saved.base_model and not self._replaces_quantised_base():
@@ -129,11 +134,15 @@ def _pinned(model: ModelConfig, name: str, revision: str | None, commits: Commit
 
 
 def _last_checkpoint(name: str) -> str:
-    if not (store := RunStore(Path(name))).is_run:
+    if not (store := RunStore(location(name))).is_run:
         return name
     if not store.saved_step:
         raise InputError(f"{name} is a run that has no checkpoint yet; run its command again until it has")
     return str(store.checkpoint(store.saved_step))
+
+
+def _is_model_file(name: str) -> bool:
+    return not name.endswith(OPTIMIZER_SUFFIX)
 
 
 def _kinds(layers: list[str]) -> set[str]:

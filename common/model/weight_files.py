@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 
 from common.config import ModelConfig
-from common.model.downloads import fetch
+from common.model.downloads import fetch, name_here
 from common.model.hub import reading
 
 INDEX = "model.safetensors.index.json"
@@ -26,6 +26,7 @@ def weight_files(model: ModelConfig) -> list[Path]:
 
 def fetched(model: ModelConfig) -> str:
     """The model's folder on this node, with its weights in it."""
+    name_here(model)
     return model.name if Path(model.name).is_dir() else str(weight_files(model)[0].parent)
 
 

@@ -12,7 +12,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from common.config import ModelConfig
 from common.errors import InputError
-from common.model.downloads import MORE_TEMPLATES, fetch
+from common.model.downloads import MORE_TEMPLATES, fetch, name_here
 from common.model.hub import read_model_config, reading
 from common.model.source import Source
 from common.tokenizer.frozen import FORMAT, FrozenTokenizer
@@ -96,7 +96,7 @@ def _load(model: ModelConfig) -> Any:
         # transformers chooses some tokenizers by the model's name, but by name it overlooks rarer files in a cache.
         folder = path.parent if (path := fetch(model, "tokenizer_config.json")) else None
         is_rare = folder and ((folder / MORE_TEMPLATES).is_dir() or not (folder / "tokenizer.json").exists())
-        loaded = AutoTokenizer.from_pretrained(str(folder) if is_rare else model.name, **options)
+        loaded = AutoTokenizer.from_pretrained(str(folder) if is_rare else name_here(model), **options)
     if not hasattr(loaded, "backend_tokenizer"):
         raise InputError(f"{model.name} has no tokenizer.json, and its tokenizer cannot be converted")
     if loaded.backend_tokenizer.get_vocab_size(with_added_tokens=False) <= len(loaded.all_special_ids):

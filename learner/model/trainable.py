@@ -79,6 +79,7 @@ def add_lora(model: Model, settings: ModelConfig, seed: int, like: Adapter | Non
     lora = settings.lora
     assert lora
     torch.manual_seed(seed)
+    model.name_or_path = settings.name  # which PEFT records as the base, and so must not be a copy on this node
     if like:
         config = like.config
     else:

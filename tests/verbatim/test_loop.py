@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +15,7 @@ from common.errors import GapError, LostError, RunError
 from common.messages import StepResult
 from common.store import RunStore
 from tests.tiny import ROOT, make_config
-from verbatim import loop
+from verbatim import loop, saving
 from verbatim.callbacks import Callbacks
 from verbatim.monitoring.console import Console
 from verbatim.progress import Progress
@@ -176,3 +178,31 @@ def test_a_run_under_nohup_goes_on(tmp_path):
         assert Script(tmp_path, {"train 1": signal.SIGHUP}).run().logged() == [1, 2, 3]
     finally:
         signal.signal(signal.SIGHUP, before)
+
+
+def test_the_next_step_trains_while_a_checkpoint_is_written_and_the_run_waits_for_the_last(tmp_path):
+    script, has_trained = Script(tmp_path, run={"checkpoint_every": 2}), threading.Event()
+    write, train = script.write, script.train
+    script.train = lambda step: (step == 3 and has_trained.set(), train(step))[1]
+    script.write = lambda step: has_trained.wait(60) and write(step)
+    assert script.run().store.checkpoint_steps() == [2, 3]
+
+
+def test_a_checkpoint_that_could_not_be_written_ends_the_run_and_a_later_one_is_tried(tmp_path):
+    script = Script(tmp_path, train={"steps": 4}, run={"checkpoint_every": 1})
+
+    def write(step):
+        if step == 1:
+            raise RunError("no space left")
+        Script.write(script, step)
+
+    script.write = write
+    with pytest.raises(RunError, match="no space left"):
+        script.run()
+    assert script.store.checkpoint_steps() == [script.version] == script.logged()[-1:]
+
+
+def test_checkpoints_come_by_time(tmp_path, monkeypatch):
+    script = Script(tmp_path, train={"steps": 7}, run={"checkpoint_every_s": 25, "keep_checkpoints": None})
+    monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: 10 * script.version))
+    assert script.run([lambda metrics: None]).store.checkpoint_steps() == [3, 6, 7]

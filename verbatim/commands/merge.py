@@ -21,6 +21,7 @@ from common.model.wrappers import auto_class
 from common.tokenizer.freezing import PROBE_TEXTS, freeze
 from common.tokenizer.frozen import FrozenTokenizer
 from common.tokenizer.tokenizer import Tokenizer
+from common.urls import location
 from verbatim.commands.plain_model import load_plain
 from verbatim.commands.serving.defaults import FILE_NAME, Defaults
 
@@ -49,7 +50,7 @@ def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
         raise InputError(f"{settings.name} is not a run, a checkpoint or an adapter, so there is nothing to merge")
     frozen = freeze(source)
     tokenizer = Tokenizer(frozen)
-    defaults = Defaults.of(Path(source.model.name), tokenizer)
+    defaults = Defaults.of(location(source.model.name), tokenizer)
     # The tags come first, so that every later position depends on their input rows.
     ids = [*tokenizer.start_ids, *list(frozen.tags.values())[:64], *tokenizer.encode(" ".join(PROBE_TEXTS))[:48]]
     model = load_plain(source, frozen, getattr(torch, dtype), "cpu", to_merge=True)

@@ -69,7 +69,7 @@ def _attempt(
     from verbatim.runtime.startup import load_models, require_shared_folder
 
     config, step, plan = inputs.config, inputs.store.saved_step, resolve(inputs, supervisor)
-    require_shared_folder(supervisor, plan.store)
+    require_shared_folder(supervisor, plan.store.lease)
     learner, rollouts, _ = loaded = load_models(plan, supervisor, step)
     plan.store.begin(config.model_dump(mode="json"), plan.tokenizers)
     if changed := plan.store.keep_code(plan.code):

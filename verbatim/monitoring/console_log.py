@@ -28,7 +28,7 @@ def copied_to(path: Path) -> Iterator[None]:
                 file.write(lines)
 
     try:
-        with redirect_stdout(_Tee(sys.stdout, keep)), redirect_stderr(_Tee(sys.stderr, keep)):  # type: ignore[type-var]
+        with redirect_stdout(_Tee(sys.stdout, keep)), redirect_stderr(_Tee(sys.stderr, keep)):
             yield
     except Exception as error:
         keep(f"error: {error}" if isinstance(error, VerbatimError) else traceback.format_exc().rstrip())

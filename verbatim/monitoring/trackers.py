@@ -7,7 +7,9 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from operator import itemgetter
+from pathlib import Path
 from queue import SimpleQueue
+from tempfile import gettempdir
 from threading import Event, Lock, Thread
 from typing import Any
 
@@ -127,7 +129,7 @@ def _wandb(config: Config, step: int) -> Iterator[Sink]:
             name=settings.name or store.path.name,
             id=store.wandb_id(),
             resume="allow",
-            dir=store.path,
+            dir=store.path if isinstance(store.path, Path) else gettempdir(),
             config=_without_secrets(config.model_dump(mode="json")),
             settings=wandb.Settings(console="off", quiet=True, **limits, **private),
         )

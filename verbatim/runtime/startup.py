@@ -14,7 +14,7 @@ from actors.engines import EngineSettings
 from actors.rollout.tasks import TeacherPool
 from common.config import SAMPLER_TOP_TOKENS, Role, RolloutConfig
 from common.errors import InputError
-from common.store import RunStore
+from common.locks import Lease
 from common.tokenizer.frozen import FrozenTokenizer
 from learner.settings import LearnerSettings
 from verbatim.inputs import Inputs
@@ -56,10 +56,10 @@ def supervised(
         yield supervisor
 
 
-def require_shared_folder(supervisor: Supervisor, store: RunStore) -> None:
+def require_shared_folder(supervisor: Supervisor, lease: Lease | None = None) -> None:
     """Each rank leaves a mark in the run's folder, and this process must find it there."""
-    if store.lease:
-        supervisor.call("trying run.dir", supervisor.ranks, "share_lease", store.lease)
+    if lease:
+        supervisor.call("trying run.dir", supervisor.ranks, "share_lease", lease)
         return
     for name, mark in supervisor.wait("trying run.dir", each(supervisor.ranks, "leave_mark", uuid.uuid4().hex)).items():
         try:

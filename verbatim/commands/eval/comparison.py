@@ -14,6 +14,7 @@ from common.errors import InputError, RunError
 from common.files import write_atomically
 from common.model.source import Source
 from common.store import Record, RunStore, json_lines
+from common.urls import Location
 from verbatim.commands.eval.figures import format_figures, reward_figures, shared_marks
 from verbatim.commands.eval.table import show
 from verbatim.inputs import Inputs, read_inputs, stored_commits
@@ -29,7 +30,7 @@ Reports = dict[int, GroupReport]  # by the row's ID
 
 @dataclass(frozen=True)
 class EvalResult:
-    dir: Path  # it holds summary.json, and each sample in rows.jsonl
+    dir: Location  # it holds summary.json, and each sample in rows.jsonl
     models: list[Metrics]  # as in summary.json
 
 
@@ -70,7 +71,7 @@ def _served(config: Config, name: str) -> Source:
     ).served()
 
 
-def _store(folder: Path, inputs: Inputs, models: Sequence[Metrics], found: Sequence[Reports]) -> list[Metrics]:
+def _store(folder: Location, inputs: Inputs, models: Sequence[Metrics], found: Sequence[Reports]) -> list[Metrics]:
     config, tags = inputs.config, inputs.tags
     # One tokenizer may have skipped a row that another took.
     rows = [row for row in inputs.held_out if all(row.id in reports for reports in found)]

@@ -3,11 +3,10 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from common.errors import InputError
-from common.files import expanded
 from common.store import Record
+from common.urls import Location, location
 from verbatim.commands.eval.figures import paired_figures
 from verbatim.commands.eval.table import reward_lines
 from verbatim.commands.viewing.archive import Archive, rewards_of
@@ -51,16 +50,16 @@ def compare(names: Sequence[str]) -> list[Metrics]:
 
 def _read(name: str) -> Evaluation:
     place, _, number = name.rpartition("@")
-    if not (place and number.isdecimal()) or expanded(name).is_dir():
+    if not (place and number.isdecimal()) or location(name).is_dir():
         place, number = name, ""
-    folder = expanded(place)
+    folder = location(place)
     found = (_of_eval if (folder / "summary.json").exists() else _of_run)(folder, int(number) if number else None)
     if all(sample["reward"] is None for sample in found.samples):
         raise InputError(f"{found.name} has no sample with a reward, so there is nothing to compare")
     return found
 
 
-def _of_run(run: Path, step: int | None) -> Evaluation:
+def _of_run(run: Location, step: int | None) -> Evaluation:
     archive = Archive(run, is_held_out=True)
     step = archive.chosen(step)[-1]
     facts = (table.drop_columns(["token_ids", "loss_mask", "logprobs"]).to_pylist() for table in archive.groups(step))
@@ -74,7 +73,7 @@ def _of_run(run: Path, step: int | None) -> Evaluation:
     return Evaluation(f"{run}@{step}", samples, bases.get(step), archive.store.settings())
 
 
-def _of_eval(folder: Path, number: int | None) -> Evaluation:
+def _of_eval(folder: Location, number: int | None) -> Evaluation:
     try:
         settings = json.loads((folder / "summary.json").read_bytes())
         models, lines = settings["models"], (folder / "rows.jsonl").read_bytes().splitlines()

@@ -1,6 +1,5 @@
 """How a run prompted and sampled its model. A merged folder has no config, so it keeps this in a file."""
 
-from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel
@@ -10,6 +9,7 @@ from common.config import History, RolloutConfig
 from common.errors import InputError
 from common.store import RunStore
 from common.tokenizer.tokenizer import Tokenizer
+from common.urls import Location
 
 FILE_NAME = "serving_defaults.json"
 QUESTION = {"role": "user", "content": "Question"}
@@ -29,7 +29,7 @@ class Defaults(BaseModel):
     has_agent: bool = False
 
     @classmethod
-    def of(cls, folder: Path, tokenizer: Tokenizer) -> Self | None:
+    def of(cls, folder: Location, tokenizer: Tokenizer) -> Self | None:
         """None unless the folder was merged from a run, or is a checkpoint in one."""
         try:
             if (folder / FILE_NAME).exists():

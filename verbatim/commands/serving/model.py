@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from pathlib import Path
 
 import torch
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
@@ -30,6 +29,7 @@ from common.model.hub import read_model_config
 from common.model.source import Source
 from common.tokenizer.freezing import freeze
 from common.tokenizer.tokenizer import Tokenizer
+from common.urls import location
 from verbatim.commands.serving.defaults import QUESTION, Defaults
 from verbatim.monitoring.console import Console
 
@@ -67,7 +67,7 @@ class ServedModel(EngineActor):
         """It loads no weights until `start`."""
         self.console, self.source, self.tree = Console(), source, RecentTree()
         self._tokenizer = tokenizer = Tokenizer(freeze(source))
-        known = Defaults.of(Path(source.model.name), tokenizer)
+        known = Defaults.of(location(source.model.name), tokenizer)
         self.defaults = defaults = known or Defaults()
         if system is None and defaults.systems[1:]:
             choices = ", ".join(f"{own!r:.60}" for own in defaults.systems)

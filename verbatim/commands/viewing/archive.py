@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import dropwhile, groupby, islice, takewhile
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from common.groups import is_flat
 from common.store import MARKER, RunStore
 from common.tokenizer.drift import changes
 from common.tokenizer.frozen import FrozenTokenizer
+from common.urls import Location
 
 if TYPE_CHECKING:
     from common.tokenizer.tokenizer import Tokenizer
@@ -123,7 +123,7 @@ def _row(table: pa.Table, index: int, tokens: slice) -> dict[str, Any]:
 
 
 class Archive:
-    def __init__(self, run: Path, is_held_out: bool = False) -> None:
+    def __init__(self, run: Location, is_held_out: bool = False) -> None:
         self.store, self._is_held_out = RunStore(run), is_held_out
         if not self.store.is_run:
             raise InputError(f"{run} is not a run's folder, as it has no {MARKER}. Give the config's run.dir")

@@ -19,6 +19,7 @@ from common.errors import InputError
 from common.files import atomically
 from common.store import Record, json_lines
 from common.trajectory import AGENT_ERROR
+from common.urls import Location
 from verbatim.commands.viewing.archive import Archive, Filter, rewards_of
 from verbatim.monitoring.console import Console
 
@@ -59,7 +60,7 @@ class ExportResult:
     sft_overrides: list[str]  # the settings under which SFT renders the rows as they were checked
 
 
-def write(run: Path, out: Path, wanted: Selection) -> ExportResult:
+def write(run: Location, out: Path, wanted: Selection) -> ExportResult:
     if unknown := set(wanted.keep) - set(KEEPABLE):
         raise InputError(f"cannot keep {min(unknown)!r:.80}; give a list of any of {', '.join(KEEPABLE)}")
     if out.suffix != ".jsonl" or os.path.lexists(out):

@@ -13,6 +13,7 @@ from jinja2 import Environment, StrictUndefined
 from common.errors import InputError
 from common.files import write_atomically
 from common.store import RunStore
+from common.urls import Location
 from verbatim.commands.viewing import charts
 from verbatim.commands.viewing.archive import Archive, Filter, Viewed, lengths
 from verbatim.identity import flattened
@@ -26,7 +27,7 @@ ALWAYS_SHOWN = "model.name", "train.lr"
 FIGURES = {"reward": "held-out reward", KL: "held-out KL per byte", "loss": "held-out loss"}
 
 
-def write(runs: Sequence[Path], out: Path, tokens: int) -> None:
+def write(runs: Sequence[Location], out: Path, tokens: int) -> None:
     if not runs:
         raise InputError("name at least one run")
     archives = [Archive(run) for run in runs]
@@ -63,7 +64,7 @@ def render(archives: Sequence[Archive], tokens: int) -> str:
     )
 
 
-def _summary(paths: Sequence[Path], logs: Sequence[tuple[list[Metrics], list[Metrics]]]) -> list[list[str]]:
+def _summary(paths: Sequence[Location], logs: Sequence[tuple[list[Metrics], list[Metrics]]]) -> list[list[str]]:
     """Their results, and the settings in which they differ."""
     rows = [["steps", *(str(len(steps)) for steps, _ in logs)]]
     parts = reward_parts(key for _, own in logs for record in own for key in record)
