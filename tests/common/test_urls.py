@@ -68,10 +68,18 @@ def test_a_second_writer_is_refused_or_waits(store, caplog):
 
 
 @served
-def test_of_writers_that_start_together_at_most_one_gets_the_lease(bucket):
-    with ThreadPoolExecutor(6) as threads:
-        for number in range(10):
-            assert sum(map(bool, threads.map(Lease.take, [bucket / str(number)] * 6))) <= 1
+def test_of_two_writers_that_both_saw_no_lease_one_gets_it(bucket, monkeypatch):
+    files, rival = Url.files, []
+
+    def overtaken(url):
+        found = files(url)
+        monkeypatch.undo()
+        rival.append(Lease.take(bucket))
+        return found
+
+    monkeypatch.setattr(Url, "files", overtaken)
+    assert Lease.take(bucket) is None
+    rival[0].require_held()
 
 
 @served

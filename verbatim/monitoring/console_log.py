@@ -44,7 +44,7 @@ class _Tee:
     def write(self, text: str) -> int:
         with self._lock:  # what a carriage return writes over, such as the live bar, is left out
             *lines, rest = (self._line + text).replace("\r\n", "\n").split("\n")
-            self._line = rest.rpartition("\r")[2]
+            self._line = rest[rest.rfind("\r", 0, -1) + 1 :]  # a line feed may yet follow the last one
             for line in lines:
                 self._keep(Text.from_ansi(line.rpartition("\r")[2]).plain)
         return self._stream.write(text)

@@ -21,6 +21,7 @@ from common.config import ModelConfig, RunKind
 from common.config.loading import load_config
 from common.errors import InputError
 from common.store import Record, RunStore
+from common.urls import Url, local
 from verbatim.trl import fields, models, settings
 from verbatim.trl.events import Events, numbers
 
@@ -54,6 +55,7 @@ class GRPOTrainer:
         for argument, is_given, remedy in (
             ("optimizers", any(optimizers), "the learner has its own AdamW, which GRPOConfig sets up"),
             ("quantization_config", quantization_config or options.get("quantization_config"), "train in 16 bits"),
+            ("an output_dir in object storage", Url.parse(args.output_dir), "name a folder, or use verbatim.train"),
             ("rollout_func", rollout_func, "use tools or environment_factory"),
             ("reward_processing_classes", reward_processing_classes, "save each in its reward model's folder"),
             ("peft_config for a PeftModel", peft_config and isinstance(model, peft.PeftModel), "leave it out"),
@@ -104,7 +106,7 @@ class GRPOTrainer:
         events.begin(store, earlier, done)
         if done:
             config["model"] |= models.as_resumed(model, self.processing_class, earlier.settings()["model"])
-            models.load_checkpoint(model, earlier.checkpoint(done))  # so that another shape is refused now
+            models.load_checkpoint(model, local(earlier.checkpoint(done)))  # so that another shape is refused now
         else:
             config["model"] |= models.as_files(model, self.processing_class, self._origin, Path(f"{store.path}.inputs"))
         config["run"] |= {"dir": store.path, "fork": None if store == earlier else earlier.checkpoint(done)}
@@ -113,7 +115,7 @@ class GRPOTrainer:
         finally:
             chosen = store.best if args.load_best_model_at_end else store.checkpoint(store.saved_step)
             if chosen and store.saved_step:
-                models.load_checkpoint(model, chosen)
+                models.load_checkpoint(model, local(chosen))
         events.catch_up()
         summary = {"train_runtime": time.perf_counter() - started, "train_loss": fmean(s["loss"] for s in steps)}
         events.log(summary)
