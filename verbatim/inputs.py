@@ -22,7 +22,7 @@ from actors.rollout.tasks import GroupSettings
 from actors.tools.worker import Toolkit
 from common.config import Config, DataSource, RewardConfig, Role, RunKind, Task
 from common.data.examples import Example, read_examples
-from common.errors import InputError
+from common.errors import InputError, RunError
 from common.model.downloads import Commits, commit_of
 from common.model.source import Source
 from common.store import Record, RunStore
@@ -126,7 +126,7 @@ def _read(
 ) -> list[Example]:
     task = config.all_tasks[name]
     if source and re.fullmatch(r"[\w.-]+/[\w.-]+", dataset := source.dataset or ""):
-        with nullcontext() if source.revision else suppress(InputError):  # `datasets` has a cache of its own
+        with nullcontext() if source.revision else suppress(InputError, RunError):  # `datasets` has a cache of its own
             source = source.model_copy(update={"revision": commit_of(dataset, source.revision, commits, "dataset")})
     rows = (
         read_examples(source, task.data, kind == "sft", config.objects.get(source.dataset or "", ())) if source else []

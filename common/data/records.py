@@ -178,6 +178,6 @@ def _from_hub(source: DataSource) -> Iterator[Record]:
         return loaded
 
     commit = source.revision if re.fullmatch("[0-9a-f]{40}", source.revision or "") else None
-    loaded = downloads.ask_hub(str(source), load, downloads.ADVICE["dataset"])
+    loaded = downloads.ask_hub(str(source), load, downloads.ADVICE["dataset"], lambda error: bool(commit))
     tables = loaded.with_format("arrow").iter(1024)
     yield from _from_batches((batch for table in tables for batch in table.to_batches()), str(source))

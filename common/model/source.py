@@ -34,9 +34,9 @@ class Source:
     @property
     def adapter(self) -> Path | None:
         """Its folder on this node."""
-        return (
-            (fetch(self.model, ADAPTER_FILE) or Path(self.model.name, ADAPTER_FILE)).parent if self.is_adapter else None
-        )
+        if not self.is_adapter:
+            return None
+        return (fetch(self.model, ADAPTER_FILE) or Path(self.model.name, ADAPTER_FILE)).parent
 
     @classmethod
     def of(cls, model: ModelConfig, commits: Commits | None = None) -> "Source":

@@ -13,6 +13,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common.config import ModelConfig
 from common.config.loading import load_config
@@ -32,11 +33,11 @@ MODEL = ModelConfig(name="some/model")
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch, model_folder):
-    """It has one model. The clients have an empty cache, and their pauses and timeouts are short."""
+    """It has one model. The clients have an empty cache, and their pauses are short."""
     with Hub().serving() as hub:
         settings = {"ENDPOINT": hub.url, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path / "hub")}
         settings |= {"HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}"}
-        settings |= {"HF_HUB_DOWNLOAD_TIMEOUT": 0.5, "HF_HUB_ETAG_TIMEOUT": 0.5, "HF_HUB_DISABLE_TELEMETRY": True}
+        settings |= {"HF_HUB_DISABLE_TELEMETRY": True}
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": False, "HF_UPDATE_DOWNLOAD_COUNTS": False}
@@ -116,9 +117,12 @@ def test_a_run_of_an_earlier_release_resumes_and_is_pinned_from_then_on(hub, pro
 
 @pytest.mark.parametrize(
     ("fault", "times", "only"),
-    [(503, 9, "/revision/"), (429, 9, "/tree/"), ("stall", 1, "/tree/"), (502, 9, "template"), ("drop", 9, "generat")],
+    [(503, 9, "/api/"), (429, 9, "/tree/"), ("stall", 1, "/tree/"), (502, 9, "template"), ("drop", 9, "generat")],
 )
-def test_an_outage_that_passes_changes_neither_the_template_nor_the_stop_ids(hub, frozen, fault, times, only):
+def test_an_outage_that_passes_changes_neither_the_template_nor_the_stop_ids(
+    hub, frozen, monkeypatch, fault, times, only
+):
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.3)
     hub.fail(fault, times, only)
     found = freeze(Source.of(MODEL))
     assert hub.faults == times
@@ -127,6 +131,7 @@ def test_an_outage_that_passes_changes_neither_the_template_nor_the_stop_ids(hub
 
 @pytest.mark.parametrize(("fault", "only"), [("stall", ""), (500, "/tree/"), (503, "generation"), (503, "template")])
 def test_an_outage_that_lasts_is_called_one(hub, monkeypatch, fault, only):
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.1)
     monkeypatch.setattr(downloads, "PATIENCE_S", 0)
     hub.fail(fault, only=only)
     with pytest.raises(RunError, match="cannot reach the hub for some/model"):
@@ -160,6 +165,44 @@ def test_a_cached_commit_needs_no_hub(hub, model_folder, monkeypatch, tmp_path):
     template.rename(cache / f"snapshots/{hub.first}/chat_template.jinja")
     shutil.rmtree(cache / "trees")  # as in a cache that other programs filled
     assert freeze(Source.of(MODEL)).fingerprint == expected.fingerprint
+
+
+@pytest.mark.parametrize("fault", [429, 503, "drop"])
+def test_a_cache_that_transformers_filled_is_used_in_an_outage(hub, frozen, model_folder, tmp_path, caplog, fault):
+    hub.push(MODEL.name, hub.repositories[MODEL.name]["main"][1] | {"trainer_state.json": b"{}"})
+    AutoTokenizer.from_pretrained(MODEL.name)
+    AutoModelForCausalLM.from_pretrained(MODEL.name)
+    hub.fail(fault)
+    for _ in ("with the list of files, if there is one", "without"):
+        assert freeze(source := Source.of(MODEL)).fingerprint == frozen.fingerprint
+        assert has_weights_of(source.base, model_folder())
+        shutil.rmtree(tmp_path / "hub/models--some--model/trees", ignore_errors=True)
+    assert "will try again" not in caplog.text
+
+
+def test_a_cache_that_may_lack_the_template_is_not_taken_for_whole(hub, frozen):
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download(MODEL.name, name)
+    hub.fail(503, 5)
+    assert freeze(Source.of(MODEL)).fingerprint == frozen.fingerprint
+
+
+def test_a_name_that_may_be_a_mistyped_path_is_not_waited_for(hub, project, monkeypatch, tmp_path, caplog):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    hub.fail(503)
+    with pytest.raises(RunError, match="runs/sfr, and there is no such folder"):
+        Source.of(ModelConfig(name="runs/sfr"))
+
+    def no_network(transport, request):
+        raise huggingface_hub.utils.httpx.ConnectError("Name or service not known")
+
+    monkeypatch.setattr(huggingface_hub.utils.httpx.HTTPTransport, "handle_request", no_network)
+    with pytest.raises(RunError, match="rums/sft, and there is no such folder"):
+        Source.of(ModelConfig(name="rums/sft"))
+    with pytest.raises(RunError, match="dara/train"):
+        read_inputs(load_config(project, ["data.train=dara/train"]), project.parent, "train")
+    assert "will try again" not in caplog.text
 
 
 def test_further_templates_and_sharded_weights_are_loaded(hub, model_folder, tmp_path):

@@ -59,13 +59,13 @@ class _Relay:
 
     def __enter__(self) -> Sink:
         self._thread.start()
-        return self._queue.put
+        return lambda metrics: self._queue.put(_numbers(metrics))
 
     def require_accepted(self) -> None:
         if not self._has_answered.wait(START_S):
             self._warn("it has not answered yet. The run goes on, and it will get the steps that it has missed")
         elif isinstance(self._error, InputError):
-            raise self._error
+            raise InputError(f"metrics.{self._name}: {self._error}")
 
     def __exit__(self, *ending: Any) -> None:
         self._ending = ending
@@ -81,7 +81,7 @@ class _Relay:
                 if self._is_closed.wait(RETRY_S):
                     return
             for metrics in iter(self._queue.get, None):
-                self._try(sink, _numbers(metrics))
+                self._try(sink, metrics)
             self._try(tracker.__exit__, *self._ending)
 
     def _try(self, call: Callable[..., Any], *arguments: Any) -> Any:
@@ -132,7 +132,8 @@ def _wandb(config: Config, step: int) -> Iterator[Sink]:
             settings=wandb.Settings(console="off", quiet=True, **limits, **private),
         )
     except wandb.Error as error:
-        raise InputError(f"metrics.wandb: {error}\nSet WANDB_API_KEY, or WANDB_MODE=offline") from None
+        wandb.teardown()  # or its service would hold on to the run's ID, and refuse the next try
+        raise InputError(f"{error}\nUnless it is down, check WANDB_API_KEY, or set WANDB_MODE=offline") from None
     status = 1
     try:  # as a context manager it would print the traceback of any failure
         run.define_metric("*", step_metric="step")  # its own counter refuses the steps that a resume trains again

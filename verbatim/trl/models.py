@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from common.config import ModelConfig
-from common.errors import InputError
+from common.errors import InputError, RunError
 from common.model.adapters import load_lora, lora_tensors
-from common.model.downloads import fetch
+from common.model.downloads import commit_of
 from common.model.hub import read_model_config, reading
 from common.model.loading import Model, without_wrapper
 from common.model.source import ADAPTER_FILE, Source
@@ -37,8 +37,8 @@ def read(files: ModelConfig, loader: Any = None, **options: Any) -> Any:
 def as_files(model: Model, tokenizer: Any, origin: ModelConfig, folder: Path) -> dict[str, Any]:
     """The settings that name this model. What differs from the files that it came from is written to the folder."""
     _require_plain(model)
-    if not Path(origin.name).is_dir() and (cached := fetch(origin, "config.json")):
-        origin = origin.model_copy(update={"revision": cached.parent.name})  # the commit, as a branch may move
+    with suppress(InputError, RunError):  # the object is enough, if its files are gone
+        origin = origin.model_copy(update={"revision": commit_of(origin.name, origin.revision, {})})
     if not _is_stored(model, tokenizer, origin):
         origin = ModelConfig(name=str(folder / "model"))
         without_wrapper(model).save_pretrained(origin.name, state_dict=_base_weights(model))
@@ -85,7 +85,7 @@ def _require_plain(model: Model) -> None:
 
 def _is_stored(model: Model, tokenizer: Any, files: ModelConfig) -> bool:
     """Whether these files hold this very tokenizer, and this model but for its adapter."""
-    with suppress(InputError):  # they may be gone, or be pickles
+    with suppress(InputError, RunError):  # they may be gone or out of reach, or be pickles
         stored = read(files, dtype="auto", local_files_only=True)
         own, theirs = _base_weights(model), stored.state_dict()
         is_alike = _description(without_wrapper(model), tokenizer) == _description(stored, read(files, AutoTokenizer))

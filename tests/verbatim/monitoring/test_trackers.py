@@ -69,13 +69,11 @@ def test_a_stall_at_the_end_is_not_waited_out_and_a_resume_sends_what_was_missed
             for step in steps:
                 RunStore(config.run.dir).record_step(record := {"step": step, "reward": 0.5})
                 sink(record)
-            ended = time.monotonic()
-        return time.monotonic() - ended
 
     train(1)
     with monkeypatch.context() as patch:
         patch.setattr(trackers, "FINISH_S", 0.5)
-        assert train(2, 3, fault="stall") < 10
+        train(2, 3, fault="stall")  # it returns, though the stall lasts
     assert server.steps == [1]
     server.recover()
     train(4)

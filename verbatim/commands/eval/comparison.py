@@ -65,9 +65,8 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
 
 def _served(config: Config, name: str) -> Source:
     revision = config.model.revision if name == config.model.name else None
-    return Source.of(
-        config.model.model_copy(update={"name": name, "revision": revision}), stored_commits(config)
-    ).served()
+    model = config.model.model_copy(update={"name": name, "revision": revision})
+    return Source.of(model, stored_commits(config)).served()
 
 
 def _store(folder: Path, inputs: Inputs, models: Sequence[Metrics], found: Sequence[Reports]) -> list[Metrics]:
