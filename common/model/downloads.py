@@ -41,8 +41,9 @@ def is_folder(name: str) -> bool:
 
 def name_here(model: ModelConfig) -> str:
     """For `from_pretrained`. A model in object storage is this node's copy, to which weights must be fetched first."""
-    is_wanted = re.compile(DESCRIPTIVE).fullmatch
-    return str(local(model.name, lambda name: bool(is_wanted(name)))) if Url.parse(model.name) else model.name
+    if not Url.parse(model.name):
+        return model.name
+    return str(local(model.name, lambda name: bool(DESCRIPTIVE.fullmatch(name))))
 
 
 def commit_of(name: str, revision: str | None, known: Commits, kind: str = "model") -> str | None:
@@ -131,6 +132,7 @@ def _listing(name: str, commit: str | None) -> list[str]:
     """The names of a commit's files. A cache that was never told them stands in offline, or if it leaves no doubt."""
     from huggingface_hub import HfApi, get_cached_repo_tree, is_offline_mode, snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     def stored() -> list[str] | None:
         with suppress(CachedRepoTreeNotFoundError):
@@ -139,7 +141,8 @@ def _listing(name: str, commit: str | None) -> list[str]:
 
     def ask() -> list[str]:
         # This stores the list, but if the hub is away it returns whatever the cache has.
-        folder = Path(snapshot_download(name, revision=commit, allow_patterns="*config.json"))
+        with disable_progress_bars():
+            folder = Path(snapshot_download(name, revision=commit, allow_patterns="*config.json"))
         cached = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
         # The cache also notes the files that the hub has denied having.
         is_settled = all(try_to_load_from_cache(name, file, revision=commit) for file in DECISIVE)

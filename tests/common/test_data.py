@@ -2,12 +2,7 @@ import csv
 import gzip
 import io
 import json
-import os
 import runpy
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -322,48 +317,6 @@ def test_folders_globs_and_lists(project):
     }.items():
         with pytest.raises(InputError, match=message):
             prompts(source)
-
-
-def test_a_data_set_by_name(project, tmp_path):
-    """From a stand-in for the hub, through the real client."""
-    files = {"train.jsonl": JSONL.encode(), "test.jsonl": b'{"prompt": "held out", "answer": "1"}\n'}
-    listing = [
-        {"type": "file", "path": name, "size": len(data), "oid": name[:2].encode().hex()}
-        for name, data in files.items()
-    ]
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = self.path.partition("?")[0]
-            body = files.get(path.rpartition("/")[2]) if "/resolve/" in path else None
-            if path.startswith("/api/datasets/some/rows"):
-                about = {"id": "some/rows", "sha": "a" * 40, "siblings": [{"rfilename": name} for name in files]}
-                is_root = "/tree/" in path and "/" not in path.partition("/tree/")[2].rstrip("/")
-                body = json.dumps(listing * is_root if "/tree/" in path or "paths-info" in path else about).encode()
-            self.send_response(404 if body is None else 200)
-            headers = {"X-Error-Code": "EntryNotFound"} if body is None else {"ETag": f'"{len(body)}"'}
-            for name, value in (headers | {"X-Repo-Commit": "a" * 40, "Content-Length": len(body or "")}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body or b"" if self.command != "HEAD" else b"")
-
-        do_HEAD = do_POST = do_GET
-
-    program = (
-        "import json, sys; from common.config.loading import load_config\n"
-        "from common.data.examples import read_examples\n"
-        "data = load_config(sys.argv[1], ['data.train=some/rows', 'data.eval={dataset: some/rows}']).data\n"
-        "print(json.dumps([{'prompt': r.prompt[0]['content'], **r.columns} for s in (data.train, data.eval) "
-        "for r in read_examples(s, data)]))"
-    )
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "cache")}
-        settings |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "PATH": os.environ["PATH"]}
-        result = subprocess.run([sys.executable, "-c", program, project], cwd=ROOT, env=settings, capture_output=True)
-        server.shutdown()
-    assert result.returncode == 0, result.stderr.decode()
-    assert json.loads(result.stdout) == [*RECORDS, {"prompt": "held out", "answer": "1"}]
 
 
 def test_init_writes_the_quick_starts_task_and_overwrites_nothing(tmp_path, model_folder):

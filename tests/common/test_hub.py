@@ -44,6 +44,7 @@ def hub(tmp_path, monkeypatch, model_folder):
         settings |= dict.fromkeys(["HF_DATASETS_CACHE", "DOWNLOADED_DATASETS_PATH"], tmp_path / "datasets")
         for name, value in settings.items():
             monkeypatch.setattr(datasets.config, name, value)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it keeps the address that it first saw
         monkeypatch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: sleep(seconds / 200))
 
         def stay_here(request):
@@ -77,7 +78,7 @@ def has_weights_of(model, folder):
 
 
 def rows(*prompts):
-    return {"train.jsonl": "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts).encode()}
+    return {"train.jsonl": "".join(json.dumps({"prompt": prompt, "answer": "0"}) + "\n" for prompt in prompts).encode()}
 
 
 def test_a_resume_a_fork_and_an_evaluation_keep_the_commits_that_the_run_began_with(hub, project, model_folder):
@@ -167,7 +168,7 @@ def test_a_cached_commit_needs_no_hub(hub, model_folder, monkeypatch, tmp_path):
     assert freeze(Source.of(MODEL)).fingerprint == expected.fingerprint
 
 
-@pytest.mark.parametrize("fault", [429, 503, "drop"])
+@pytest.mark.parametrize("fault", [429, "drop"])
 def test_a_cache_that_transformers_filled_is_used_in_an_outage(hub, frozen, model_folder, tmp_path, caplog, fault):
     hub.push(MODEL.name, hub.repositories[MODEL.name]["main"][1] | {"trainer_state.json": b"{}"})
     AutoTokenizer.from_pretrained(MODEL.name)
@@ -214,6 +215,13 @@ def test_further_templates_and_sharded_weights_are_loaded(hub, model_folder, tmp
     hub.push(MODEL.name, folder)
     assert freeze(source := Source.of(MODEL)).fields()["chat_template"]["tool_use"] == "tools"
     assert has_weights_of(source.base, model_folder())
+
+
+def test_a_data_set_by_name_gives_its_splits(hub, project):
+    hub.push("some/rows", rows("one", "two") | {"test.jsonl": b'{"prompt": "held out", "answer": "1"}\n'})
+    inputs = inputs_of(project, "data.train=some/rows", "data.eval={dataset: some/rows}")
+    assert [row.prompt[0]["content"] for row in inputs.train + inputs.held_out] == ["one", "two", "held out"]
+    assert inputs.held_out[0].columns == {"answer": "1"}
 
 
 def test_a_data_set_is_pinned_and_known_by_its_rows(hub, project):

@@ -21,7 +21,7 @@ from verbatim.monitoring.metrics import Metrics
 
 Sink = Callable[[Metrics], None]  # what it gets has a `step`
 
-START_S = 5  # a new run waits this long for a tracker to refuse it
+START_S = 5  # a new run waits this long for a tracker to refuse it. In an outage, a try fails only after RETRY_S
 RETRY_S = 30  # for one try to open a tracker, and between two
 FINISH_S = 30
 FREE_FORM = {"options", "template_options", "vllm", "command", "url"}  # any text under these may be a secret

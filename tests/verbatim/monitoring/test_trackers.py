@@ -45,7 +45,7 @@ def wait_until(condition):
 
 @pytest.mark.parametrize("fault", [503, "stall"])
 def test_a_run_that_begins_in_an_outage_goes_on_and_wandb_catches_up(server, project, monkeypatch, capsys, fault):
-    monkeypatch.setattr(trackers, "START_S", 0.1)
+    monkeypatch.setattr(trackers, "START_S", 0)
     monkeypatch.setattr(trackers, "RETRY_S", 1)
     server.fail(fault)
     with trackers.opened(load_config(project, [ON]), 0, Console()) as [sink]:
