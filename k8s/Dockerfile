@@ -3,8 +3,10 @@
 #   docker build -f k8s/Dockerfile -t verbatim:cpu --build-arg FLAVOUR=cpu .
 FROM python:3.11.13-slim-bookworm
 
-# Triton compiles with gcc, and KubeRay's health checks call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends g++ wget && rm -rf /var/lib/apt/lists/* \
+# Triton compiles with gcc, KubeRay's health checks call wget, and k8s/pre-stop calls pgrep.
+# Without libibverbs and its providers, NCCL falls back from InfiniBand or RoCE to TCP.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ wget procps libibverbs1 ibverbs-providers \
+ && rm -rf /var/lib/apt/lists/* \
  && useradd --create-home --uid 1000 verbatim
 
 WORKDIR /app
@@ -17,6 +19,11 @@ RUN pip install --no-cache-dir --constraint constraints.txt uv \
       set -- --extra vllm --constraint constraints-vllm.txt; \
     fi \
  && uv pip install --system --no-cache --compile-bytecode --requirement pyproject.toml --extra tensorboard --extra wandb "$@"
+
+# FlashInfer's kernels are not on PyPI. Without them, each new pod would download or compile those that it needs.
+# They take several GB; KERNELS="--sm sm90a" keeps the compiled ones to one kind of GPU.
+ARG KERNELS=""
+RUN [ "$FLAVOUR" = cpu ] || PIP_NO_CACHE_DIR=1 flashinfer download-kernels $KERNELS
 
 COPY . .
 RUN pip install --no-cache-dir --no-deps .

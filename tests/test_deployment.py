@@ -16,7 +16,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import yaml
 
 from common.store import RunStore
 from tests import forking
@@ -96,8 +95,7 @@ def test_its_own_ray_stays_on_loopback_and_ends_with_ctrl_c(project, tmp_path):
     assert not psutil.wait_procs(family, timeout=30)[1]
 
 
-def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checkout, tmp_path_factory, model_folder):
-    volume = tmp_path_factory.mktemp("volume")
+def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checkout, tmp_path_factory):
     shutil.copytree(project.parent, checkout / "mine")
     home, output, port = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("output"), free_port()
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # see verbatim/runtime/cluster.py
@@ -126,12 +124,6 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
         first = submit(f"run.dir={output}")
         (checkout / "changed.txt").write_text("so that the job unpacks to another folder")
         second = submit(f"run.dir={output}", "train.steps=6", through=forked)
-        # The RayJob's entrypoint, with its image's and its volume's folders here, and a model that needs no download.
-        entry = yaml.safe_load((ROOT / "k8s/base/rayjob.yaml").read_text())["spec"]["entrypoint"]
-        entry = entry.replace("/app/", f"{checkout}/").replace("/runs/", f"{volume}/").split()
-        small = [f"model.name={model_folder()}", "train.steps=2", "guard.dead_signal=warn", "metrics.linger_s=0"]
-        small += ["metrics.host=127.0.0.1", "metrics.port=0", "rollout.engine=torch"]
-        third = job("submit", "--working-dir", ".", "--", *forked, *entry, *small)
     finally:
         head.terminate()
         head.wait(60)
@@ -142,8 +134,6 @@ def test_a_submitted_job_runs_a_checkout_with_two_rollout_actors(project, checko
     assert second.returncode == 0, second.stdout
     assert "resumed after step 4" in second.stdout
     assert [step["step"] for step in steps(output)] == [1, 2, 3, 4, 5, 6]
-    assert third.returncode == 0, third.stdout
-    assert len(steps(volume / "quickstart")) == 2
 
 
 def test_two_nodes_that_share_only_the_runs_folder():

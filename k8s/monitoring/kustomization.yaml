@@ -10,3 +10,9 @@ configMapGenerator:
     options:
       disableNameSuffixHash: true
       labels: {grafana_dashboard: "1"}  # what Grafana's sidecar looks for
+replacements:
+  - source: {kind: PrometheusRule, fieldPath: metadata.annotations.verbatim/runbook}
+    targets:
+      - select: {kind: PrometheusRule}
+        fieldPaths: [spec.groups.*.rules.*.annotations.runbook_url]
+        options: {delimiter: "#", index: 0}

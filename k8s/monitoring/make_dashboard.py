@@ -7,6 +7,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.dashboard import DashboardCursorSync, DataSourceRef, VariableRefresh
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
+JOB = "{{run}} ({{namespace}} {{instance}})"
 SHARE, SECONDS, PLAIN = "percentunit", "s", "short"
 
 # Each row's panels: the title, the unit, and each query by its legend.
@@ -63,10 +64,10 @@ ROWS = {
 def panel(title, unit, queries):
     built = timeseries.Panel().title(title).unit(unit).datasource(SOURCE).span(8).height(8)
     for name, (legend, metric) in zip("ABCDEF", queries.items(), strict=False):
-        # Without the pod's labels, a run stays one line across retries.
-        labels = ", ".join(["run", *re.findall(r"{{(\w+)}}", legend)])
+        # Each job has a line of its own. The PodMonitor names the instance after the job, so that retries share one.
+        labels = ", ".join(["namespace", "instance", "run", *re.findall(r"{{(\w+)}}", legend)])
         query = prometheus.Dataquery().expr(f'max by ({labels}) ({metric}{{run=~"$run"}})').ref_id(name)
-        built.with_target(query.legend_format(f"{{{{run}}}} {legend}".strip()))
+        built.with_target(query.legend_format(f"{JOB} {legend}".strip()))
     return built
 
 

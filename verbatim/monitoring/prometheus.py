@@ -2,7 +2,7 @@
 
 import errno
 import time
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping
 from typing import Self
 
@@ -24,6 +24,7 @@ GAUGES = (
     ("unscored_ratio", "frac_unscored", "Share of completions with no reward"),
     ("dead_signal", "dead_signal", "1 if no group's rewards differed for guard.dead_signal_steps, short of the best"),
     ("eval_reward_mean", "eval_reward", "Mean reward of the last held-out evaluation"),
+    ("eval_step", "eval_step", "The step after which the last evaluation was made"),
     ("completion_tokens_mean", "completions/mean_length", "Mean length of the step's completions"),
     ("truncated_ratio", "completions/clipped_ratio", "Share of completions that reached the token limit"),
     ("drift_completions_ratio", "drift/completions", "Share of turns that encoding again would change"),
@@ -33,6 +34,7 @@ GAUGES = (
     ("logprob_gap_mean", f"{GAP}/mean", "Mean absolute gap between sampler and learner"),
     ("logprob_gap_max", f"{GAP}/max", "Largest absolute gap between sampler and learner"),
     ("probe_logprob_gap_mean", f"{PROBE_GAP}/mean", "Mean absolute gap of the worst engine, at the last probe"),
+    ("probe_step", f"{PROBE_GAP}/step", "The step after which the last probe was made"),
     ("logprob_gap_limit", "sampling/logp_difference_limit", "The mean gap above which the run stops"),
     ("staleness_steps_mean", "staleness/mean", "Mean lag of the weights that sampled the step's tokens"),
     ("staleness_steps_max", "staleness/max", "Largest lag of the weights that sampled the step's tokens"),
@@ -55,6 +57,9 @@ LABELLED = (
 )
 PHASES = "waiting", "learner", "forward_backward", "optimizer", "weight_update", "generation", "rewards", "teacher"
 MOST_TAGS = 100
+# The prefixes of what is measured only every so many steps. It is served until the next such measurement, with its
+# step, as a scrape would usually miss it otherwise.
+PERIODIC = "eval_", f"{PROBE_GAP}/"
 CAUSES: dict[type[BaseException], str] = {GapError: "logprob_gap", FingerprintError: "fingerprint"}
 
 
@@ -62,7 +67,10 @@ class Exporter:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._latest: Metrics = {}
+        self._of_step: Metrics = {}
+        self._periodic: dict[str, Metrics] = {}
         self._progress_at = time.time()
+        self._finished_at: float | None = None
         # From 0, as a rate cannot see the step up from absent.
         self._errors = Counter(dict.fromkeys(config.reward_weights, 0))
         self.restarts = Counter(dict.fromkeys(("run", "rollout", "tokenizer", "reward", "tool"), 0))
@@ -91,6 +99,7 @@ class Exporter:
         """It outlasts the actors for a while, so that the last step and the cause of a failure are scraped."""
         if not self._server:
             return
+        self._finished_at = None if kind else time.time()
         try:
             if kind and issubclass(kind, VerbatimError):
                 self._failures[CAUSES.get(kind, "other")] += 1
@@ -101,7 +110,14 @@ class Exporter:
             self._server.server_close()
 
     def publish(self, metrics: Metrics) -> None:
-        self._latest = self._latest | metrics  # replaced whole, as the server's thread reads it
+        """Takes a step's metrics, or those of an evaluation between two steps."""
+        for prefix in PERIODIC:
+            if measured := {key: value for key, value in metrics.items() if key.startswith(prefix)}:
+                self._periodic[prefix] = measured | {f"{prefix}step": metrics["step"]}
+        of_step = {key: value for key, value in metrics.items() if not key.startswith(PERIODIC)}
+        self._of_step = self._of_step | of_step if of_step.keys() == {"step"} else of_step
+        # Replaced whole, as the server's thread reads it.
+        self._latest = dict(ChainMap(self._of_step, *self._periodic.values()))
         self._progress_at = time.time()
         self._tokens += metrics.get("sampled_tokens", 0)
         for name in self._errors:
@@ -129,6 +145,7 @@ class Exporter:
         for name, meaning, value in (
             ("planned_steps", "train.steps", config.train.steps),
             ("last_progress_timestamp_seconds", "When the run began, or last ended a step", self._progress_at),
+            ("finished_timestamp_seconds", "When the run ended by itself, with no failure", self._finished_at),
             ("learner_peak_memory_bytes", "Of the largest rank, since it started", peak and peak * GB),
         ):
             yield family(GaugeMetricFamily, name, meaning, {"": value})

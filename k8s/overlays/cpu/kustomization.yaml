@@ -8,3 +8,9 @@ patches:
   - target: {kind: RayJob}
     patch: |-
       - {op: replace, path: /metadata/name, value: verbatim-cpu}
+replacements:  # the dashboard and the alerts tell jobs apart by this label
+  - source: {kind: RayJob, fieldPath: metadata.name}
+    targets:
+      - select: {kind: RayJob}
+        fieldPaths:
+          - spec.rayClusterSpec.headGroupSpec.template.metadata.labels.[app.kubernetes.io/instance]
