@@ -1,21 +1,24 @@
 """Kills a run's processes and nodes at seeded moments, and checks that it ends as if nothing had happened.
 
-Run it with no network: .ci/isolated .venv/bin/python -m tests.faults --kills 32
+Run it with no network: .ci/isolated .venv/bin/python -m tests.faults [--agents]
 """
 
 import argparse
 import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from pathlib import Path
 
 import psutil
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -30,12 +33,18 @@ from tests.tiny import make_model, new_trainer
 TITLES = {
     "rollout": "ray::RolloutActor",
     "reward": "ray::RewardWorker",
+    "agent": "ray::AgentWorker",
     "tokenizer": "ray::TokenizerActor",
     "learner": "ray::LearnerActor",
     "engine": "VLLM::EngineCore",
 }
 VICTIMS = ("rollout", "reward", "tokenizer", "learner", "rollout", "driver", "node", "head")
 MOMENTS = ("a step", "a save", "a weight update", "recovery")
+# Each entry is one fault at each moment. A "node" is replaced at once; one that is "away", after three steps.
+WITH_AGENTS = Counter(agent=14, reward=13, tokenizer=11, rollout=6, learner=2, away=1, node=1, driver=1, head=1)
+QUICK = "agent", "reward", "tokenizer"  # to recover from
+SPREAD = ["train.ranks=2", "rollout.actors=2", "train.max_staleness=1"]
+AGENTS = ["agent=players.py:branching", "train.streaming=true", "rollout.group_size=4", "rollout.max_tokens=4"]
 HANG_S = 400
 
 
@@ -49,15 +58,20 @@ class Trial:
         # All weights, so that an update takes long enough to be hit.
         self.settings = [f"run.dir={self.run}", "model.lora=null", "train.lr=1e-4", "eval.every=7", *settings]
         self.settings += ["run.checkpoint_every=3", "run.max_restarts=5", "train.steps=100000"]
-        self.settings += ["resources={learner: {cpus: 0.5}, rollout: {cpus: 0.5}}"]
-        self.log = nodes.shared / "log"
+        # One node has room for the learner and one rollout actor.
+        cpus = 100 // (load_config(self.project, self.settings).train.ranks + 1) / 100
+        self.settings += [f"resources.learner.cpus={cpus}", f"resources.rollout.cpus={cpus}"]
+        self.log, self.last_victim = nodes.shared / "log", None
         self.start_cluster()
 
     def start_cluster(self):
         self.nodes.start_head(cpus=0)
         for _ in range(self.workers):
-            self.nodes.add(cpus=1)
+            self.add_node()
         self.start_driver()
+
+    def add_node(self):
+        self.nodes.add(cpus=1)
 
     def start_driver(self, *overrides):
         with self.log.open("a") as log:
@@ -72,14 +86,14 @@ class Trial:
             time.sleep(pause)
         return found
 
+    def until_shown(self, what, text, times=1, after=int):
+        before = self.log.read_text().count(text)
+        after()
+        self.until(what, lambda: self.log.read_text().count(text) >= before + times)
+
     def make_progress(self):
         """Three more steps, as one or two may have been under way."""
-
-        def lines():
-            return self.log.read_text().count("/100000 ")
-
-        before = lines()
-        self.until("its next steps", lambda: lines() >= before + 3)
+        self.until_shown("its next steps", "/100000 ", 3)
 
     def processes(self, victim):
         found = []
@@ -89,19 +103,36 @@ class Trial:
                     found.append(process)
         return sorted(found, key=lambda process: process.pid)
 
-    def kill(self, victim, moment):
-        if moment == "recovery":  # from the kill before
-            time.sleep(self.random.uniform(1, 12))
+    def fault(self, victim, moment):
+        if moment == "recovery":  # from the fault before
+            time.sleep(self.random.uniform(0, 2) if self.last_victim in QUICK else self.random.uniform(1, 12))
         else:
             self.make_progress()
-        choice, nodes = self.random.random(), list(self.nodes.processes)
-        if victim in TITLES:
-            candidates = self.until(f"it had a {victim}", lambda: self.processes(victim))
-            doomed = [candidates[int(choice * len(candidates))]]
-        else:
-            nodes = {"driver": [], "head": nodes, "node": [nodes[1 + int(choice * self.workers)]]}[victim]
-            doomed = [psutil.Process(self.driver.pid)] * (victim != "node")
-            doomed += [member for node in nodes[:1] for member in self.nodes.family(node)]
+        choice, delay, self.last_victim = self.random.random(), self.random.random(), victim
+        worker = [self.nodes.processes[1 + int(choice * self.workers)]]
+        nodes = {"head": list(self.nodes.processes), "node": worker, "away": worker}.get(victim, [])
+        while True:  # until one was hit, as a process may end while its moment is awaited
+            if victim in TITLES:
+                candidates = self.until(f"it had a {victim}", lambda: self.processes(victim))
+                doomed = [candidates[int(choice * len(candidates))]]
+            else:
+                doomed = [psutil.Process(self.driver.pid)] * (victim in ("driver", "head"))
+                doomed += [member for node in nodes[:1] for member in self.nodes.family(node)]
+            self.until_moment(moment, delay)
+            if sum(map(has_killed, doomed)):
+                break
+
+        # What KubeRay would do: a new pod for a lost worker, and a new cluster for a failed job.
+        if victim in ("driver", "head"):
+            self.driver.wait()
+        for node in nodes:
+            self.nodes.kill(node)
+        if victim == "away":
+            self.make_progress()
+            self.until_shown("it took up the new node", "has joined; the run has 2 of 2", after=self.add_node)
+        {"driver": self.start_driver, "head": self.start_cluster, "node": self.add_node}.get(victim, int)()
+
+    def until_moment(self, moment, delay):
         signs = {
             "a save": (self.run, "checkpoints/.step-*/model*"),
             "a weight update": (self.nodes.base, "*/verbatim-rollout-*/tmp*"),
@@ -111,20 +142,7 @@ class Trial:
             left = self.listed(folder, pattern)
             self.until(moment, lambda: self.listed(folder, pattern) - left, pause=0.001)
         elif moment == "a step":
-            time.sleep(self.random.uniform(0, 1))
-        for process in doomed:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-
-        # What KubeRay would do: a new pod for a lost worker, and a new cluster for a failed job.
-        if victim in ("driver", "head"):
-            self.driver.wait()
-        if victim in ("node", "head"):
-            for node in nodes:
-                self.nodes.kill(node)
-        {"driver": self.start_driver, "head": self.start_cluster, "node": lambda: self.nodes.add(cpus=1)}.get(
-            victim, int
-        )()
+            time.sleep(delay)
 
     def listed(self, folder, pattern):
         with suppress(OSError):  # a folder may go while it is read
@@ -148,13 +166,14 @@ class Trial:
         metrics = [json.loads(line) for line in (self.run / "metrics.jsonl").read_text().splitlines()]
         assert RunStore(self.run).archive_steps() == [record["step"] for record in metrics] == list(range(1, steps + 1))
         assert len(RunStore(self.run).checkpoint_steps()) == len(list((self.run / "checkpoints").iterdir())) == 3
-        trainer = new_trainer(config, frozen, "cpu", 64)
+        trainer = new_trainer(config, frozen, "cpu", 512)
         start = torch.cat([weight.detach().flatten() for weight in trainer.policy.model.parameters()])
         for record in metrics:
             table = pq.read_table(RunStore(self.run).archive(record["step"]))
             planned = [f"{record['step']}-{slot}-0" for slot in range(config.train.groups_per_step)]
-            assert Counter(table["group_id"].to_pylist()) == dict.fromkeys(planned, config.rollout.group_size)
-            assert abs(pc.mean(table["reward"]).as_py() - record["reward"]) < 1e-9
+            episodes = table.filter(pc.equal(table["row_index"], 0))  # an agent's episode has a row for each branch
+            assert Counter(episodes["group_id"].to_pylist()) == dict.fromkeys(planned, config.rollout.group_size)
+            assert pc.mean(episodes["reward"]).as_py() == pytest.approx(record["reward"], abs=1e-9)
             trainer.step([from_table(table.filter(pc.equal(table["group_id"], name)), frozen) for name in planned])
         saved = load_file(RunStore(self.run).checkpoint(steps) / "model.safetensors")
         pairs = [
@@ -167,33 +186,48 @@ class Trial:
         return off
 
 
-def play(seed, kills, workers, settings):
-    """`kills` are pairs of a victim and a moment."""
+def has_killed(process):
+    with suppress(psutil.NoSuchProcess):
+        is_alive = process.status() != psutil.STATUS_ZOMBIE
+        process.kill()
+        return is_alive
+    return False
+
+
+def play(seed, faults, workers, settings, keep=None):
+    """`faults` are pairs of a victim and a moment."""
     with closing(Nodes()) as nodes:
-        trial = Trial(nodes, seed, workers, settings)
+        trial, began = Trial(nodes, seed, workers, settings), time.monotonic()
         try:
-            for number, (victim, moment) in enumerate(kills, 1):
-                trial.kill(victim, moment)
-                print(f"{number}: killed the {victim} during {moment}", flush=True)
+            for number, (victim, moment) in enumerate(faults, 1):
+                trial.fault(victim, moment)
+                print(f"{number}, at {time.monotonic() - began:.0f} s: {victim}, during {moment}", flush=True)
             steps = trial.finish()
+            print(f"ended at {time.monotonic() - began:.0f} s, after {dict(Counter(victim for victim, _ in faults))}")
             print(f"{steps} steps, each group once; a replay of the archive is off by {trial.verify(steps):.1e}")
         except BaseException:
             print(trial.log.read_text()[-8000:])
             raise
         finally:
             trial.driver.kill()
+            if keep:
+                shutil.copytree(nodes.shared, keep)
         return trial.log.read_text()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--kills", type=int, default=32, help="32 has every victim at every moment")
-    parser.add_argument("settings", nargs="*", default=["train.ranks=2", "rollout.actors=2", "train.max_staleness=1"])
+    parser.add_argument("--agents", action="store_true", help="with agents and streaming, and a mix of 200 faults")
+    parser.add_argument("--kills", type=int, help="by default the whole mix, which has every victim at every moment")
+    parser.add_argument("--keep", type=Path, help="a new folder for the run and its output")
+    parser.add_argument("settings", nargs="*")
     options = parser.parse_args()
-    pairs = [(victim, moment) for victim in VICTIMS for moment in MOMENTS] * (options.kills // 32 + 1)
-    random.Random(options.seed).shuffle(pairs := pairs[: max(32, options.kills)])
-    play(options.seed, pairs[: options.kills], 2, options.settings)
+    victims, settings = (WITH_AGENTS.elements(), AGENTS) if options.agents else (VICTIMS, [])
+    mix = [(victim, moment) for victim in victims for moment in MOMENTS]
+    count = options.kills or len(mix)
+    random.Random(options.seed).shuffle(faults := (mix * (count // len(mix) + 1))[: max(len(mix), count)])
+    play(options.seed, faults[:count], 2, [*SPREAD, *settings, *options.settings], options.keep)
 
 
 if __name__ == "__main__":

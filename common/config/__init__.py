@@ -256,8 +256,8 @@ class EngineConfig(Section):
 
 class RolloutConfig(EngineConfig):
     min_actors: PositiveInt | None = None
-    """The run starts once there is room for this many rollout actors, and takes up the others as room appears. If not set,
-    it waits for all."""
+    """The run starts once there is room for this many rollout actors, and [takes up the
+    others](scaling.md#actors-that-come-and-go) as room appears. If not set, it waits for all."""
     group_size: PositiveInt = 8
     """How many completions are sampled for each prompt. GRPO compares the rewards within this group."""
     max_tokens: PositiveInt = 256
@@ -276,6 +276,24 @@ class RolloutConfig(EngineConfig):
     weight_transfer: Literal["auto", "object_store", "nccl"] = "auto"
     """[How new weights reach the engines](scaling.md#how-weights-travel). `auto` takes NCCL where it applies, and falls
     back to Ray's object store if that fails. The transfer by NCCL has never run."""
+
+    @field_validator("min_actors")
+    @classmethod
+    def _is_within_actors(cls, value: int | None, info: ValidationInfo) -> int | None:
+        if value and value > (actors := info.data.get("actors", value)):
+            raise ValueError(f"it must be at most rollout.actors, which is {actors}")
+        return value
+
+    @model_validator(mode="after")
+    def _has_all_for_nccl(self) -> Self:
+        if self.weight_transfer == "nccl" and self.first_actors < self.actors:
+            raise ValueError("no actor can join later with weight_transfer: nccl; remove that or min_actors")
+        return self
+
+    @property
+    def first_actors(self) -> int:
+        """How many must have room for the run to start."""
+        return min(self.actors, self.min_actors or self.actors)
 
     @property
     def kept_tokens(self) -> int | None:

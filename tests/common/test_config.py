@@ -46,6 +46,8 @@ def test_overrides_are_yaml_with_no_surprises(project):
         ("rollout.min_p=0.1", "biases the gradient"),
         ("rollout.temperature=0", "greater than or equal to 0.01"),
         ("rollout.group_size=1", "must be at least 2"),
+        ("rollout.min_actors=2", "at most rollout.actors, which is 1"),
+        ("rollout={actors: 2, min_actors: 1, weight_transfer: nccl}", "no actor can join later"),
         ("train.steps=true", "train.steps: expected a number"),
         ("train.loss=ppo", "use dapo, grpo"),
         ("train.max_staleness=-1", "greater than or equal to 0"),

@@ -42,6 +42,7 @@ class SamplingReporter:
             **result.metrics,
             "refilled_groups": len(reports) - self._config.train.groups_per_step,
             "skipped": result.skipped,
+            "rollout_actors": len(self._rollouts.supervisor.serving),
             "sampled_tokens": sampled,
             "prefilled_tokens": sum(report.prefilled for report in reports),
             "sampled_tokens_per_second": sampled / seconds,

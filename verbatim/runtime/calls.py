@@ -21,9 +21,10 @@ Actors = dict[str, ActorHandle]  # by the name that messages call them
 Calls = Mapping[str, ObjectRef]  # by who was called
 
 
-def spawn(actor_class: Any, options: Mapping[str, object], *arguments: object) -> ActorHandle:
+def spawn(remote: Any, options: Mapping[str, object], *arguments: object) -> Any:
+    """Starts an actor or a task."""
     # Ray's head would keep a record of each call, and grow with every step.
-    return actor_class.options(**options, enable_task_events=False).remote(*arguments)
+    return remote.options(**options, enable_task_events=False).remote(*arguments)
 
 
 def each(actors: Actors, method: str, *arguments: object, first: Sequence[object] = ()) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class EngineNeeds:
     def of_sampler(cls, config: Config, size: Size, device: str, max_length: int) -> Self:
         rollout, train = config.rollout, config.train
         episodes = train.groups_per_step * rollout.group_size * (train.max_staleness + 1)
-        return cls.of(rollout, size, device, max_length, -(-episodes // rollout.actors), "rollout")
+        return cls.of(rollout, size, device, max_length, -(-episodes // rollout.first_actors), "rollout")
 
     @classmethod
     def of_teacher(cls, settings: RolloutConfig, source: Source, device: str, max_length: int) -> Self:

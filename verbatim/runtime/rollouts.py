@@ -18,7 +18,7 @@ class Rollouts:
     def __init__(self, supervisor: Supervisor, prompts: Prompts, loan: CacheLoan, transfer: WeightTransfer) -> None:
         self.supervisor, self.prompts, self._loan, self.transfer = supervisor, prompts, loan, transfer
         self.streams = False
-        self._prober = Prober(supervisor, loan)
+        self._prober, self._probed_after = Prober(supervisor, loan), 0
         self.seconds: dict[str, float] = {}  # of the last step, by phase
 
     def choose_streaming(self, engine: str) -> None:
@@ -60,7 +60,7 @@ class Rollouts:
                 meanwhile(slots)
                 begun.update(slots)
             else:
-                supervisor.next_answer(deadline, supervisor.starting, dispatcher.awaited(step))
+                supervisor.next_answer(deadline, supervisor.arriving, dispatcher.awaited(step))
             if self._make_ready() or slots:
                 deadline = Deadline(f"step {step}", supervisor.timeout_s)
         supervisor.note_progress(supervisor.serving)
@@ -78,9 +78,9 @@ class Rollouts:
 
     def probe(self, step: int) -> list[Gap]:
         """Each engine's logprob gap, of those that serve. Any others are probed when they join."""
-        self._probe, is_on_trial = self.prompts.for_probe(step), self.transfer.end_trial()
+        self._probed_after, is_on_trial = step, self.transfer.end_trial()
         try:
-            return list(self._prober.briefly(list(self.supervisor.serving), self._probe).values())
+            return list(self._prober.briefly(list(self.supervisor.serving), self.prompts.for_probe(step)).values())
         except GapError as error:
             if not is_on_trial:
                 raise
@@ -118,5 +118,5 @@ class Rollouts:
         """A replacement serves only once it has the learner's weights and has passed a probe."""
         if self.supervisor.ranks:
             self.transfer.through_object_store(names)
-            self._prober.briefly(names, self._probe)
+            self._prober.briefly(names, self.prompts.for_probe(self._probed_after))
             self._loan.to_engines()

@@ -24,7 +24,7 @@ from verbatim.runtime.cache_loan import CacheLoan, lends_cache
 from verbatim.runtime.calls import each
 from verbatim.runtime.difficulty import Difficulty
 from verbatim.runtime.learner import Learner
-from verbatim.runtime.placement import Sides, reserved
+from verbatim.runtime.placement import Reservation, Sides
 from verbatim.runtime.prompts import Prompts
 from verbatim.runtime.rollouts import Rollouts
 from verbatim.runtime.supervisor import LEARNER, Supervisor
@@ -49,10 +49,11 @@ def supervised(
     console.doing("reserving resources")
     with (
         stopping.on_signals(),  # after Ray has put its own handlers in
-        reserved(inputs.config, inputs.kind, can_grow) as slots,
-        closing(Supervisor(inputs, slots, console, stored or {}, restarts or Counter())) as supervisor,
+        closing(Reservation(inputs.config, inputs.kind, can_grow)) as reservation,
     ):
-        yield supervisor
+        slots = reservation.take(inputs.config.rollout.first_actors)
+        with closing(Supervisor(inputs, slots, console, stored or {}, restarts or Counter())) as supervisor:
+            yield supervisor
 
 
 def require_shared_folder(supervisor: Supervisor) -> None:

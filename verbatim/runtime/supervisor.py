@@ -1,6 +1,6 @@
 """Owns a run's actors, and decides what happens when one dies.
 
-- A rollout actor is replaced while the others go on, and its groups are sampled again.
+- A rollout actor is replaced once there is room, while the others go on. Its groups are sampled again.
 - The tokenizer actor is replaced by one that serves the same bytes.
 - If a learner rank or a teacher dies, all actors start again from the last checkpoint.
 - A reward or tool worker is replaced by its own rollout actor (actors/rewards/pool.py and actors/tools/pool.py).
@@ -76,7 +76,9 @@ class Supervisor:
             for index, (options, hardware) in enumerate(slots.teachers)
         }
         self._rollout_slots = {f"rollout actor {index}": slot for index, slot in enumerate(slots.rollouts)}
-        self.rollouts: Actors = {name: self._spawn_rollout(name) for name in self._rollout_slots}  # the living ones
+        placed = list(self._rollout_slots)[: len(slots.rollouts) - slots.absent]
+        self._unplaced = {name: slot.room() for name, slot in self._rollout_slots.items() if name not in placed}
+        self.rollouts: Actors = {name: self._spawn_rollout(name) for name in placed}  # the living ones
         self.serving = dict(self.rollouts)  # of those, the ones that have the learner's weights and may sample
         self.starting: dict[str, ObjectRef] = {}  # the others' calls to `start`
         self._lost: dict[str, LostError | None] = {}  # None for one that was ended on purpose
@@ -85,6 +87,13 @@ class Supervisor:
         self.dispatcher = Dispatcher(config.rollout, config.train, config.has_turns, self.serving)
         # Calls a replacement's `start`. Until it is set, the loss of a rollout actor is the whole run's.
         self.start_rollout: Callable[[ActorHandle], ObjectRef] | None = None
+        if self._unplaced:
+            self.console.say(f"no room yet for {', '.join(self._unplaced)}; {self._strength()}")
+
+    @property
+    def arriving(self) -> Calls:
+        """Whoever waits for groups also waits on these, and calls `replace_lost` when one answers."""
+        return self._unplaced | self.starting
 
     def close(self) -> None:
         self._call_briefly(self.rollouts | self.teachers, "close")  # vLLM has a child process to end
@@ -190,24 +199,30 @@ class Supervisor:
     def replace_lost(self, bring_up: Callable[[list[str]], None]) -> bool:
         """Returns once a rollout actor serves, with whether it had to wait. `bring_up` readies those that started."""
         has_waited = False
-        while self._lost or self.starting:
+        while self._lost or self.arriving:
             for name in sorted(self._lost):
-                assert self.start_rollout
                 if error := self._lost.pop(name):
-                    self._allow("rollout", name, error, "It is being replaced, and its groups are sampled again")
+                    plan = f"It is being replaced, and its groups are sampled again; {self._strength()}"
+                    self._allow("rollout", name, error, plan)
+                self._unplaced[name] = self._rollout_slots[name].room()
+            if not self.serving:
+                self._until_one_answers(self.arriving, is_announced=not has_waited)
+                has_waited = True
+            for name in _answered(self._unplaced):
+                assert self.start_rollout
+                del self._unplaced[name]
                 self.rollouts[name] = self._spawn_rollout(name)
                 self.starting[name] = self.start_rollout(self.rollouts[name])
                 if self._rollout_slots[name].hardware.shares_gpu:  # vLLM cannot start while the others' memory changes
-                    self._until_one_starts([name])
+                    self._until_one_answers({name: self.starting[name]})
                     has_waited = True
-            if not self.serving:
-                self._until_one_starts(list(self.starting))
-                has_waited = True
-            done = [name for name, call in self.starting.items() if ray.wait([call], timeout=0)[0]]
-            if done := list(self.wait("starting again", {name: self.starting.pop(name) for name in done})):
+            started = {name: self.starting.pop(name) for name in _answered(self.starting)}
+            if done := list(self.wait("starting again", started)):
                 bring_up(done)
-                self.serving |= self.living(done)
+                self.serving |= (joined := self.living(done))
                 self.dispatcher.send()
+                for name in joined:
+                    self.console.say(f"{name} has joined; {self._strength()}")
             if self.serving:
                 break
         return has_waited
@@ -228,7 +243,8 @@ class Supervisor:
                     self.console.warn(f"{error}\n{plan}")
                 else:
                     self._allow("run", WHOLE_RUN, error, plan)
-                self.slots.wait_until_placed()
+                self.console.doing("reserving resources")
+                self.slots = self.slots.regained(self.slots)
             except DamagedError as error:
                 self.close()
                 if not (place := store.set_aside(error.folder)):
@@ -258,10 +274,19 @@ class Supervisor:
         (options, hardware), workers = self._rollout_slots[name], self._inputs.config.rollout.tensor_parallel
         return spawn(RolloutActor, options, hardware, workers, f"rollout-{self._token}-{name.split()[-1]}")
 
-    def _until_one_starts(self, names: list[str]) -> None:
-        calls = [self.starting[name] for name in names]
-        Deadline("replacing a lost actor", self.timeout_s).first_of(calls, " or ".join(names))
+    def _strength(self) -> str:
+        return f"the run has {len(self.serving)} of {len(self._rollout_slots)} rollout actors"
+
+    def _until_one_answers(self, calls: Calls, is_announced: bool = False) -> None:
+        awaited = " or ".join(f"a node with room for {name}" if name in self._unplaced else name for name in calls)
+        if is_announced:
+            self.console.say(f"nothing can be sampled; waiting up to {self.timeout_s:g} s for {awaited}")
+        Deadline("replacing a lost actor", self.timeout_s).first_of(list(calls.values()), awaited)
 
     def _call_briefly(self, actors: Actors, method: str) -> None:
         if calls := list(each(actors, method).values()):
             ray.wait(calls, num_returns=len(calls), timeout=CLOSE_TIMEOUT_S)
+
+
+def _answered(calls: Calls) -> list[str]:
+    return [name for name, call in calls.items() if ray.wait([call], timeout=0)[0]]

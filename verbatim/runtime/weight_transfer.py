@@ -22,9 +22,9 @@ def sends_by_nccl(config: Config, supervisor: Supervisor) -> bool:
         return False
     if config.rollout.weight_transfer != "auto":
         return config.rollout.weight_transfer == "nccl"
-    # NCCL refuses two members on one GPU.
+    # NCCL refuses two members on one GPU, and its group cannot take a new one.
     has_whole_gpus = all(slot.hardware.gpu_share >= 1 for slot in slots.learners + slots.rollouts)
-    applies = has_whole_gpus and not config.model.lora and config.rollout.engine != "torch"
+    applies = has_whole_gpus and not (slots.absent or config.model.lora) and config.rollout.engine != "torch"
     return applies and all(supervisor.call("looking for vLLM", supervisor.ranks | supervisor.rollouts, "has_vllm"))
 
 

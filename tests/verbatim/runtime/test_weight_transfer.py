@@ -1,6 +1,7 @@
 """The choice of NCCL, and the ways back from it. No test here has a working NCCL."""
 
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -31,6 +32,7 @@ FALL_BACK = "From now on the weights go through the object store"
         ({"learners": [0]}, False),
         ({"learners": []}, False),
         ({"rollouts": []}, False),
+        ({"rollouts": [1, 1], "absent": 1}, False),
         ({"way": "object_store"}, False),
         ({"way": "nccl", "have_vllm": False}, True),
     ],
@@ -42,6 +44,7 @@ def test_nccl_is_chosen_where_it_applies(changes, by_nccl):
     rollout = {"engine": case.engine, "weight_transfer": case.way}
     config = make_config("unused", model={"lora": case.lora}, rollout=rollout)
     slots, answer = slots_with(case.learners, case.rollouts), lambda *_: [case.have_vllm]
+    slots = replace(slots, absent=changes.get("absent", 0))
     supervisor = SimpleNamespace(slots=slots, has_left_nccl=False, ranks={}, rollouts={}, call=answer)
     assert sends_by_nccl(config, supervisor) is by_nccl
 

@@ -28,7 +28,8 @@ def describe_resources(console: Console, run: RunPlan) -> None:
     sides = sides_of(run.config, run.kind, 1 if run.gpu_bytes else 0)
     placed = (f"{len(side)} {name}, {amounts(side[0])} each" for name, side in zip(SIDES, sides, strict=True) if side)
     console.say(f"placement  {'; '.join(placed)}")
-    verdict = "" if fits_here(sides) else ", so it needs a larger cluster"
+    needed = sides[0], sides[1][: run.config.rollout.first_actors], sides[2]
+    verdict = "" if fits_here(needed) else ", so it needs a larger cluster"
     console.say(f"  here      there are {amounts(ray.cluster_resources())}{verdict}")
 
     shares = Sides(*(side[0].get("GPU", 0) if side else None for side in sides))
