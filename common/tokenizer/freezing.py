@@ -93,10 +93,11 @@ def date_parts(today: date | None = None) -> dict[str, str]:
 
 def _load(model: ModelConfig) -> Any:
     with reading(model) as options:
+        name = name_here(model)
         # transformers chooses some tokenizers by the model's name, but by name it overlooks rarer files in a cache.
         folder = path.parent if (path := fetch(model, "tokenizer_config.json")) else None
         is_rare = folder and ((folder / MORE_TEMPLATES).is_dir() or not (folder / "tokenizer.json").exists())
-        loaded = AutoTokenizer.from_pretrained(str(folder) if is_rare else name_here(model), **options)
+        loaded = AutoTokenizer.from_pretrained(str(folder) if is_rare else name, **options)
     if not hasattr(loaded, "backend_tokenizer"):
         raise InputError(f"{model.name} has no tokenizer.json, and its tokenizer cannot be converted")
     if loaded.backend_tokenizer.get_vocab_size(with_added_tokens=False) <= len(loaded.all_special_ids):
