@@ -1,18 +1,20 @@
 """Kills a run's processes and nodes at seeded moments, and checks that it ends as if nothing had happened.
 
-Run it with no network: .ci/isolated .venv/bin/python -m tests.faults [--agents]
+Run it with no network: .ci/isolated .venv/bin/python -m tests.faults [--agents] [--s3]
 """
 
 import argparse
 import json
+import os
 import random
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
@@ -23,11 +25,14 @@ import torch
 from safetensors.torch import load_file
 
 from common.config.loading import load_config
+from common.files import copy_folder
 from common.store import RunStore
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import from_table
+from common.urls import Url
 from tests.conftest import make_project
 from tests.nodes import Nodes
+from tests.s3 import Link, S3Server
 from tests.tiny import make_model, new_trainer
 
 TITLES = {
@@ -45,7 +50,7 @@ WITH_AGENTS = Counter(agent=14, reward=13, tokenizer=11, rollout=6, learner=2, a
 QUICK = "agent", "reward", "tokenizer"  # to recover from
 SPREAD = ["train.ranks=2", "rollout.actors=2", "train.max_staleness=1"]
 AGENTS = ["agent=players.py:branching", "train.streaming=true", "rollout.group_size=4", "rollout.max_tokens=4"]
-HANG_S = 400
+HANG_S, OUTAGE_S = 400, 60
 
 
 class Trial:
@@ -54,7 +59,7 @@ class Trial:
     def __init__(self, nodes, seed, workers, settings):
         self.nodes, self.random, self.workers = nodes, random.Random(seed), workers
         self.model = make_model(nodes.shared / "model")
-        self.project, self.run = make_project(nodes.shared / "project", self.model), nodes.shared / "run"
+        self.project, self.run = make_project(nodes.shared / "project", self.model), self.place_run()
         # All weights, so that an update takes long enough to be hit.
         self.settings = [f"run.dir={self.run}", "model.lora=null", "train.lr=1e-4", "eval.every=7", *settings]
         self.settings += ["run.checkpoint_every=3", "run.max_restarts=5", "train.steps=100000"]
@@ -63,6 +68,9 @@ class Trial:
         self.settings += [f"resources.learner.cpus={cpus}", f"resources.rollout.cpus={cpus}"]
         self.log, self.last_victim = nodes.shared / "log", None
         self.start_cluster()
+
+    def place_run(self):
+        return self.nodes.shared / "run"
 
     def start_cluster(self):
         self.nodes.start_head(cpus=0)
@@ -154,7 +162,7 @@ class Trial:
         self.make_progress()
         self.driver.send_signal(signal.SIGTERM)
         assert self.driver.wait(HANG_S) == 143
-        logged = len((self.run / "metrics.jsonl").read_text().splitlines())
+        logged = len((self.run / "metrics.jsonl").read_bytes().splitlines())
         assert RunStore(self.run).checkpoint_steps()[-1] == logged
         self.start_driver(f"train.steps={logged + 2}")
         assert self.driver.wait(HANG_S) == 0
@@ -186,6 +194,49 @@ class Trial:
         return off
 
 
+class TrialOnS3(Trial):
+    """The run, its model and its data are in object storage, and the nodes have no folder in common."""
+
+    def __init__(self, nodes, seed, workers, settings, server):
+        os.environ.update(server.environment)
+        self.link, self.bucket = Link(server.port), Url.parse(server.url)
+        nodes.environment |= self.link.environment | {"XDG_CACHE_HOME": str(nodes.local / "cache")}
+        settings = [f"model.name={self.bucket}/model", "run.lock_timeout_s=120", *settings]
+        settings += [f"data.{name}={self.bucket}/{name}.jsonl" for name in ("train", "eval")]
+        super().__init__(nodes, seed, workers, settings)
+
+    def place_run(self):
+        copy_folder(self.model, self.bucket / "model")
+        for name in ("train.jsonl", "eval.jsonl"):
+            (self.bucket / name).write_bytes(self.project.with_name(name).read_bytes())
+        return self.bucket / "run"
+
+    def add_node(self):
+        self.nodes.add(cpus=1, shares=False)
+
+    def fault(self, victim, moment):
+        if victim != "store":
+            super().fault(victim, moment)
+        else:
+            time.sleep(self.random.uniform(1, 12)) if moment == "recovery" else self.make_progress()
+            self.until_moment(moment, self.random.random())
+            self.link.go_down(OUTAGE_S, stalls=moment in ("a save", "recovery"))
+            self.link.release()
+            time.sleep(OUTAGE_S)
+        self.link.release()
+
+    def until_moment(self, moment, delay):
+        if moment != "a save":
+            return super().until_moment(moment, delay)
+        self.link.catch(re.compile(rb"PUT /bucket/run/checkpoints/\S+\.safetensors"))
+        return self.until("an upload", self.link.caught.is_set, pause=0.01)
+
+    def verify(self, steps):
+        copy_folder(self.run, self.nodes.shared / "run")
+        self.run = self.nodes.shared / "run"
+        return super().verify(steps)
+
+
 def has_killed(process):
     with suppress(psutil.NoSuchProcess):
         is_alive = process.status() != psutil.STATUS_ZOMBIE
@@ -194,10 +245,12 @@ def has_killed(process):
     return False
 
 
-def play(seed, faults, workers, settings, keep=None):
+def play(seed, faults, workers, settings, keep=None, s3=False):
     """`faults` are pairs of a victim and a moment."""
-    with closing(Nodes()) as nodes:
-        trial, began = Trial(nodes, seed, workers, settings), time.monotonic()
+    with closing(Nodes()) as nodes, ExitStack() as stack:
+        server = s3 and stack.enter_context(closing(S3Server(nodes.base / "s3")))
+        trial = TrialOnS3(nodes, seed, workers, settings, server) if s3 else Trial(nodes, seed, workers, settings)
+        began = time.monotonic()
         try:
             for number, (victim, moment) in enumerate(faults, 1):
                 trial.fault(victim, moment)
@@ -219,15 +272,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--agents", action="store_true", help="with agents and streaming, and a mix of 200 faults")
+    parser.add_argument("--s3", action="store_true", help="on SeaweedFS with no shared folder; the store is a victim")
     parser.add_argument("--kills", type=int, help="by default the whole mix, which has every victim at every moment")
     parser.add_argument("--keep", type=Path, help="a new folder for the run and its output")
     parser.add_argument("settings", nargs="*")
     options = parser.parse_args()
     victims, settings = (WITH_AGENTS.elements(), AGENTS) if options.agents else (VICTIMS, [])
-    mix = [(victim, moment) for victim in victims for moment in MOMENTS]
+    mix = [(victim, moment) for victim in [*victims, *["store"] * options.s3] for moment in MOMENTS]
     count = options.kills or len(mix)
     random.Random(options.seed).shuffle(faults := (mix * (count // len(mix) + 1))[: max(len(mix), count)])
-    play(options.seed, faults[:count], 2, [*SPREAD, *settings, *options.settings], options.keep)
+    play(options.seed, faults[:count], 2, [*SPREAD, *settings, *options.settings], options.keep, options.s3)
 
 
 if __name__ == "__main__":

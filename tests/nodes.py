@@ -76,12 +76,14 @@ class Nodes:
         sizes = f"--num-cpus={cpus}", f"--object-store-memory={STORE}"
         return self._start(*self._with_server, RAY, "start", "--head", "--block", *ports, *sizes)
 
-    def add(self, cpus, copies=()):
+    def add(self, cpus, copies=(), shares=True):
         """Of the head's local folder, the node has only its own copies of these, as of a model in a cache."""
         own = Path(tempfile.mkdtemp(dir=self.base))
         for folder in copies:
             shutil.copytree(folder, own / folder.relative_to(self.local))
         mounts = 'mount --bind "$1" "$2"; mount -t tmpfs own /dev/shm; shift 2; exec "$@"'
+        if not shares:
+            mounts = f"mount -t tmpfs own {self.shared}; {mounts}"
         as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
         apart = ["unshare", *as_root, "--mount", "bash", "-ec", mounts, "node", own, self.local, *self._with_server]
         return self._start(*apart, sys.executable, "-c", WORKER, self.environment["RAY_ADDRESS"], str(cpus), str(STORE))

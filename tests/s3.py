@@ -1,11 +1,13 @@
-"""A real S3 server on loopback: SeaweedFS."""
+"""A real S3 server on loopback, SeaweedFS, and a link to it that can fail."""
 
 import json
 import secrets
 import subprocess
+import threading
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from socket import create_server
+from socket import IPPROTO_TCP, SHUT_RDWR, TCP_NODELAY, create_connection, create_server
 
 from pyarrow import fs
 
@@ -39,7 +41,8 @@ class S3Server:
         self._ports["s3.port"] = port or self._ports["s3.port"]
         user = {"name": "user", "credentials": [{"accessKey": "user", "secretKey": SECRET}], "actions": ["Admin"]}
         (self._folder / "users.json").write_text(json.dumps({"identities": [user]}))
-        self.environment = environment_for(self._ports["s3.port"])
+        self.port = self._ports["s3.port"]
+        self.environment = environment_for(self.port)
         self.start()
 
     def start(self):
@@ -71,3 +74,53 @@ class S3Server:
                 file.write(b"yes")
             return True
         return False
+
+
+class Link:
+    """Relays connections to a port. It can be down, and it can stop an upload halfway."""
+
+    def __init__(self, port):
+        self._port, self._server = port, create_server(("127.0.0.1", 0))
+        self._server.setsockopt(IPPROTO_TCP, TCP_NODELAY, 1)
+        self._back_at, self._stalls, self._awaited = 0, False, None
+        self.caught, self._released = threading.Event(), threading.Event()
+        self.environment = environment_for(self._server.getsockname()[1])
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def go_down(self, seconds, stalls):
+        """Requests then get no answer if it `stalls`, and else a broken connection."""
+        self._back_at, self._stalls = time.monotonic() + seconds, stalls
+
+    def catch(self, request):
+        """Sets `caught` once 4 kB have passed of a request that matches. The rest never arrives."""
+        self.caught, self._released, self._awaited = threading.Event(), threading.Event(), request
+
+    def release(self):
+        self._awaited = None
+        self._released.set()
+
+    def _serve(self):
+        while True:
+            client, server = self._server.accept()[0], create_connection(("127.0.0.1", self._port))
+            server.setsockopt(IPPROTO_TCP, TCP_NODELAY, 1)
+            for ends in ((client, server), (server, client)):
+                threading.Thread(target=self._relay, args=ends, daemon=True).start()
+
+    def _relay(self, source, target):
+        passed = None
+        with suppress(OSError):
+            while data := source.recv(2048):
+                if (left := self._back_at - time.monotonic()) > 0:
+                    time.sleep(left * self._stalls)
+                    break
+                if data.startswith((b"GET /", b"PUT /", b"HEAD /", b"POST /", b"DELETE /")):
+                    passed = 0 if (awaited := self._awaited) and awaited.match(data) else None
+                if passed is not None and (passed := passed + len(data)) > 4096:
+                    self.caught.set()
+                    self._released.wait()
+                    break
+                target.sendall(data)
+        for end in (source, target):
+            with suppress(OSError):
+                end.shutdown(SHUT_RDWR)
+        source.close()
