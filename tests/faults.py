@@ -59,7 +59,8 @@ class Trial:
     def __init__(self, nodes, seed, workers, settings):
         self.nodes, self.random, self.workers = nodes, random.Random(seed), workers
         self.model = make_model(nodes.shared / "model")
-        self.project, self.run = make_project(nodes.shared / "project", self.model), self.place_run()
+        self.project = make_project(nodes.shared / "project", self.model)
+        self.run = self.place_run()
         # All weights, so that an update takes long enough to be hit.
         self.settings = [f"run.dir={self.run}", "model.lora=null", "train.lr=1e-4", "eval.every=7", *settings]
         self.settings += ["run.checkpoint_every=3", "run.max_restarts=5", "train.steps=100000"]
