@@ -43,8 +43,8 @@ def test_commands_take_its_url(trained, tmp_path):
     run = str(result.dir)
     assert verbatim.inspect(run, limit=1)[0].step == 3
     assert "<svg" in verbatim.report(run, out=tmp_path / "report.html").read_text()
-    verbatim.export(run, tmp_path / "rows.jsonl", keep=["truncated"])
-    assert "messages" in json.loads((tmp_path / "rows.jsonl").read_bytes().splitlines()[0])
+    with pytest.raises(InputError, match="left out 72 that did not pass"):  # a random model's bytes are not text
+        verbatim.export(run, tmp_path / "rows.jsonl", min_reward=2)
     assert len(verbatim.compare(f"{run}@0", f"{run}@3")) == 2
     assert verbatim.merge(run, tmp_path / "merged").source == str(result.checkpoint)
     assert verbatim.load_tokenizer(run).encode("hi") == verbatim.load_tokenizer(tmp_path / "merged").encode("hi")
