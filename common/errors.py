@@ -44,6 +44,10 @@ class StoreError(RunError):
     """Object storage has been out of reach for too long."""
 
 
+class TakeoverError(RunError):
+    """Another process has become the writer of a run in object storage."""
+
+
 class LostError(RunError):
     """A process died. A new one may do better."""
 

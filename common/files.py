@@ -98,8 +98,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def expanded(path: str | Path) -> Path:
-    """With `~` as a shell reads it: the name of no user stays as it is, where `Path.expanduser` would raise."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import random
+import re
 import time
 import uuid
 import warnings
@@ -13,8 +14,8 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
-from common.errors import InputError, RunError
-from common.urls import Location, Url
+from common.errors import InputError, TakeoverError
+from common.urls import Location, Url, is_within
 
 RENEW_S, EXPIRE_S = 5, 30
 CLOCK = "clock"
@@ -31,13 +32,13 @@ class Lease:
     @classmethod
     def take(cls, folder: Url) -> "Lease | None":
         (folder / CLOCK).write_bytes(b"")  # so that ages do not depend on any node's clock
-        found = folder.files()
-        now = found.pop(folder / CLOCK).modified
+        files = folder.files()
+        now, found = files[folder / CLOCK].modified, {token: files[token] for token in files if _generation(token)}
         if any(now - listed.modified < EXPIRE_S for listed in found.values()):
             return None
         generation = max((_generation(token) for token in found), default=0) + 1
         (lease := cls(folder / f"{generation}-{uuid.uuid4().hex}")).token.write_bytes(b"")
-        if set(folder.iterdir()) - {folder / CLOCK, lease.token, *found}:  # another took it at the same time
+        if set(filter(_generation, folder.iterdir())) - {lease.token, *found}:  # another took it at the same time
             lease.token.remove()
             return None
         for expired in found:
@@ -45,17 +46,27 @@ class Lease:
         return lease
 
     def require_held(self) -> None:
-        tokens = [token for token in self.token.parent.iterdir() if token.name != CLOCK]
+        tokens = list(self.token.parent.iterdir())
         if self.token not in tokens or max(map(_generation, tokens)) > _generation(self.token):
-            raise RunError(f"run.dir: another process has taken over {self.token.parent.parent}, so this one stops")
+            raise TakeoverError(f"run.dir: another process has taken over {self._run}, so this one stops")
+
+    def guard(self, changed: Url) -> None:
+        """For `urls.guards`."""
+        if is_within(changed, self._run) and not is_within(changed, self.token.parent):
+            self.require_held()
 
     def renew(self) -> None:
         self.require_held()
         self.token.write_bytes(b"")
 
+    @property
+    def _run(self) -> Url:
+        return self.token.parent.parent
+
 
 def _generation(token: Url) -> int:
-    return int(token.name.partition("-")[0])
+    """It is 0 for an object that is no lease."""
+    return int(match[1]) if (match := re.fullmatch(r"(\d+)-[0-9a-f]{32}", token.name)) else 0
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from common import locks
-from common.errors import VerbatimError
+from common.errors import TakeoverError, VerbatimError
 from common.locks import Lease
-from common.urls import Url
+from common.urls import Url, guards
 
 BYTES_PER_S = 100_000  # a log is sent whole, so a long one is sent less often
 
@@ -23,19 +23,20 @@ class Spool:
         self.lease, self.folder, self._run = lease, folder, run
         self._sent: dict[Path, tuple[tuple[int, int], float]] = {}  # each file's state then, and when that was
         self._sending, self._ended = threading.Lock(), threading.Event()
-        self._failure: VerbatimError | None = None
+        self._failure: TakeoverError | None = None
 
     @classmethod
     @contextmanager
     def opened(cls, run: Url, lease: Lease, logs: Iterable[str]) -> Iterator["Spool"]:
         with tempfile.TemporaryDirectory(prefix="verbatim-logs-") as folder:
             spool = cls(run, lease, Path(folder))
-            threads = [spool._repeat(lease.renew)]
+            guards.add(lease.guard)
+            renewing = spool._repeat(lease.renew)
             try:
                 for name in logs:
                     with suppress(FileNotFoundError):
                         (spool.folder / name).write_bytes((run / name).read_bytes())
-                threads.append(spool._repeat(lambda: spool.upload(is_paced=True)))
+                spool._repeat(lambda: spool.upload(is_paced=True))
                 yield spool
             finally:
                 try:
@@ -44,34 +45,37 @@ class Spool:
                     logging.getLogger(__name__).warning(f"warning: the last lines of the logs are not stored: {error}")
                 finally:
                     spool._ended.set()
-                if not spool._failure:
-                    threads[0].join()
+                    guards.remove(lease.guard)
+                renewing.join()
+                with suppress(VerbatimError):  # it expires by itself
                     lease.token.remove()
 
     def check(self) -> None:
-        """Raises what went wrong in the background."""
+        """Raises if another process has taken over."""
         if self._failure:
             raise self._failure
 
     def upload(self, is_paced: bool = False) -> None:
         self.check()
         with self._sending:
+            if self._ended.is_set():
+                return
             for path in filter(Path.is_file, self.folder.rglob("[!.]*")):
                 status, (sent, then) = path.stat(), self._sent.get(path, (None, 0))
                 is_due = not is_paced or time.monotonic() - then >= status.st_size / BYTES_PER_S
                 if is_due and (state := (status.st_size, status.st_mtime_ns)) != sent:
-                    self.lease.require_held()
                     (self._run / path.relative_to(self.folder)).write_bytes(path.read_bytes())
                     self._sent[path] = state, time.monotonic()
 
     def _repeat(self, action: Callable[[], None]) -> threading.Thread:
         def repeat() -> None:
-            try:
-                while not self._ended.wait(locks.RENEW_S):
-                    with suppress(FileNotFoundError):  # a log that was removed meanwhile
-                        action()
-            except VerbatimError as error:
-                self._failure = error
+            while not (self._ended.wait(locks.RENEW_S) or self._failure):
+                try:
+                    action()
+                except TakeoverError as error:
+                    self._failure = error
+                except (VerbatimError, FileNotFoundError):  # the store may be back by the next save, which will tell
+                    continue
 
         (thread := threading.Thread(target=repeat, daemon=True)).start()
         return thread

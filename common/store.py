@@ -75,7 +75,21 @@ class RunStore:
         """If not, it is new, or an attempt that has nothing to lose."""
         return self.is_run and bool(self.saved_step not in (0, self.forked_step) or self.archive_steps())
 
+    @property
+    def owner(self) -> "RunStore | None":
+        """The run of which this is a checkpoint, or the start."""
+        run = RunStore(self.path.parent if self.path.name == "start" else self.path.parent.parent)
+        is_placed = self.path == run.start or self.path.parent.name == "checkpoints"  # a key may not reach further
+        return run if is_placed and run.is_run else None
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether this is a checkpoint in object storage that is being written or removed."""
+        return isinstance(self.path, Url) and bool(self.owner) and not is_whole(self.path)
+
     def require_usable(self) -> None:
+        if isinstance(self.path, Url) and self.path.is_file():
+            raise InputError(f"run.dir: cannot use {self.path} as a folder: it is a file")
         try:
             names = {child.name for child in self.path.iterdir()} if self.path.exists() else set()
         except OSError as error:
@@ -120,10 +134,9 @@ class RunStore:
 
     def settings(self) -> Record:
         """The config of the run that this is, or is a checkpoint of. It is empty for any other folder."""
-        for run in (self, RunStore(self.path.parent.parent)):
-            with suppress(OSError, yaml.YAMLError, TypeError, ValueError):
-                if run.is_run:
-                    return dict(yaml.safe_load(run.settings_file.read_bytes()))
+        with suppress(OSError, yaml.YAMLError, TypeError, ValueError):
+            if run := self if self.is_run else self.owner:
+                return dict(yaml.safe_load(run.settings_file.read_bytes()))
         return {}
 
     def tokenizer(self, role: Role = "student") -> FrozenTokenizer:
@@ -216,7 +229,9 @@ class RunStore:
     def stands_in_for(self, model: Location) -> bool:
         """Whether `start` is a copy of this checkpoint, or of one of this run's, and the original is gone."""
         began_from = location(self.settings().get("model", {}).get("name", ""))
-        is_gone = is_within(began_from, model.resolve()) and not is_whole(began_from)
+        if not is_within(began_from, model.resolve()):
+            return False
+        is_gone = not began_from.exists() or RunStore(began_from).is_unfinished
         return is_gone and is_whole(self.start) and self.saved_step > 0
 
     def checkpoint(self, step: int) -> Location:
@@ -230,8 +245,6 @@ class RunStore:
     def commit(self, folder: Location, manifest: bytes) -> None:
         """Makes a checkpoint count, once the learner has written all its other files."""
         self._upload_logs()  # a checkpoint must never be ahead of the log
-        if self.lease:
-            self.lease.require_held()
         with self._writing():
             write_atomically(unfinished(folder) / MANIFEST, manifest)
             publish(unfinished(folder), folder)
@@ -379,8 +392,8 @@ class RunStore:
     def _clear(self) -> None:
         """Of what an attempt that saved no checkpoint has left."""
         for name in (f"start/{MANIFEST}", "start", "code", "held_out", BEST, ORIGIN, DIFFICULTY):
-            remove(self._file(name))
-        remove(self.path / DIFFICULTY)
+            for place in {self.path / name, self._file(name)}:
+                remove(place)
         remove(unfinished(self.start))
 
     @property

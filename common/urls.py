@@ -2,22 +2,20 @@
 
 import errno
 import fcntl
-import logging
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
-from common.errors import InputError, RunError, StoreError
+from common.errors import InputError, RunError
+from common.outages import patiently
 
-PATIENCE_S = 600
-# Trying again does not mend these. Arrow has one type for every failure, and gives AWS's name for it in the text.
-REFUSALS = re.compile(r"ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|NO_SUCH_BUCKET|status (301|40\d)")
+# `Path` makes one slash of two.
+OTHER_URL = re.compile(r"\s*([a-z][a-z0-9]+://|(gs|gcs|az|abfss?|hdfs|https?):/)", re.IGNORECASE)
 
 T = TypeVar("T")
 
@@ -36,8 +34,8 @@ class Url:
     @classmethod
     def parse(cls, text: object) -> "Url | None":
         """None for a local path. One slash will do, as `Path` makes that of two."""
-        if not (match := re.fullmatch(r"s3:/+(.*)", str(text), re.IGNORECASE | re.DOTALL)):
-            if re.match(r"[a-z][a-z0-9]+://", str(text)):
+        if not (match := re.fullmatch(r"\s*s3:/+(.*)", str(text), re.IGNORECASE | re.DOTALL)):
+            if OTHER_URL.match(str(text)):
                 raise InputError(f"{text}: only s3:// URLs are supported. Other stores need their S3 endpoint")
             return None
         if not re.fullmatch(r"\w[\w.-]*(/.*)?", match[1]) or ".." in PurePosixPath(match[1]).parts:
@@ -103,7 +101,7 @@ class Url:
             with store.open_output_stream(key, compression=None) as file:
                 file.write(data)
 
-        self._call(write)
+        self._change(write)
 
     def mkdir(self, parents: bool = True, exist_ok: bool = False) -> None:
         """A store has no folders, so this matters only to claim a name."""
@@ -119,7 +117,7 @@ class Url:
             if (kind := store.get_file_info(key).type.name) != "NotFound":
                 (store.delete_file if kind == "File" else store.delete_dir)(key)
 
-        self._call(remove)
+        self._change(remove)
 
     def download(self, folder: Path, is_wanted: Callable[[str], bool] = lambda name: True) -> Path:
         """Brings a copy under `folder` up to date, once for all the processes of a node, and returns it."""
@@ -154,24 +152,21 @@ class Url:
         return self._call(lambda store, key: store.get_file_info(FileSelector(key, True, recursive)))
 
     def _call(self, action: Callable[[Any, str], T]) -> T:
-        """An outage is waited out, and is never taken for an absent or a damaged file."""
-        began, pause = time.monotonic(), 0.5
-        while True:
-            try:
-                return action(_file_system(self.key.parts[0]), str(self.key))
-            except OSError as error:
-                if error.errno:  # there is no such object, or it is this machine's own disk that failed
-                    raise
-                if REFUSALS.search(cause := " ".join(str(error).split())[-300:]):
-                    raise InputError(f"{self}: the store refused. Check the bucket and AWS_* ({cause})") from None
-                if time.monotonic() - began > PATIENCE_S:
-                    raise StoreError(f"{self}: the store has not answered in {PATIENCE_S} s ({cause})") from None
-                if pause < 1:
-                    logging.getLogger(__name__).warning(f"warning: {self}: trying again for {PATIENCE_S} s ({cause})")
-            time.sleep(pause := min(2 * pause, 5))
+        return patiently(lambda: action(_file_system(self.key.parts[0]), str(self.key)), self)
+
+    def _change(self, action: Callable[[Any, str], None]) -> None:
+        """The guard is asked at each try, as the run may have a new writer by the end of an outage."""
+
+        def guarded(store: Any, key: str) -> None:
+            for guard in list(guards):
+                guard(self)
+            action(store, key)
+
+        self._call(guarded)
 
 
 Location = Path | Url
+guards: set[Callable[[Url], None]] = set()  # each raises if this process may not write or remove what is there
 
 
 @cache
@@ -182,7 +177,12 @@ def _file_system(bucket: str) -> Any:
 
 
 def location(text: "str | Location") -> Location:
-    return Url.parse(text) or Path(os.path.expanduser(str(text)))  # noqa: PTH111  # which leaves an unknown ~user as it is
+    return Url.parse(text) or expanded(str(text))
+
+
+def expanded(path: str | Path) -> Path:
+    """With `~` as a shell reads it: the name of no user stays as it is, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def is_within(inner: Location, outer: Location) -> bool:

@@ -5,7 +5,6 @@ Every rank gets every call. Groups come to the first alone, and its answer is th
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -26,6 +25,7 @@ from common.model.manifest import Manifest
 from common.store import RunStore
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import from_table
+from common.urls import Url, guards
 from common.user_code import UserCode
 from learner.io.inbox import Inbox
 from learner.io.writer import Writer
@@ -41,8 +41,7 @@ class LearnerActor:
         self._buckets: Iterator[tuple[list, bool]] | None = None
         self._nccl: Any = None
         self._table: pa.Table | None = None  # the groups of the step under way, for the archive
-        self._lease: Lease | None = None
-        self._uploads: list[Future[None]] = []  # of the archive, since the last checkpoint
+        self._unstored: dict[int, pa.Table] = {}  # the steps that the archive still lacks
 
     def gpu_bytes(self) -> int:
         return self._hardware.gpu_bytes()
@@ -53,7 +52,7 @@ class LearnerActor:
     def share_lease(self, lease: Lease) -> None:
         """For a run in object storage. That also shows that this node reaches the same store."""
         lease.require_held()
-        self._lease = lease
+        guards.add(lease.guard)
 
     def leave_mark(self, token: str) -> Path:
         assert isinstance(self._store.path, Path)
@@ -96,10 +95,17 @@ class LearnerActor:
             if address:
                 ranks.join(Rendezvous(*address) if self._rank else self._rendezvous, device, settings.run.timeout_s)
             self._trainer = Trainer(settings, tokenizer, device, self._store.checkpoint(step) if step else None, ranks)
-        self._writer = Writer(settings.run.save_buffer_gb * GB, self._lease)
+        self._writer = Writer(self._buffer_bytes(settings.run.save_buffer_gb))
         self._inbox = Inbox(tokenizer, train.groups_per_step, step + 1, train.max_staleness, teacher)
         self.release_memory()
         return self._trainer.warnings
+
+    def _buffer_bytes(self, gigabytes: float | None) -> float:
+        if gigabytes is not None:
+            return gigabytes * GB
+        here = ray.get_runtime_context().get_node_id()
+        memory = next(node["Resources"].get("memory", 0) for node in ray.nodes() if node["NodeID"] == here)
+        return memory / 4 / self._trainer.ranks.gather(here).count(here)
 
     @ray.method(concurrency_group="inbox")
     def push(self, table: pa.Table) -> None:
@@ -126,13 +132,17 @@ class LearnerActor:
             known = {(str(id), i): v for id, own in self._trainer.advantages.items() for i, v in enumerate(own)}
             rows = zip(*self._table.select(["group_id", "episode_id"]).to_pydict().values(), strict=True)
             table = self._table.append_column("advantage", pa.array(map(known.get, rows), pa.float64()))
-            write = partial(self._store.write_archive, self._trainer.version, table)
-            if self._lease:
-                self._uploads.append(self._writer.submit(write, table.nbytes))
+            if isinstance(self._store.path, Url):
+                self._unstored[self._trainer.version] = table
+                self._writer.submit(partial(self._upload, self._trainer.version), table.nbytes)
             else:
-                write()
+                self._store.write_archive(self._trainer.version, table)
             self._table = None
         return replace(result, seconds={**result.seconds, "learner": time.perf_counter() - started}, peak_bytes=peak)
+
+    def _upload(self, step: int) -> None:
+        self._store.write_archive(step, self._unstored[step])
+        del self._unstored[step]
 
     def probe(self, sampler: str, *rounds: Sequence[pa.Table]) -> Gap | None:
         """None if the gap is above the limit, but on too few tokens to say."""
@@ -193,16 +203,15 @@ class LearnerActor:
             pass
         if self._trainer.version <= after:
             return None
-        share = self._trainer.snapshot(self._store.checkpoint(self._trainer.version), self._writer)
-        self._saving, self._uploads = (share, self._uploads), []
+        self._share = self._trainer.snapshot(self._store.checkpoint(self._trainer.version), self._writer)
         self.release_memory()
-        return share.manifest
+        return self._share.manifest
 
     @ray.method(concurrency_group="saving")
     def written(self) -> dict[str, str]:
         """The hashes of this rank's files of the last snapshot, once they are stored, as is the archive before it."""
-        share, uploads = self._saving
-        hashes = share.written()
-        for upload in uploads:
-            upload.result()
+        hashes = (share := self._share).written()
+        for step in sorted(self._unstored):
+            if step <= share.manifest.step:  # the writer has tried it by now, and failed
+                self._upload(step)
         return hashes

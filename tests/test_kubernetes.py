@@ -187,6 +187,9 @@ def test_a_run_in_object_storage_has_credentials_on_every_pod_and_no_volume():
     [
         ({"head": {"gpu": 1}}, "gpu"),
         ({"storage": {"url": "bucket/runs"}}, "url"),
+        ({"storage": {"url": "gs://bucket/runs"}}, "url"),
+        ({"head": {"memory": "48GB"}}, "memory"),
+        ({"head": {"replicas": 2}}, "replicas"),
         ({"storage": {"claim": ""}}, "storage.claim"),
         ({"workers": {"replicas": 1, "minReplicas": 2}}, "minReplicas"),
     ],

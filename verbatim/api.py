@@ -15,11 +15,10 @@ from common.config import DataConfig, DataSource, ModelConfig, RunKind
 from common.config.loading import could_be_on_hub, folder_of, load_config
 from common.data.places import resolved
 from common.errors import InputError
-from common.files import expanded
 from common.model.source import Source
 from common.store import Record, RunStore
 from common.tokenizer.frozen import FILE_NAME, FrozenTokenizer
-from common.urls import Location, Url, location
+from common.urls import Location, Url, expanded, location
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -95,11 +95,11 @@ class Progress:
                 try:
                     self._save_the_rest()
                 except VerbatimError as failure:
-                    self._console.warn(f"the steps after {self._store.saved_step} could not be saved: {failure}")
+                    self._console.warn(f"the steps after {self._saver.saved_step} could not be saved: {failure}")
             if isinstance(error, stopping.Stopped):
                 with suppress(OSError):  # the terminal may be gone
                     self._console.warn(
-                        f"stopped on request; the same command resumes after step {self._store.saved_step}"
+                        f"stopped on request; the same command resumes after step {self._saver.saved_step}"
                     )
             raise
 

@@ -20,6 +20,7 @@ class Saver:
         self._settings, self._learner, self._best, self._store = settings, learner, best, RunStore(settings.dir)
         self._thread, self._last_time, self._last_step = ThreadPoolExecutor(1), time.monotonic(), 0
         self._saving: Future[None] | None = None
+        self.saved_step = self._store.saved_step  # known even while the store is away
 
     def is_due(self, step: int) -> bool:
         seconds = self._settings.checkpoint_every_s
@@ -30,7 +31,7 @@ class Saver:
     def begin(self) -> None:
         self.wait()
         if finish := self._learner.snapshot(self._store):
-            self._saving = self._thread.submit(self._finish, finish)
+            self._saving = self._thread.submit(self._finish, finish, self._learner.version)
             self._last_time, self._last_step = time.monotonic(), self._learner.version
 
     def wait(self) -> None:
@@ -43,12 +44,13 @@ class Saver:
         if self._saving and self._saving.done():
             self.wait()
 
-    def _finish(self, finish: Callable[[], None]) -> None:
+    def _finish(self, finish: Callable[[], None], step: int) -> None:
         try:
             finish()
         except VerbatimError as error:
             if not isinstance(error, StoreError):
                 self._store.prune()  # what was written of it may have filled the disk
             raise
+        self.saved_step = step
         self._best.record()  # which keeps it from being pruned
         self._store.prune(self._settings.keep_checkpoints)

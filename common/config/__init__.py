@@ -615,9 +615,10 @@ class RunConfig(Section):
     """Saves a checkpoint after every so many steps, and also [when the run ends or is stopped](operating.md)."""
     checkpoint_every_s: Positive | None = None
     """Also saves after the first step that ends this many seconds or more after the last save."""
-    save_buffer_gb: NonNegative = 16
+    save_buffer_gb: NonNegative | None = None
     """How much host memory, in GB, each learner rank may fill with files that are [still to be
-    written](operating.md#checkpoints). The next step waits for any more than that."""
+    written](operating.md#checkpoints). The next step waits for any more than that. By default the ranks on a node share
+    a quarter of its memory."""
     keep_checkpoints: PositiveInt | None = 3
     """How many of the newest checkpoints to keep. `null` keeps them all."""
     max_restarts: NonNegativeInt = 3

@@ -18,9 +18,8 @@ from common.config.objects import named
 from common.config.yaml_file import Key, dotted
 from common.data.places import resolved
 from common.errors import InputError
-from common.files import expanded
 from common.store import RunStore
-from common.urls import Url
+from common.urls import Url, expanded
 
 OTHER_SAMPLERS = {"min_p", "repetition_penalty"}
 OF_SAMPLES = "advantage", "minibatches", "ratio_mask", "remember_difficulty"  # keys of `train`
@@ -77,7 +76,7 @@ def load_config(
 
     def require(key: Key, path: str | Path) -> str:
         if Url.parse(path):
-            refuse(key, "code and templates are not read from object storage; keep this file beside the config")
+            refuse(key, "code and templates are not read from object storage; name a local file")
         if not (found := locate(key, path)).is_file():
             refuse(key, f"there is no file {found}")
         return str(found.parent.resolve() / found.name)  # a link keeps its name, which says what kind of file it is

@@ -10,8 +10,7 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from common.config import DataSource
-from common.files import expanded
-from common.urls import Location, Url
+from common.urls import Location, Url, expanded
 
 SUFFIXES = ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"
 PACKED = ".zst", ".bz2", ".xz", ".lz4", ".zip"

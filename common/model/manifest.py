@@ -9,7 +9,6 @@ from common.files import MANIFEST, sha256
 from common.urls import Location
 
 FORMAT = 1
-FILE_NAME = MANIFEST
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Manifest:
     def verified(cls, folder: Location, is_checked: Callable[[str], bool]) -> "Manifest":
         """Checks the hashes of the files with these names."""
         try:
-            fields = json.loads((folder / FILE_NAME).read_bytes())
+            fields = json.loads((folder / MANIFEST).read_bytes())
             if fields["format"] != FORMAT:
                 raise InputError(f"{folder}: format {fields['format']} is newer than this release reads")
             for name, expected in fields["files"].items():

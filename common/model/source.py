@@ -7,7 +7,7 @@ from typing import Any
 
 from common.config import LoraConfig, ModelConfig
 from common.errors import InputError
-from common.model import manifest
+from common.files import MANIFEST
 from common.model.downloads import Commits, commit_of, fetch
 from common.model.manifest import Manifest
 from common.store import RunStore
@@ -82,7 +82,7 @@ class Source:
         from common.model.weight_files import digest  # here, as it loads torch
 
         folder = location(self.model.name)
-        if not ((folder / manifest.FILE_NAME).exists() and (folder / frozen.FILE_NAME).exists()):
+        if not ((folder / MANIFEST).exists() and (folder / frozen.FILE_NAME).exists()):
             return None
         saved = Manifest.verified(local(folder, _is_model_file), _is_model_file)
         if not self.is_adapter:
@@ -121,7 +121,12 @@ class Source:
     def _replaces_quantised_base(self) -> bool:
         """The 16-bit model that a merge needs has other weights than the quantised one that was trained on."""
         name, revision = (self.adapter_config.get(key) for key in ("base_model_name_or_path", "revision"))
-        path = fetch(ModelConfig(name=str(name), revision=revision), "config.json") if name != self.base.name else None
+        if name == self.base.name:
+            return False
+        try:
+            path = fetch(ModelConfig(name=str(name), revision=revision), "config.json")
+        except InputError:  # it has been moved
+            return False
         return bool(path and json.loads(path.read_bytes()).get("quantization_config"))
 
     def _with(self, **changes: object) -> "Source":
@@ -134,7 +139,9 @@ def _pinned(model: ModelConfig, name: str, revision: str | None, commits: Commit
 
 
 def _last_checkpoint(name: str) -> str:
-    if not (store := RunStore(location(name))).is_run:
+    if (store := RunStore(location(name))).is_unfinished:
+        raise InputError(f"{name} is not a whole checkpoint, as it has no {MANIFEST}. Name its run, or another one")
+    if not store.is_run:
         return name
     if not store.saved_step:
         raise InputError(f"{name} is a run that has no checkpoint yet; run its command again until it has")

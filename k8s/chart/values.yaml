@@ -2,7 +2,7 @@
 image: verbatim:cpu
 
 command: train  # or sft, or distill
-config: /app/configs/quickstart.yaml  # in the image, which has the checkout at /app, or on the volume at /runs
+config: /app/configs/quickstart.yaml  # in the image, which has the checkout at /app, on the volume at /runs, or in S3
 overrides: []  # as on the command line, such as [train.steps=500, "model.tags=['<mod>']"]
 
 storage:

@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 from common.config import ModelConfig, TrainConfig
 from common.errors import FingerprintError, GapError, InputError, RunError
 from common.trajectory import Episode
-from learner.io import checkpoints
 from learner.io import weights as export
 from learner.objectives.tokens import Totals
 from learner.optimizer import learning_rate
@@ -225,14 +224,14 @@ def test_a_checkpoint_loads_in_plain_peft_or_transformers(make_trainer, tmp_path
     assert own_logprobs(loaded, row, 270).tolist() == pytest.approx(row.columns["logprobs"][4:], abs=1e-5)
 
 
-def test_a_failed_save_leaves_nothing(make_trainer, tmp_path, monkeypatch):
+def test_a_failed_save_leaves_no_checkpoint(make_trainer, tmp_path, monkeypatch):
     def full_disk(*args):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(checkpoints, "sync", full_disk)
+    monkeypatch.setattr("common.files.sync", full_disk)
     with pytest.raises(OSError, match="No space"):
         make_trainer().save(tmp_path / "saved")
-    assert not list(tmp_path.iterdir())
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() or path.name == "saved"]
 
 
 def test_resume_refuses_another_tokenizer_another_base_and_damage(make_trainer, model_folder, frozen, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import verbatim
+from common import files
 from common.config.loading import load_config
 from common.errors import InputError, RunError
 from common.store import RunStore
@@ -153,15 +154,15 @@ def test_its_settings_may_be_mended_until_it_has_trained(released):
 
 @pytest.mark.parametrize("failing", ["start", "step-000002"])
 def test_one_that_was_cut_short_is_absent_and_is_made_again(released, monkeypatch, failing):
-    copy, store = shutil.copyfile, RunStore(released / "fork")
+    write, store = files.write_atomically, RunStore(released / "fork")
 
-    def fill_the_disk(source, target):
-        if source.endswith(f"{failing}/manifest.json"):
+    def fill_the_disk(path, data):
+        if path.match(f".{failing}.partial/manifest.json"):
             raise OSError(28, "No space left on device")
-        return copy(source, target)
+        write(path, data)
 
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "copyfile", fill_the_disk)
+        patch.setattr(files, "write_atomically", fill_the_disk)
         with pytest.raises(RunError, match=r"cannot copy .*No space left"):
             claim(released, "grpo")
     assert (store.saved_step, store.has_begun, store.origin()) == (0, False, None)

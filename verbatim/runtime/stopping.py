@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
+from common.outages import outage
+
 _received: list[int] = []
 _postponed: ContextVar[list[Exception] | None] = ContextVar("postponed", default=None)  # a list while deferred
 
@@ -27,6 +29,7 @@ def on_signals() -> Iterator[None]:
             return
         _received.append(number)
         if is_urgent():
+            outage.is_urgent = True
             raise _ending()
         with suppress(OSError):  # the terminal may be gone
             os.write(2, b"stopping: a step that is training will finish and be saved. Signal again to stop at once\n")
@@ -41,6 +44,7 @@ def on_signals() -> Iterator[None]:
         raise _ending() from None
     finally:
         _received.clear()
+        outage.is_urgent = False
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
