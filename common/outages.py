@@ -25,7 +25,11 @@ class Outage:
 
     began: float = math.inf
     last_failure: float = -math.inf
-    is_urgent: bool = False  # the user wants the process to end at once
+    no_patience_until: float = -math.inf
+
+    def give_up(self) -> None:
+        """For a run that must stop at once. It lasts while that winds up, as the program may go on to another."""
+        self.no_patience_until = time.monotonic() + 60
 
     def note_failure(self, sent: float) -> None:
         if sent - self.last_failure > 4 * LONGEST_PAUSE_S:
@@ -48,7 +52,7 @@ def patiently(request: Callable[[], T], place: object) -> T:
             if REFUSALS.search(cause := " ".join(str(error).split())[-300:]):
                 raise InputError(f"{place}: the store refused. Check the bucket and AWS_* ({cause})") from None
             outage.note_failure(sent)
-            if (waited := time.monotonic() - min(first, outage.began)) > PATIENCE_S or outage.is_urgent:
+            if (waited := time.monotonic() - min(first, outage.began)) > PATIENCE_S or sent < outage.no_patience_until:
                 raise StoreError(f"{place}: the store has not answered in {waited:.0f} s ({cause})") from None
             if pause < 1:
                 logging.getLogger(__name__).warning(f"warning: {place}: trying again for {PATIENCE_S} s ({cause})")

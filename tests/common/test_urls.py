@@ -173,7 +173,7 @@ def test_requests_share_one_patience_and_a_second_signal_ends_it(monkeypatch, ca
     outages.patiently(int, "place")
     assert waited() == 600
     outages.patiently(int, "place")
-    outages.outage.is_urgent = True
+    outages.outage.give_up()
     assert waited() == 0
 
 

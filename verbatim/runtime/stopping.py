@@ -29,7 +29,7 @@ def on_signals() -> Iterator[None]:
             return
         _received.append(number)
         if is_urgent():
-            outage.is_urgent = True
+            outage.give_up()
             raise _ending()
         with suppress(OSError):  # the terminal may be gone
             os.write(2, b"stopping: a step that is training will finish and be saved. Signal again to stop at once\n")
@@ -44,7 +44,6 @@ def on_signals() -> Iterator[None]:
         raise _ending() from None
     finally:
         _received.clear()
-        outage.is_urgent = False
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
