@@ -37,7 +37,8 @@ KEPT_COLUMNS = "kept_counts", "kept_ids"  # the size of the set that each token 
 TOP_COLUMNS = "top_ids", "top_logprobs"  # the sampler's likeliest tokens at each position
 AGENT_ERROR = "agent_error"  # the extra of an episode whose agent failed
 NO_ID, NO_LOGPROB = -1, -1e4  # fill those where it kept fewer. The probability is 0, and products stay finite
-RAGGED = "teacher_ranked", "kept_ids"  # these have no entry for each token, as they would be mostly padding
+EXPERTS = "experts"  # for each sampled token, those of every layer at the position that predicted it
+RAGGED = "teacher_ranked", "kept_ids", EXPERTS  # these have no entry for each token, as they would be mostly padding
 
 # By name, arrays whose entry i, a number or a vector, describes token i. Nothing that carries them needs their names.
 Columns = Mapping[str, np.ndarray]
@@ -246,6 +247,8 @@ def _checked(columns: dict[str, np.ndarray], id_count: int) -> TokenSequence:
         _require(counts_up.all() and not chunks[mask == 0].any(), "a chunk is not a run of sampled tokens")
     for first, second in (KEPT_COLUMNS, TOP_COLUMNS):
         _require((first in columns) == (second in columns), f"it has only one of {first} and {second}")
+    if (experts := columns.get(EXPERTS)) is not None:
+        _require(len(experts) == mask.sum() and experts.min() >= 0, "it has not the experts of each sampled token")
     if "kept_ids" in columns:
         _check_kept(columns["kept_counts"], columns["kept_ids"], ids, mask, id_count)
     if (top := columns.get("top_ids")) is not None:

@@ -251,7 +251,9 @@ class Trainer:
         """Training may go on once it returns. The checkpoint counts when all shares are written and it is committed."""
         state = weights.in_files(self.optimizer.state(), "optimizer", OPTIMIZER_SUFFIX) if with_optimizer else ()
         files = chain(weights.for_checkpoint(self.policy.model), state, self.tokenizer.files().items())
-        manifest = Manifest(self.version, self.tokenizer.fingerprint, self._base)
+        manifest = Manifest(
+            self.version, self.tokenizer.fingerprint, self._base, self.settings.source.base.quantization
+        )
         return checkpoints.write(folder, manifest, files, self.ranks, writer)
 
     def save(self, folder: Location, with_optimizer: bool = True) -> None:

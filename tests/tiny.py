@@ -52,6 +52,10 @@ LINEAR_HEADS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 # As Gemma 4 E2B: a table of inputs for each layer, wider heads in full attention, and last layers that reuse keys.
 GEMMA4 = {"hidden_size_per_layer_input": 16, "global_head_dim": 64, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
 GEMMA4 |= {"sliding_window": WINDOW, "layer_types": SLIDING["layer_types"] * 2}
+# Its first layer is dense, and its routers pick among groups of experts.
+DEEPSEEK = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+DEEPSEEK |= {"moe_intermediate_size": 32, "q_lora_rank": 16, "kv_lora_rank": 16, "num_key_value_heads": 2}
+DEEPSEEK |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32, "head_dim": 16}
 ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"use_sliding_window": True, **SLIDING}),
@@ -64,6 +68,8 @@ ARCHITECTURES = {
     "granite": ("granite", {"logits_scaling": 4.0}),
     "gpt_oss": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, **SLIDING}),
     "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "granite_moe": ("granitemoe", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "deepseek": ("deepseek_v3", DEEPSEEK),
     "longrope": ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONGROPE}),
     "hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "gemma4": ("gemma4_text", GEMMA4),

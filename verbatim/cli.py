@@ -130,6 +130,9 @@ def merge(
     """Write a plain Hugging Face folder, checked against the unmerged model."""
     result = verbatim.merge(run, out, dtype=dtype, base=base, trust_remote_code=trust_remote_code)
     print(printable(f"merged {result.source} into {result.dir}"))
+    if result.base:
+        rounding = f", rounded to {result.quantization} as in training" if result.quantization else ""
+        print(printable(f"its base is {result.base}{rounding}"))
     print(f"its logprobs differ from the unmerged ones by {result.gap:.1e}; {dtype} is allowed {result.tolerance:g}")
     for system in result.unwritten_systems:
         print(

@@ -35,7 +35,7 @@ FREE_SETTINGS = (
     *("rollout.tensor_parallel", "rollout.weight_transfer", "rollout.vllm"),
     *("teacher.base", "teacher.dtype", "teacher.trust_remote_code", "teacher.engine", "teacher.actors"),
     *("teacher.tensor_parallel", "teacher.max_tokens", "teacher.cache_gb", "teacher.vllm"),
-    *("train.steps", "train.ranks", "train.max_staleness", "train.micro_batch_tokens"),
+    *("train.routing_replay", "train.steps", "train.ranks", "train.max_staleness", "train.micro_batch_tokens"),
     *("train.gradient_checkpointing", "train.fused_kernels", "train.offload_optimizer", "train.streaming"),
 )
 # A fork may change any setting but these, on which a checkpoint and the run's tokenizers depend.

@@ -71,6 +71,9 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
         )
     commits = stored_commits(config)
     sources = compared or [Source.of(config.model, commits).continued()]
+    if sources[0].base.quantization and kind != "eval" and (not config.model.lora or config.train.ranks > 1):
+        remedy = "needs model.lora" if not config.model.lora else "is for one learner rank; set train.ranks: 1"
+        raise InputError(f"model.quantization: nf4, which an adapter passes on to later stages, {remedy}")
     inherited = [tag for source in sources for tag in _inherited_tags(source)]
     tags = list(dict.fromkeys([*inherited, *config.model.tags]))
     if inherited and kind in ("train", "distill"):

@@ -12,7 +12,7 @@ from common.config import ModelConfig, RolloutConfig
 from common.errors import InputError
 from common.hardware import Hardware
 from common.tokenizer.frozen import FrozenTokenizer
-from common.trajectory import NO_ID, NO_LOGPROB, Turn
+from common.trajectory import EXPERTS, NO_ID, NO_LOGPROB, Turn
 
 PREFILL_TOKENS = 8192  # bounds the activations of one forward pass
 # The parts of a GPU of its own that vLLM is given. A teacher's logits are outside of what vLLM plans for.
@@ -31,6 +31,7 @@ class EngineSettings:
     top_k: int | None = None  # for an engine that scores: how many of each position's highest logprobs it gives
     lends_cache: bool = False  # whether `release_cache` will be called
     top_logprobs: int = 0  # how many of the likeliest tokens a sample records at each position
+    records_experts: bool = False  # if the model has routers
 
     @classmethod
     def of(
@@ -74,6 +75,7 @@ class Sample:
     kept: list[np.ndarray] = field(default_factory=list)  # the IDs that each token was drawn from, if they are recorded
     top_ids: list[list[int]] = field(default_factory=list)
     top_logprobs: list[list[float]] = field(default_factory=list)  # minus infinity for an ID that was not kept
+    experts: list[np.ndarray] = field(default_factory=list)  # at the position that gave each token, layer by layer
 
     def append(self, token: int, logprob: float, request: Request, stop_ids: Sequence[int]) -> None:
         self.token_ids.append(token)
@@ -92,6 +94,8 @@ class Sample:
         if self.top_ids:
             columns["top_ids"] = np.where(np.isinf(self.top_logprobs), NO_ID, self.top_ids).astype(np.int32)
             columns["top_logprobs"] = np.array(self.top_logprobs, np.float32).clip(min=NO_LOGPROB)
+        if self.experts:
+            columns[EXPERTS] = np.array(self.experts, np.int16)
         return Turn(context, self.token_ids, columns)
 
 

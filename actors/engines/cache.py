@@ -12,6 +12,7 @@ from actors.engines import PREFILL_TOKENS, Context
 from common.model.attention import Layer, Mixer, attend, using
 from common.model.cpu_attention import decode_after
 from common.model.loading import Model
+from common.model.routing import Recording, routed_by
 from common.model.trees import Packed, Tree
 
 PIECE_TOKENS = 1024  # bounds the mask of one attention call
@@ -59,16 +60,18 @@ class CachedDecoder:
             self._reuse(slot, ids)
         wanted, computed = dict(zip(slots, map(len, sequences), strict=True)), dict.fromkeys(slots, 0)
         logits: dict[int, Tensor] = {}
+        experts: dict[int, np.ndarray] = {}
         for pieces in _passes(self._missing(slots, sequences)):
             self._pieces = pieces
             ids = np.concatenate([piece.ids for piece in self._pieces])
             positions = np.concatenate([np.arange(piece.start, piece.stop) for piece in self._pieces])
             lasts = np.cumsum([len(piece.ids) for piece in self._pieces]) - 1
             found = self._forward(ids[None], positions[None], self._tensor(lasts))[0]
-            for piece, last in zip(self._pieces, found, strict=True):
+            for piece, last, own in zip(self._pieces, found, self._recording.at(lasts), strict=True):
                 computed[piece.slots[0]] += len(piece.ids)
                 logits |= {slot: last for slot in piece.slots if wanted[slot] == piece.stop}
-        self._pieces = []
+                experts |= {slot: own for slot in piece.slots if wanted[slot] == piece.stop}
+        self._pieces, self.experts = [], np.stack([experts[slot] for slot in slots])
         for slot, ids in zip(slots, sequences, strict=True):
             self._ids[slot, : len(ids)], self._lengths[slot] = ids, len(ids)
         return torch.stack([logits[slot] for slot in slots]), list(computed.values())
@@ -87,6 +90,7 @@ class CachedDecoder:
         self._masks: dict[int | None, Tensor] = {}
         logits = self._forward(ids[:, None], positions[:, None], 1)[:, 0]
         self._ids[slots, positions], self._lengths[slots] = ids, positions + 1
+        self.experts = self._recording.at(np.argsort(order))
         return logits[self._tensor(np.argsort(order))]
 
     def keep(self, rows: Sequence[int]) -> None:
@@ -215,8 +219,8 @@ class CachedDecoder:
                 yield _Piece(lacking, depth + held, packed.ids[start + held : stop])
 
     def _forward(self, ids: np.ndarray, positions: np.ndarray, keep: Tensor | int) -> Tensor:
-        self._mixers_seen = 0
-        with using(self):
+        self._mixers_seen, self._recording = 0, Recording()
+        with using(self), routed_by(self._recording):
             inputs = {"input_ids": self._tensor(ids), "position_ids": self._tensor(positions)}
             return self._model(**inputs, use_cache=False, logits_to_keep=keep).logits
 

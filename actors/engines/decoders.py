@@ -4,14 +4,18 @@ import inspect
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from actors.engines import Context
 from common.model.loading import Model, without_wrapper
+from common.model.routing import Recording, routed_by
 
 
 class Decoder(Protocol):
+    experts: np.ndarray  # behind each row of the logits that it gave last: `Recording.at`
+
     @property
     def is_empty(self) -> bool: ...
 
@@ -29,6 +33,8 @@ class Decoder(Protocol):
 
 class NativeDecoder:
     """Decodes with the model's own cache, where `CachedDecoder` does not fit. It takes one prompt's rows, once."""
+
+    experts: np.ndarray
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -49,6 +55,7 @@ class NativeDecoder:
             return self._forward(ids), list(map(len, ids))
         logits = self._forward([rows[0].prompt])
         self.keep([0] * len(rows))
+        self.experts = self.experts.repeat(len(rows), 0)
         return logits.expand(len(rows), -1), [len(rows[0].prompt)] + [0] * (len(rows) - 1)
 
     def step(self, tokens: Sequence[int]) -> Tensor:
@@ -65,6 +72,8 @@ class NativeDecoder:
         start, self._length = self._length, self._length + inputs.shape[1]
         if self._takes_positions:  # left to itself, Bamba would count from 0 for each token
             self._options["position_ids"] = torch.arange(start, self._length, device=inputs.device)[None]
-        output = self._model(inputs, use_cache=True, **{self._name: self._cache}, **self._options)
+        with routed_by(recording := Recording()):
+            output = self._model(inputs, use_cache=True, **{self._name: self._cache}, **self._options)
+        self.experts = recording.at(np.arange(1, len(ids) + 1) * len(ids[0]) - 1)
         self._cache = getattr(output, self._name)
         return output.logits[:, -1]

@@ -27,6 +27,7 @@ from common.model.distribution import Distribution
 from common.model.layouts import adopt_layouts, same_logprobs
 from common.model.loading import Model, cached_values_per_token, grow, load_model, write_rows
 from common.model.lora import pack_for_sampling, use_lean_lora
+from common.model.routing import follow_routing
 from common.model.source import ADAPTER_FILE
 
 GATHER_S = 0.02
@@ -141,7 +142,9 @@ class TorchEngine:
     def _load_whole(self, name: str) -> Model:
         settings = self._settings
         source = settings.model.model_copy(update={"name": name})
-        model = load_model(source, self._dtype, settings.hardware.device, settings.max_length)
+        device = settings.hardware.device  # on a CPU, to widen 4-bit weights for each token would be far too slow
+        model = load_model(source, self._dtype, device, settings.max_length, keeps_4_bits=device != "cpu")
+        self._records_experts = settings.records_experts and follow_routing(model)
         grow(model, settings.rows)
         return model
 
@@ -218,15 +221,17 @@ class TorchEngine:
             cached = CachedDecoder(self._model, self._most_rows, self._settings.max_length)
             self._decoder = NativeDecoder(self._model) if self.why_native else cached
             self._live, joining = [], self._live + joining
-        parts = []
+        parts, experts = [], list[np.ndarray]()
         with self._autocast():
             if self._live:
                 parts.append(self._decoder.step([row.sample.token_ids[-1] for row in self._live]))
+                experts += list(self._decoder.experts)
             if joining:
                 length = max(len(row.request.prompt_ids) + row.request.max_tokens for row in joining)
                 contexts = [Context(r.request.prompt_ids, r.sample.token_ids, r.request.episode) for r in joining]
                 first, computed = self._decoder.add(contexts, length)
                 parts.append(first)
+                experts += list(self._decoder.experts)
                 for row, count in zip(joining, computed, strict=True):
                     row.sample.prefilled += count
         rows, logits = self._live + joining, torch.cat(parts)[:, : self._settings.id_count].float()
@@ -236,6 +241,8 @@ class TorchEngine:
         for row, token, logprob in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
             row.sample.append(token, logprob, row.request, self._settings.stop_ids)
             row.sample.versions.append(self._version)
+        for row, own in zip(rows, experts, strict=True) if self._records_experts else ():
+            row.sample.experts.append(own)
         if len(kept := [index for index, row in enumerate(rows) if not row.sample.finish_reason]) < len(rows):
             self._decoder.keep(kept)
         if self._decoder.is_empty:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+import torch
 from vllm.config.lora import MaxLoRARanks
 from vllm.config.weight_transfer import WeightTransferConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -27,8 +28,11 @@ from common.errors import InputError, LostError, RunError
 from common.hardware import GB
 from common.model.adapters import ROWS_FILE
 from common.model.hub import read_model_config
+from common.model.loading import grow, load_model
+from common.model.routing import routers
 from common.model.vocabulary_files import write_grown
 from common.model.weight_files import fetched
+from common.model.wrappers import auto_class
 
 ADAPTER_ID = 1
 TIES = 128  # room for the tokens that vLLM keeps beyond top-k, because they are as likely as the last
@@ -46,13 +50,11 @@ class VllmEngine:
         self._settings = settings
         self._adapter: LoRARequest | None = None
         self._has_cache = True
-        rows = read_model_config(settings.model).get_text_config().vocab_size
+        rows = (config := read_model_config(settings.model)).get_text_config().vocab_size
+        self._records_experts = settings.records_experts and _has_routers(config, settings.model.trust_remote_code)
         self._grown = tempfile.TemporaryDirectory(prefix="verbatim-grown-")
-        if rows < settings.rows:  # vLLM's loader cannot grow a model
-            write_grown(settings.model, settings.rows, Path(self._grown.name))
-        folder = self._grown.name if rows < settings.rows else fetched(settings.model)  # so that vLLM needs no hub
-        model = settings.model.model_copy(update={"name": folder, "revision": None})
-        settings = dataclasses.replace(settings, model=model)
+        model = settings.model.model_copy(update={"name": _folder(settings, rows, self._grown.name), "revision": None})
+        settings = dataclasses.replace(settings, model=model, records_experts=self._records_experts)
         try:
             self._llm = AsyncLLM.from_engine_args(_arguments(settings, list(range(settings.id_count, rows))))
         except (ValueError, RuntimeError) as error:
@@ -171,6 +173,7 @@ class VllmEngine:
             logprobs=self._settings.top_logprobs,
             flat_logprobs=True,
             detokenize=False,
+            routed_experts_prompt_start=len(request.prompt_ids) - 1 if self._records_experts else 0,
             output_kind=RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY,
         )
         sample, name = Sample(), uuid.uuid4().hex
@@ -191,6 +194,10 @@ class VllmEngine:
             sample.versions += [version] * (min(span.end, len(sample.token_ids)) - span.start)
         if len(sample.versions) != len(sample.token_ids):
             raise RunError("vLLM did not say which weights sampled each token")
+        if self._records_experts:
+            if part.routed_experts is None or len(part.routed_experts) < len(sample.token_ids):
+                raise RunError("vLLM did not say which experts gave each token; set train.routing_replay: false")
+            sample.experts = [own.flatten() for own in part.routed_experts[: len(sample.token_ids)]]
         return sample
 
     def _extend(self, sample: Sample, part: CompletionOutput, request: Request) -> None:
@@ -212,6 +219,19 @@ class VllmEngine:
                 sample.top_logprobs.append(logprobs[index][1:])
 
 
+def _folder(settings: EngineSettings, rows: int, scratch: str) -> str:
+    """The model on this node, so that vLLM needs no hub. Its loader can neither grow a model nor round it to NF4."""
+    if settings.model.quantization:
+        dtype = getattr(torch, settings.model.compute_dtype(settings.hardware.device))
+        grow(rounded := load_model(settings.model, dtype, "cpu", 0, keep_wrapper=True), settings.rows)
+        rounded.save_pretrained(scratch, max_shard_size="5GB")
+    elif rows < settings.rows:
+        write_grown(settings.model, settings.rows, Path(scratch))
+    else:
+        return fetched(settings.model)
+    return scratch
+
+
 def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
     model, rollout, hardware = settings.model, settings.rollout, settings.hardware
     arguments = AsyncEngineArgs(
@@ -229,6 +249,7 @@ def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
         generation_config="vllm",
         logprobs_mode="processed_logprobs",
         return_sampling_mask=bool(rollout.kept_tokens),
+        enable_return_routed_experts=settings.records_experts,
         enable_lora=bool(model.lora),
         enforce_eager=hardware.device == "cpu",
         tensor_parallel_size=rollout.tensor_parallel,
@@ -252,6 +273,14 @@ def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
     if rollout.weight_transfer == "nccl":
         arguments.weight_transfer_config = WeightTransferConfig(backend="nccl")
     return dataclasses.replace(arguments, **_user_arguments(rollout.vllm, settings.section))
+
+
+def _has_routers(config: Any, trust_remote_code: bool) -> bool:
+    """That the learner can make follow a recording."""
+    if not getattr(config.get_text_config(), "num_experts_per_tok", None):
+        return False
+    with torch.device("meta"):
+        return bool(routers(auto_class(config).from_config(config, trust_remote_code=trust_remote_code)))
 
 
 def _batched_tokens(settings: EngineSettings) -> int:

@@ -110,6 +110,8 @@ class ModelConfig(ModelFiles):
     """[Tags to add as tokens](tags.md), such as `["<answer>", "</answer>"]`. Later stages inherit them."""
     lora: LoraConfig | None = LoraConfig.model_validate({})
     """The LoRA adapter to train, or `null` to train all weights. An inherited adapter keeps its own shape."""
+    quantization: Literal["nf4"] | None = None
+    """Keeps the frozen weights [in 4 bits](models.md#qlora), which is QLoRA. An adapter passes it on."""
     response_template: Path | None = None
     """A JSON file, in transformers' format, that says how to parse tool calls. If not set, the tokenizer's is used, or
     one is [derived from the chat template](episodes.md#tools)."""
@@ -485,6 +487,8 @@ class TrainConfig(Section):
     """[Keeps AdamW's state in CPU memory](memory.md#optimiser-offload), to free 8 GPU bytes per trained weight."""
     fused_kernels: bool = True
     """On a GPU, the learner uses [compiled kernels](gpu.md) for the decoder layers, attention and the head."""
+    routing_replay: bool = True
+    """In a mixture of experts, the learner [uses the experts that the sampler used](models.md#mixtures-of-experts)."""
     max_staleness: NonNegativeInt = 0
     """How many steps [sampling may run ahead](scaling.md#rollouts-ahead-of-the-learner) of training. 0 is on-policy."""
     streaming: bool | Literal["auto"] = "auto"

@@ -10,6 +10,7 @@ from common.errors import InputError
 from common.model.cpu_linear import use_onednn
 from common.model.downloads import name_here
 from common.model.hub import USE_16_BITS, read_model_config, reading
+from common.model.nf4 import quantise
 from common.model.vocabulary_files import PER_LAYER_ROWS, PER_LAYER_TABLE, Rows, Side, grown
 from common.model.weight_files import fetched
 from common.model.wrappers import auto_class
@@ -19,7 +20,12 @@ Model = Any
 
 
 def load_model(
-    model: ModelConfig, dtype: torch.dtype, device: str, max_length: int, keep_wrapper: bool = False
+    model: ModelConfig,
+    dtype: torch.dtype,
+    device: str,
+    max_length: int,
+    keep_wrapper: bool = False,
+    keeps_4_bits: bool = False,
 ) -> Model:
     """The model in eval mode, where it stays: dropout would part the learner from the sampler."""
     config = read_model_config(model)
@@ -37,7 +43,7 @@ def load_model(
             name_here(model),
             config=config,
             dtype=dtype,
-            device_map=device,
+            device_map="cpu" if model.quantization else device,
             use_safetensors=True,  # the alternative is a pickle
             use_kernels=False,  # on a GPU, transformers would download code from the hub and run it
             attn_implementation="eager" if getattr(text, "attn_logit_softcapping", None) else None,  # SDPA cannot cap
@@ -49,6 +55,9 @@ def load_model(
         raise InputError(f"model.name: {model.name} has no weights for {', '.join(missing[:5])}; they would be random")
     if short_factor:  # the frequencies are computed by now, and a saved config must be the original
         loaded.config.get_text_config().rope_parameters["short_factor"] = short_factor
+    if model.quantization:
+        require_unquantised(loaded, model.name)
+        quantise(loaded, device, keeps_4_bits)
     use_onednn(loaded)
     # torch prefers cuDNN's attention on new GPUs, but that makes a plan for each new length, and ours seldom repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -58,7 +67,9 @@ def load_model(
 def require_unquantised(model: Model, name: str) -> None:
     """transformers widens some formats as it loads them, such as gpt-oss's, so the config alone does not tell."""
     if getattr(model, "is_quantized", False):
-        raise InputError(f"{name} is quantised, so its weights cannot be trained or merged into. {USE_16_BITS}")
+        raise InputError(
+            f"{name} is quantised, so its weights cannot be trained, quantised or merged into. {USE_16_BITS}"
+        )
 
 
 def without_wrapper(model: Model) -> Model:

@@ -16,11 +16,13 @@ class Manifest:
     step: int
     fingerprint: str
     base_model: str  # a digest of the weights that the run started from
+    quantization: str | None = None  # of those weights, while it trained
 
     def with_hashes(self, shares: Iterable[Mapping[str, str]]) -> bytes:
         """Each rank has the hashes of the files that it wrote."""
         hashes = sorted(item for share in shares for item in share.items())
-        return json.dumps({"format": FORMAT, **vars(self), "files": dict(hashes)}, indent=2).encode()
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        return json.dumps({"format": FORMAT, **fields, "files": dict(hashes)}, indent=2).encode()
 
     @classmethod
     def verified(cls, folder: Location, is_checked: Callable[[str], bool]) -> "Manifest":
@@ -32,7 +34,7 @@ class Manifest:
             for name, expected in fields["files"].items():
                 if is_checked(name) and sha256(folder / name) != expected:
                     raise DamagedError(f"{folder / name} is damaged: its hash is not the one that was saved", folder)
-            return cls(fields["step"], fields["fingerprint"], fields["base_model"])
+            return cls(fields["step"], fields["fingerprint"], fields["base_model"], fields.get("quantization"))
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedError(f"{folder} is damaged: {error}", folder) from None
         except OSError as error:  # which may pass

@@ -1,6 +1,7 @@
 """What `model.name` stands for: whole weights, an adapter and its base, or a run's last checkpoint."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,10 @@ class Source:
             raise InputError(f"{path}: cannot read the adapter's config: {error}") from None
         if not fetch(model, ADAPTER_FILE):
             raise InputError(f"{model.name} has no {ADAPTER_FILE}. A pickled adapter_model.bin is never loaded")
+        if not model.quantization and (listing := fetch(model, MANIFEST)):
+            with suppress(InputError):  # it is another program's, or `verify` will say what is wrong with it
+                saved = Manifest.verified(listing.parent, lambda name: False)
+                model = model.model_copy(update={"quantization": saved.quantization})
         name = model.base or config.get("base_model_name_or_path")
         if (
             not isinstance(name, str)

@@ -49,5 +49,5 @@ def peak_flops(card: str) -> float | None:
 
 
 def _flops(weight: torch.Tensor) -> int:
-    """For a token, forward and backward. A frozen weight needs no gradient of its own."""
-    return weight.numel() * (6 if weight.requires_grad else 4)
+    """For a token, forward and backward. A frozen weight needs no gradient of its own, and in 4 bits a byte is two."""
+    return weight.numel() * (2 if weight.dtype == torch.uint8 else 1) * (6 if weight.requires_grad else 4)

@@ -9,6 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from common.config import ModelConfig, TrainConfig
 from common.model.distribution import chunk_tokens
 from common.model.loading import attention_shape
+from common.model.nf4 import BYTES_PER_WEIGHT, quantisable
 from common.model.wrappers import auto_class
 from learner.io.weights import BUCKET_BYTES
 from learner.model.trainable import add_lora
@@ -23,6 +24,7 @@ class Size:
     layer: int  # the weights of the largest
     outside_layers: int  # mostly the embedding and the head
     is_quantised: bool
+    in_nf4: int = 0  # how many of the weights
 
     @classmethod
     def of(cls, config: Any, settings: ModelConfig, device: str) -> "Size":
@@ -32,14 +34,19 @@ class Size:
             layers = [set(m.parameters()) for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
             layer = max((sum(map(torch.numel, layer)) for layer in layers), default=0)
             outside = sum(map(torch.numel, set(model.parameters()).difference(*layers)))
+            in_nf4 = sum(layer.weight.numel() for layer in quantisable(model)) if settings.quantization else 0
             trained = add_lora(model, settings, 0).get_nb_trainable_parameters()[0] if settings.lora else weights
         value_bytes = getattr(torch, settings.compute_dtype(device)).itemsize
         is_quantised = bool(getattr(config, "quantization_config", None))
-        return cls(config.get_text_config(), weights, trained, value_bytes, layer, outside, is_quantised)
+        return cls(config.get_text_config(), weights, trained, value_bytes, layer, outside, is_quantised, in_nf4)
 
     @property
     def trains_all(self) -> bool:
         return self.trained == self.weights
+
+    @property
+    def frozen_bytes(self) -> int:
+        return self.value_bytes * (self.weights - self.in_nf4) + int(BYTES_PER_WEIGHT * self.in_nf4)
 
     @property
     def head(self) -> int:
@@ -68,7 +75,7 @@ class Estimate:
 def estimate(size: Size, train: TrainConfig, tokens: int, device: str) -> Estimate:
     """For a micro-batch of so many tokens."""
     # In fp32: the value, its gradient, and the KL term's reference.
-    state = (12 if train.kl_coef else 8) * size.trained + (0 if size.trains_all else size.value_bytes * size.weights)
+    state = (12 if train.kl_coef else 8) * size.trained + (0 if size.trains_all else size.frozen_bytes)
     moments = 8 * size.trained
     if not (train.offload_optimizer and device == "cuda"):
         state += moments
@@ -93,6 +100,8 @@ def _activations(size: Size, train: TrainConfig, tokens: int, device: str) -> in
     logits = min(tokens, chunk_tokens(device, config.vocab_size, size.trains_all)) * config.vocab_size
     in_head = logits * (2 * value if is_fused else 12 + value)
     in_backward = (in_layer if train.gradient_checkpointing else 0) + tokens * (2 * size.inner_width + hidden) * value
+    if size.in_nf4:
+        in_backward += size.layer * value // 3  # its largest matrix, widened
     if size.trains_all:
         # The chunks' gradient so far, with the cast head and then the logits or this chunk's gradient.
         in_head = size.head * (stream + value) + max(in_head, size.head * stream)

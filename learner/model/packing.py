@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from common.model.trees import Packed, Segment, distinct_tokens, in_tree_order, shared_length
-from common.trajectory import Columns, Episode, TokenSequence
+from common.trajectory import EXPERTS, Columns, Episode, TokenSequence
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class WeightedEpisode:
     advantage: float | np.ndarray  # or one for each sampled token
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackedBatch:
     input_ids: np.ndarray  # [1, tokens] when packed, else [rows, longest]
     segments: tuple[Segment, ...] | None  # None for separate rows
@@ -31,6 +31,7 @@ class PackedBatch:
     columns: Columns
     episodes: np.ndarray  # counted from 0
     advantages: np.ndarray
+    replayed: np.ndarray  # the sampled tokens whose recorded experts their sources take
 
 
 def pack(groups: Sequence[Sequence[WeightedEpisode]], budget: int, ranks: int = 1) -> list[PackedBatch]:
@@ -127,10 +128,11 @@ def _batch(
     places: Sequence[np.ndarray] | np.ndarray,  # for each sequence, where each of its inputs lies in `input_ids`
 ) -> PackedBatch:
     sequences = _sequences(episodes)
+    sources = np.concatenate([at[np.flatnonzero(s.loss_mask) - 1] for at, s in zip(places, sequences, strict=True)])
     return PackedBatch(
         input_ids=input_ids.astype(np.int64),
         segments=segments,
-        sources=np.concatenate([at[np.flatnonzero(s.loss_mask) - 1] for at, s in zip(places, sequences, strict=True)]),
+        sources=sources,
         targets=np.concatenate([sequence.token_ids[sequence.loss_mask == 1] for sequence in sequences]).astype(
             np.int64
         ),
@@ -139,4 +141,18 @@ def _batch(
         },
         episodes=np.repeat(np.arange(len(episodes)), [weighted.episode.sampled_tokens for weighted in episodes]),
         advantages=np.concatenate([np.full(own.episode.sampled_tokens, own.advantage, np.float32) for own in episodes]),
+        replayed=_replayed(sequences, places, sources) if EXPERTS in sequences[0].columns else np.empty(0, np.int64),
     )
+
+
+def _replayed(
+    sequences: Sequence[TokenSequence], places: Sequence[np.ndarray] | np.ndarray, sources: np.ndarray
+) -> np.ndarray:
+    """One for each place. After an update in flight the engine routes a context anew, and does not report that. So
+    experts are not replayed at a place that a token of newer weights has seen."""
+    versions, newest = [sequence.sampled("policy_versions") for sequence in sequences], np.zeros(1 + sources.max(), int)
+    for at, own, sequence in zip(places, versions, sequences, strict=True):
+        seen = at[: len(_inputs(sequence))]
+        newest[seen] = np.maximum(newest[seen], own.max())
+    current = np.flatnonzero(np.concatenate(versions) == newest[sources])
+    return current[np.unique(sources[current], return_index=True)[1]]

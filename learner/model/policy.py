@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ from common.model.attention import current_layout, using
 from common.model.distribution import Distribution, chunk_tokens
 from common.model.layouts import PackedLayout, adopt_layouts, count_mixers, same_logprobs
 from common.model.loading import Model, without_wrapper
-from common.trajectory import KEPT_COLUMNS, Episode, TokenSequence
+from common.model.routing import Replay, current_routing, follow_routing, routed_by
+from common.trajectory import EXPERTS, KEPT_COLUMNS, Episode, TokenSequence
 from learner.model import kernels
 from learner.model.arithmetic import Arithmetic, Work
 from learner.model.head import Scorer, as_sampled, padded_sets, score_chunk
@@ -48,6 +50,8 @@ class Policy(torch.nn.Module):
         self.model: Model = model
         self.dtype, self.ranks = dtype, ranks
         self._arithmetic, self.work = Arithmetic(model), Work()  # this rank's, since the trainer last took it
+        follow_routing(model)
+        self.rerouted: WeakKeyDictionary[PackedBatch, Tensor] = WeakKeyDictionary()  # `Replay.rerouted` of each
         if ranks.count > 1:
             ranks.shard(self, device, dtype)
             register_fsdp_forward_method(self, "_compare_with_own_forward")
@@ -165,7 +169,11 @@ class Policy(torch.nn.Module):
         only_first = not self.distribution.top_k and top is None
         layout = self._layout(batch.segments, self.device) if batch.segments else None
         packing = {"position_ids": layout.positions} if layout else {}
-        with self._autocast(), using(layout):
+        replay = None
+        if EXPERTS in columns:
+            replay = Replay(batch.sources[batch.replayed], columns[EXPERTS][batch.replayed], self.device)
+            self.rerouted[batch] = replay.rerouted
+        with self._autocast(), using(layout), routed_by(replay):
             output = without_wrapper(self.model).base_model(input_ids=input_ids, use_cache=False, **packing)
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)  # [n, hidden]
             count = -(-len(hidden) // self.chunk_tokens)
@@ -237,11 +245,11 @@ def _group(ids: np.ndarray, prompt: int) -> list[WeightedEpisode]:
 
 
 def _recomputed(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
-    """Keeps only the inputs, and calls the function again, under the same layout, in the backward pass."""
-    layout = current_layout.get()
+    """Keeps only the inputs, and calls the function again, under the same layout and routing, in the backward pass."""
+    layout, routing = current_layout.get(), current_routing.get()
 
     def call(*args: object) -> Any:
-        with using(layout):
+        with using(layout), routed_by(routing):
             return function(*args, **kwargs)
 
     return checkpoint(call, *args, use_reentrant=False, preserve_rng_state=False)

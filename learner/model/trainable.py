@@ -51,7 +51,8 @@ class Loader:
     def _read(self, model: ModelConfig) -> Model:
         is_widened_later = self.will_shard and is_stored_in_bf16(model)
         dtype = self.dtype if model.lora or is_widened_later else torch.float32
-        loaded = load_model(model, dtype, "cpu" if self.will_shard else self.device, self.settings.max_length)
+        device = "cpu" if self.will_shard else self.device
+        loaded = load_model(model, dtype, device, self.settings.max_length, keeps_4_bits=True)
         if not model.lora:
             require_unquantised(loaded, model.name)
         return loaded

@@ -88,6 +88,8 @@ def accumulate(
             sampler_top_logprobs=columns.get("top_logprobs"),
         )
         tokens.log("entropy", entropy)
+        if batch in policy.rerouted:
+            tokens.log("sampling/rerouted_share", policy.rerouted[batch].float().mean())
         share = policy_loss(tokens, own_loss)
         if settings.distill:
             share = share + distillation_loss(tokens, more[0], columns, settings.distill)

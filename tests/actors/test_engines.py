@@ -66,6 +66,7 @@ class Pair:
             256,
             frozen.rows_needed,
             top_logprobs=top_logprobs,
+            records_experts=True,
         )
 
         async def start():
@@ -516,3 +517,22 @@ def test_vllm_does_not_send_an_untruncated_requests_sets(truncating, monkeypatch
     monkeypatch.setattr(truncating.engine, "_extend", measuring)
     truncating.generate(Request(PROMPT, (1,), 2, 1.0), Request(PROMPT, (1,), 2, 1.0, top_k=20))
     assert sorted(sizes) == [[0, 0], [20, 20]]
+
+
+def test_a_4_bit_base_is_sampled_as_the_learner_has_it(engine, model_folder, frozen, tmp_path):
+    with closing(Pair(engine, model_folder(), frozen, tmp_path, quantization="nf4")) as pair:
+        pair.learn()
+        pair.update()
+        assert pair.gap() < GAP
+
+
+def test_it_records_the_experts_that_the_learner_would_pick(engine, make_pair):
+    pair = make_pair(engine, "moe")
+    requests = [Request(PROMPT, (1, 2, 3), 6, 1), Request(PROMPT[:3], (4,), 9, 1, lambda ids: len(ids) == 4)]
+    rows = [
+        as_sequence(s, r.prompt_ids) for r, out in zip(requests, pair.generate(*requests), strict=True) for s in out
+    ]
+    assert [row.columns["experts"].shape for row in rows] == [(row.loss_mask.sum(), 4) for row in rows]
+    [batch] = pack([[WeightedEpisode(Episode((row,)), 0) for row in rows]], 256)
+    pair.trainer.policy(batch)
+    assert not pair.trainer.policy.rerouted[batch].any()

@@ -38,6 +38,8 @@ class MergeResult:
     gap: float  # between the merged and the unmerged logprobs
     tolerance: float
     unwritten_systems: tuple[str, ...] = ()  # the run's system prompts that the merged template does not write
+    base: str | None = None  # what an adapter was merged into
+    quantization: str | None = None  # to which that was rounded first, as it was in training
 
 
 def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
@@ -72,7 +74,8 @@ def merge(settings: ModelConfig, out: Path, dtype: str) -> MergeResult:
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {out}: {error}") from None
     unwritten = defaults.unwritten_systems(tokenizer) if defaults else ()
-    return MergeResult(out, source.model.name, gap, TOLERANCES[dtype], unwritten)
+    base = source.base.name if source.is_adapter else None
+    return MergeResult(out, source.model.name, gap, TOLERANCES[dtype], unwritten, base, source.base.quantization)
 
 
 def _fold(adapted: Model) -> Model:

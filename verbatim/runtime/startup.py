@@ -90,6 +90,7 @@ def load_models(plan: RunPlan, supervisor: Supervisor, step: int = 0) -> Loaded:
     def start_rollout(actor: ActorHandle, by_nccl: bool = False) -> ObjectRef:
         own = rollout.model_copy(update={"weight_transfer": "nccl" if by_nccl else "object_store"})
         engine = EngineSettings.of(source.base, own, plan.tokenizer, longest.engine, lends_cache=loan.is_used)
+        engine = replace(engine, records_experts=config.train.routing_replay and bool(ranks))
         if config.train.loss == "score_centering":
             engine = replace(engine, top_logprobs=SAMPLER_TOP_TOKENS)
         return actor.start.remote(plan.tasks, engine, source, ranks.get(LEARNER), teachers, *tokenizers())

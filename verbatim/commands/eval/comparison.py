@@ -65,8 +65,9 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
 
 
 def _served(config: Config, name: str) -> Source:
-    revision = config.model.revision if name == config.model.name else None
-    model = config.model.model_copy(update={"name": name, "revision": revision})
+    model = config.model
+    if name != model.name:  # an adapter knows its own quantisation, and a merged model must not be rounded again
+        model = model.model_copy(update={"name": name, "revision": None, "quantization": None})
     return Source.of(model, stored_commits(config)).served()
 
 
