@@ -527,7 +527,7 @@ def test_a_4_bit_base_is_sampled_as_the_learner_has_it(engine, model_folder, fro
 
 
 def test_it_records_the_experts_that_the_learner_would_pick(engine, make_pair):
-    pair = make_pair(engine, "moe")
+    pair = make_pair(engine, "moe", lora=False)  # without a GPU, vLLM has no LoRA for a model with experts
     requests = [Request(PROMPT, (1, 2, 3), 6, 1), Request(PROMPT[:3], (4,), 9, 1, lambda ids: len(ids) == 4)]
     rows = [
         as_sequence(s, r.prompt_ids) for r, out in zip(requests, pair.generate(*requests), strict=True) for s in out

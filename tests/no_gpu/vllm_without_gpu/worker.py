@@ -11,7 +11,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_without_gpu import interpreter
+from vllm_without_gpu import experts, interpreter
 
 DEFAULT_CACHE_BYTES = 64 * 2**20
 
@@ -51,6 +51,7 @@ class WorkerWithoutGpu(Worker):
 
     def init_device(self) -> None:
         interpreter.speed_up()
+        experts.install()
         topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run this kernel, and vLLM has a torch form of it
         # The model runner calls these on every platform.
         torch.Stream = torch.Event = torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = Synchronous
