@@ -1,7 +1,7 @@
 """AdamW with a schedule and clipping, and its state as a flat dictionary of tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -84,6 +84,19 @@ class Optimizer:
         self._is_half_applied = False
         self._adam.zero_grad(set_to_none=False)
         return {"grad_norm": norm, "learning_rate": rate}
+
+    def before(self, step: int) -> Iterator[tuple[str, Tensor]]:
+        """This rank's rows as they were before the last update, which was this step's. The moments tell what it was."""
+        groups = {id(part): group for group in self._adam.param_groups for part in group["params"]}
+        for name, part in self._parts.items():
+            group, state = groups[id(part)], self._adam.state[part]
+            rate, count = learning_rate(step, self._config) * group["speed"], max(1, int(state["step"]))
+            first, second = (state[k].to(part) / (1 - b**count) for k, b in zip(MOMENTS, group["betas"], strict=True))
+            moved = rate * first / (second.sqrt() + group["eps"])
+            values = (part + moved) / (1 - rate * group["weight_decay"])
+            for ids in (ids for matrix, ids in self._holders if matrix.data_ptr() == part.data_ptr()):
+                values[ids] = part[ids] + moved[ids] * self._tag_speed
+            yield name, values
 
     def state(self) -> dict[str, Tensor]:
         if self._is_half_applied:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
 from pathlib import Path
@@ -11,7 +11,7 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from common.errors import RunError, SuspectGapError
+from common.errors import GapError, RunError, SuspectGapError
 from common.groups import GroupId
 from common.messages import Gap, Likelihood, StepResult
 from common.model.lora import use_lean_lora
@@ -23,6 +23,7 @@ from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Group
 from common.urls import Location
 from learner import guard
+from learner.causes import Rescorer
 from learner.io import checkpoints, weights
 from learner.io.writer import Writer
 from learner.model.arithmetic import Work, peak_flops
@@ -177,7 +178,8 @@ class Trainer:
             parts = [slice(*ends) for ends in pairwise(cuts)]
             (weighted, totals), *step.minibatches = [(weighted[part], self._totals(groups[part])[0]) for part in parts]
         step.parts += self._findings(weighted, totals, self.version)
-        result = self._judged(step.parts)
+        with self._explaining(groups):
+            result = self._judged(step.parts)
         staleness = {"staleness/mean": float(lags.mean()), "staleness/max": int(lags.max())} if len(lags) else {}
         return replace(result, figures={**result.figures, **staleness}, skipped=skipped)
 
@@ -232,13 +234,18 @@ class Trainer:
     def probe(self, groups: Sequence[Group], sampler: str) -> Gap:
         """Judges the logprob gap on tokens that were sampled for nothing else."""
         guard.lags(groups, self.version, 0)
-        episodes = [[WeightedEpisode(episode, 0) for episode in group.episodes] for group in groups]
-        batches = self.policy.micro_batches(episodes, self.settings.train.micro_batch_tokens)
-        found = [
-            guard.gaps(logprobs, batch.columns, self.version) for batch, (logprobs, *_) in self.policy.run(batches)
-        ]
-        gaps = list(chain(*self.ranks.gather(found)))
-        return guard.judge(gaps, self.gap_limit, f"the probe of {sampler} after step {self.version}")
+        with self._explaining(groups) as scorer:
+            return guard.judge(scorer.gaps(), self.gap_limit, f"the probe of {sampler} after step {self.version}")
+
+    @contextmanager
+    def _explaining(self, groups: Sequence[Group]) -> Iterator[Rescorer]:
+        scorer = Rescorer(self.policy, self.optimizer, groups, self.version, self.settings.train.micro_batch_tokens)
+        try:
+            yield scorer
+        except SuspectGapError:
+            raise
+        except GapError as error:
+            raise GapError(f"{error}\n{scorer.explain(self.gap_limit)}") from None
 
     @torch.no_grad()
     def measure(self, groups: Sequence[Group]) -> Likelihood:

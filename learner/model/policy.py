@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -111,6 +112,22 @@ class Policy(torch.nn.Module):
             self._layout, self._score = PackedLayout, self.distribution.score
         self._run_layers(is_recomputed=False)
         return reason
+
+    @property
+    def is_fused(self) -> bool:
+        return self._layout is not PackedLayout
+
+    @contextmanager
+    def unfused(self) -> Iterator[None]:
+        """For passes without gradients."""
+        layout, score, forwards = self._layout, self._score, {layer: layer.forward for layer in self._layers}
+        self._layout, self._score = PackedLayout, self.distribution.score
+        for layer, own in self._layers.items():
+            layer.forward = own
+        yield
+        self._layout, self._score = layout, score
+        for layer, forward in forwards.items():
+            layer.forward = forward
 
     def micro_batches(self, groups: Sequence[Sequence[WeightedEpisode]], budget: int) -> list[PackedBatch | None]:
         """This rank's share of the first rank's groups. All get equally many, so some may be None."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from common.model.loading import Model, vocabulary_layers, write_rows
-from common.model.vocabulary_files import Rows
+from common.model.vocabulary_files import Rows, Side
 
 
 def start_rows(model: Model, pieces: Mapping[int, Sequence[int]]) -> None:
@@ -23,19 +23,24 @@ def start_rows(model: Model, pieces: Mapping[int, Sequence[int]]) -> None:
     write_rows(model, rows)
 
 
+def rows_of(model: Model, ids: Collection[int]) -> dict[Side, Tensor]:
+    """Each is [tags, hidden]."""
+    layers = vocabulary_layers(model)
+    return {side: layer.get_parameter("weight").detach()[sorted(ids)].float() for side, layer in layers.items()}
+
+
 class TagRows(torch.nn.Module):
     ids: Tensor
 
-    def __init__(self, model: Model, ids: Collection[int]) -> None:
-        """Starts from the model's own rows, and stands in for them from now on."""
+    def __init__(self, model: Model, ids: Collection[int], stored: Mapping[Side, Tensor]) -> None:
+        """Starts from the model's own rows, and stands in for them from now on. `stored` are an engine's first ones."""
         super().__init__()
+        self.stored = stored
         layers = vocabulary_layers(model)
         names = {module: name for name, module in model.named_modules()}
         self.layer_names = {side: names[layer] for side, layer in layers.items()}
         self.register_buffer("ids", torch.tensor(sorted(ids), device=model.device), persistent=False)
-        self.matrices = torch.nn.ParameterDict(  # each [tags, hidden]
-            {side: layer.get_parameter("weight").detach()[self.ids].float() for side, layer in layers.items()}
-        )
+        self.matrices = torch.nn.ParameterDict(rows_of(model, ids).items())
         model.get_input_embeddings().register_forward_hook(self._embed)
         model.get_output_embeddings().register_forward_hook(self._score)
 

@@ -19,7 +19,7 @@ from common.model.source import Source
 from common.model.weight_files import is_stored_in_bf16
 from common.tokenizer.frozen import FrozenTokenizer
 from learner.model.sharding import Ranks, local
-from learner.model.tag_rows import TagRows, start_rows
+from learner.model.tag_rows import TagRows, rows_of, start_rows
 from learner.settings import LearnerSettings
 
 
@@ -62,12 +62,12 @@ def make_trainable(model: Model, source: Source, tokenizer: FrozenTokenizer, see
     """The base model as a stage starts from it: with rows for the tags, and a new or an inherited adapter."""
     tags = tokenizer.tags
     grow(model, tokenizer.rows_needed)
-    inherited = source.frozen()
+    inherited, stored = source.frozen(), rows_of(model, tokenizer.row_ids)
     if not (inherited and inherited.fingerprint == tokenizer.fingerprint):  # else they were new in an earlier stage
         start_rows(model, {tags[tag]: pieces for tag, pieces in tokenizer.fields()["new_tags"].items()})
     if not source.model.lora:
         return model
-    rows = TagRows(model, tokenizer.row_ids) if tokenizer.row_ids else None
+    rows = TagRows(model, tokenizer.row_ids, stored) if tokenizer.row_ids else None
     adapter = Adapter.read(source, tokenizer.row_ids) if source.is_adapter else None
     model = add_lora(model, source.base, seed, adapter)
     model.tag_rows = rows

@@ -15,12 +15,12 @@ from tests.tiny import gradient, make_row, own_logprobs, start_stage
 PROMPT = 5, 6, 7, 8
 
 
-def recorded(model, completion, versions=0, shift=0):
+def recorded(model, completion, versions=0, shift=0, id_count=270):
     """With the model's own experts, or with others."""
     row = make_row(PROMPT, completion)
     row.columns["policy_versions"][len(PROMPT) :] = versions
     with torch.no_grad(), routed_by(recording := Recording()):
-        row.columns["logprobs"][len(PROMPT) :] = own_logprobs(model, row, 270)
+        row.columns["logprobs"][len(PROMPT) :] = own_logprobs(model, row, id_count)
     experts = recording.at(np.flatnonzero(row.loss_mask) - 1)
     return replace(
         row, columns=row.columns | {EXPERTS: (experts + shift) % next(iter(routers(model).values())).num_experts}

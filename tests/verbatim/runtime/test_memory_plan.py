@@ -36,7 +36,7 @@ def sizes_are_remembered():
     known, size_of = {}, Size.of
 
     def remembered(config, settings, device):
-        key = config.to_json_string(), repr(settings.lora), settings.dtype, device
+        key = config.to_json_string(), repr(settings.lora), settings.dtype, settings.quantization, device
         known[key] = known.get(key) or size_of(config, settings, device)
         return known[key]
 
@@ -200,3 +200,16 @@ def test_check_gives_a_runs_verdict_for_a_gpu_that_is_not_here(project, model_fo
     capsys.readouterr()
     verbatim.check(project, [*settings, "resources.gpu_memory_gb=24", "eval.max_tokens=16000"], prompts=0)
     assert re.search(r"for 4,\d{3} tokens at once.*for each 16,\d{3} tokens", capsys.readouterr().out, re.S)
+
+
+def test_a_32b_model_in_4_bits_trains_on_one_48_gb_card_and_only_the_torch_engine_samples_in_4_bits(qwen3):
+    def config(engine, quantization="nf4", **train):
+        model = LORA | {"quantization": quantization}
+        return make_config(qwen3["32B"], model=model, rollout={"engine": engine}, train=train)
+
+    card = 48 * 2**30 / GB
+    assert fit(config("torch"), 32, 1, 1)[0].cache_gb > 1
+    assert fit(config("torch", offload_optimizer=True), card, 0.5, 0.5)[0].cache_gb > 1
+    for refused in (config("vllm"), config("torch", None)):
+        with pytest.raises(InputError, match="needs about"):
+            fit(refused, card, 1, 1)

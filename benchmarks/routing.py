@@ -1,0 +1,69 @@
+"""Measures what routing replay does to the logprob gap, with a sampler in bf16 and a learner in fp32.
+
+It needs no Ray: python -m benchmarks.routing --model ibm-granite/granite-3.1-1b-a400m-instruct
+"""
+
+import argparse
+import asyncio
+from contextlib import closing
+from dataclasses import replace
+
+import torch
+
+from actors.engines import EngineSettings, Request
+from actors.engines.torch_engine import TorchEngine
+from benchmarks.bf16_gap import FORMS, TOPICS, Device
+from benchmarks.measuring import freeze, new_trainer
+from common.chat.prompts import prompt_ids
+from common.config import Config
+from common.data.examples import Example
+from common.tokenizer.tokenizer import Tokenizer
+from common.trajectory import Episode, to_sequences
+from learner import guard
+from learner.model.packing import WeightedEpisode, pack
+
+PROMPTS, SAMPLES, TOKENS, MAX_LENGTH = 8, 4, 48, 256
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    sections = {"data": {"train": "unused.jsonl"}, "rewards": ["unused:reward"], "run": {"dir": "unused"}}
+    model = {"name": options.model, "dtype": "float32"}
+    config = Config.model_validate(sections | {"model": model, "train": {"steps": 1, "lr": 1e-4}})
+    tokenizer = Tokenizer(frozen := freeze(config.model))
+    chats = [[{"role": "user", "content": FORMS[n % len(FORMS)].format(TOPICS[n])}] for n in range(PROMPTS)]
+    prompts = [tuple(prompt_ids(tokenizer, Example(0, "", chat, {}))) for chat in chats]
+
+    rounded = config.model.model_copy(update={"dtype": "bfloat16"})
+    settings = EngineSettings.of(rounded, config.rollout, frozen, MAX_LENGTH, records_experts=True)
+
+    async def sample():
+        with closing(TorchEngine(replace(settings, hardware=Device(options.device)))) as engine:
+            requests = [
+                Request(p, tuple(range(n * SAMPLES, (n + 1) * SAMPLES)), TOKENS, 1) for n, p in enumerate(prompts)
+            ]
+            return await asyncio.gather(*map(engine.generate, requests))
+
+    sampled = asyncio.run(sample())
+    policy = new_trainer(config, frozen, options.device, MAX_LENGTH).policy
+    for case, changes in {"with replay": {}, "without": {"experts": []}}.items():
+        groups = [
+            [WeightedEpisode(Episode(to_sequences([replace(own, **changes).as_turn(prompt)])), 0) for own in samples]
+            for prompt, samples in zip(prompts, sampled, strict=True)
+        ]
+        with torch.no_grad():
+            batches = pack(groups, 4096)
+            gaps = [guard.gaps(policy(batch)[0], batch.columns, 0) for batch in batches]
+        gap = guard.measure(gaps)
+        print(f"{case}: mean gap {gap.mean:.4f}, largest {gap.max:.3f}, over {sum(map(len, gaps))} tokens")
+        if not changes:
+            print(
+                f"rerouted in some layer: {torch.cat([policy.rerouted[batch] for batch in batches]).float().mean():.1%}"
+            )
+
+
+if __name__ == "__main__":
+    main()
