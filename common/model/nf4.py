@@ -1,52 +1,69 @@
-"""QLoRA's base: the decoder's linear layers in 4-bit NormalFloat, by bitsandbytes' two functions.
+"""QLoRA's base: the decoder's linear layers in 4-bit NormalFloat (Dettmers et al., 2023).
 
-Its own layer is not used, as on some processors that rewrites its weights in a forward pass in eval mode.
+bitsandbytes has the same format. It is not used, as on some processors importing it runs code from the hub.
 """
 
-from collections.abc import Callable
-from functools import partial
-from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from common.errors import InputError
 
-# Four bits, a byte for each block of 64, and four more for each 256 blocks.
-BYTES_PER_WEIGHT = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+BLOCK = 64  # weights that share a scale
+BYTES_PER_WEIGHT = 1 / 2 + 2 / BLOCK
+
+
+def _levels() -> Tensor:
+    """Evenly spaced quantiles of a normal distribution: seven below zero, zero itself, and eight above."""
+    outermost = 1 - (1 / 30 + 1 / 32) / 2
+    below, above = (torch.special.ndtri(torch.linspace(0.5, outermost, n, dtype=torch.float64)) for n in (8, 9))
+    return (torch.cat([-below[1:].flip(0), above]) / above[-1]).float()
+
+
+LEVELS = _levels()
 
 
 def quantisable(model: Any) -> list[torch.nn.Linear]:
     """Not the head, a vision tower or fused experts."""
-    head = model.get_output_embeddings()
-    return [layer for layer in model.get_decoder().modules() if type(layer) is torch.nn.Linear and layer is not head]
+    layers = (layer for layer in model.get_decoder().modules() if layer is not model.get_output_embeddings())
+    return [layer for layer in layers if type(layer) is torch.nn.Linear and layer.weight.numel() % BLOCK == 0]
 
 
 @torch.no_grad()
 def quantise(model: Any, device: str, keeps_4_bits: bool) -> None:
     """Moves it to the device a layer at a time. Layers that do not keep 4 bits get the same values, widened."""
-    if not find_spec("bitsandbytes"):
-        raise InputError("model.quantization: nf4 needs bitsandbytes; install the `qlora` extra")
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    for layer in quantisable(model):
+    if not (layers := quantisable(model)):
+        raise InputError(f"model.quantization: {model.config.model_type} models have no linear layers to quantise")
+    levels, dtype = LEVELS.to(device), model.dtype
+    pairs = torch.cartesian_prod(levels, levels).to(dtype)  # what each byte stands for
+    for layer in layers:
         # Through bf16, so that the result does not depend on the dtype that the model was loaded in.
-        values = layer.weight.to(device, torch.bfloat16).float()
-        packed, state = quantize_4bit(values, blocksize=64, compress_statistics=True, quant_type="nf4")
-        state.dtype = layer.weight.dtype
-        widened = partial(dequantize_4bit, packed, state)
-        layer.weight = torch.nn.Parameter(packed if keeps_4_bits else widened(), requires_grad=False)
-        if keeps_4_bits:
-            layer.__class__, vars(layer)["widened"] = Nf4Linear, widened
+        blocks = layer.weight.to(device, torch.bfloat16).reshape(-1, BLOCK)
+        scales = blocks.abs().amax(1, keepdim=True)
+        codes = torch.bucketize(blocks.float() / scales.float(), (levels[1:] + levels[:-1]) / 2, out_int32=True)
+        codes = codes.clamp_(max=15).to(torch.uint8)  # a block of zeros has any code
+        layer.__class__ = Nf4Linear
+        assert isinstance(layer, Nf4Linear)
+        layer.weight = torch.nn.Parameter(codes[:, ::2] * 16 + codes[:, 1::2], requires_grad=False)
+        layer.scales, layer.pairs = scales, pairs
+        if not keeps_4_bits:
+            layer.weight = torch.nn.Parameter(layer.widened(), requires_grad=False)
+            del layer.scales, layer.pairs
+            cast(Any, layer).__class__ = torch.nn.Linear
     model.to(device)
 
 
 class Nf4Linear(torch.nn.Linear):
-    widened: Callable[[], Tensor]
+    scales: Tensor
+    pairs: Tensor
+
+    def widened(self) -> Tensor:
+        values = torch.nn.functional.embedding(self.weight.int(), self.pairs).flatten(1)
+        return values.mul_(self.scales).view(self.out_features, self.in_features)
 
     def forward(self, input: Tensor) -> Tensor:
-        outputs = _Product.apply(input, self.widened)
+        outputs = _Product.apply(input, self)
         return outputs if self.bias is None else outputs + self.bias
 
 
@@ -54,10 +71,10 @@ class _Product(torch.autograd.Function):
     """It widens the weight again for the backward pass, where autograd would keep every layer's."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, widened: Callable[[], Tensor]) -> Tensor:
-        context.widened, weight = widened, widened()
-        return torch.nn.functional.linear(inputs.to(weight.dtype), weight)
+    def forward(context: Any, inputs: Tensor, layer: Nf4Linear) -> Tensor:
+        context.layer = layer
+        return torch.nn.functional.linear(inputs.to(layer.pairs.dtype), layer.widened())
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.widened(), None
+        return gradient @ context.layer.widened(), None

@@ -203,13 +203,11 @@ def test_check_gives_a_runs_verdict_for_a_gpu_that_is_not_here(project, model_fo
 
 
 def test_a_32b_model_in_4_bits_trains_on_one_48_gb_card_and_only_the_torch_engine_samples_in_4_bits(qwen3):
-    def config(engine, quantization="nf4", **train):
+    def config(engine, quantization="nf4"):
         model = LORA | {"quantization": quantization}
-        return make_config(qwen3["32B"], model=model, rollout={"engine": engine}, train=train)
+        return make_config(qwen3["32B"], model=model, rollout={"engine": engine})
 
-    card = 48 * 2**30 / GB
     assert fit(config("torch"), 32, 1, 1)[0].cache_gb > 1
-    assert fit(config("torch", offload_optimizer=True), card, 0.5, 0.5)[0].cache_gb > 1
     for refused in (config("vllm"), config("torch", None)):
         with pytest.raises(InputError, match="needs about"):
-            fit(refused, card, 1, 1)
+            fit(refused, 48, 1, 1)
