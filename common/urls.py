@@ -171,9 +171,14 @@ guards: set[Callable[[Url], None]] = set()  # each raises if this process may no
 
 @cache
 def _file_system(bucket: str) -> Any:
-    from pyarrow.fs import FileSystem  # here, so that a mistake in a config does not wait for it
+    from pyarrow.fs import FileSystem, S3FileSystem  # here, so that a mistake in a config does not wait for it
 
-    return FileSystem.from_uri(f"s3://{bucket}?allow_delayed_open=true")[0]  # a small file then takes one request
+    return S3FileSystem(
+        region=FileSystem.from_uri(f"s3://{bucket}")[0].region,
+        endpoint_override=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
+        allow_delayed_open=True,  # a small file then takes one request
+        request_timeout=30,  # a write that is given up on may yet land, over a later one. The default is 3 s
+    )
 
 
 def location(text: "str | Location") -> Location:
