@@ -52,6 +52,8 @@ LINEAR_HEADS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 # As Gemma 4 E2B: a table of inputs for each layer, wider heads in full attention, and last layers that reuse keys.
 GEMMA4 = {"hidden_size_per_layer_input": 16, "global_head_dim": 64, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
 GEMMA4 |= {"sliding_window": WINDOW, "layer_types": SLIDING["layer_types"] * 2}
+QWEN3_5 = {"layer_types": ["linear_attention", "full_attention"], **LINEAR_HEADS}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 # Its first layer is dense, and its routers pick among groups of experts.
 DEEPSEEK = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
 DEEPSEEK |= {"moe_intermediate_size": 32, "q_lora_rank": 16, "kv_lora_rank": 16, "num_key_value_heads": 2}
@@ -67,15 +69,17 @@ ARCHITECTURES = {
     "gpt2": ("gpt2", {}),
     "granite": ("granite", {"logits_scaling": 4.0}),
     "gpt_oss": ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, **SLIDING}),
-    "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "moe": ("qwen3_moe", QWEN_EXPERTS),
     "granite_moe": ("granitemoe", {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "deepseek": ("deepseek_v3", DEEPSEEK),
+    "glm4_moe": ("glm4_moe", {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32}),
     "longrope": ("phi3", {"original_max_position_embeddings": 16, "rope_parameters": LONGROPE}),
     "hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "gemma4": ("gemma4_text", GEMMA4),
     "mistral3": ("mistral", {}),
     "qwen3_vl": ("qwen3_vl_text", {"rope_parameters": MROPE}),
-    "qwen3_5": ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"], **LINEAR_HEADS}),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5),
     "mamba": ("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}),
 }
 TREE_ARCHITECTURES = ["llama", "qwen3", "gpt_oss", "qwen3_5", "hybrid"]

@@ -7,6 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -82,9 +83,10 @@ class VllmEngine:
 
     async def _load(self, folder: Path, version: int) -> None:
         await self.pause()
-        if self._settings.model.lora:
+        if lora := self._settings.model.lora:
             name, path = f"policy-{version}", str(folder)
-            if not await self._llm.add_lora(LoRARequest(name, ADAPTER_ID, path, load_inplace=True)):
+            request = partial(LoRARequest, name, ADAPTER_ID, path, is_3d_lora_weight=lora.experts)
+            if not await self._llm.add_lora(request(load_inplace=True)):
                 raise RunError(f"vLLM did not take version {version} of the adapter")
             unused, *_ = await self._llm.collective_rpc("unused_adapter_layers", args=(ADAPTER_ID,))
             if unused:
@@ -93,7 +95,7 @@ class VllmEngine:
                     "would sample without them. Leave them out of model.lora.targets, `verbatim merge` an adapter that "
                     f"came with them, or use {self._settings.section}.engine: torch"
                 )
-            self._adapter = LoRARequest(name, ADAPTER_ID, path)  # with the flag, every request would read it again
+            self._adapter = request()  # with the flag, every request would read it again
             if (folder / ROWS_FILE).exists():
                 await self._llm.collective_rpc("write_rows", args=(path,))
         else:
@@ -265,6 +267,7 @@ def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
         arguments.masked_token_ids = masked
     if model.lora:
         arguments.max_lora_rank = min(rank for rank in get_args(MaxLoRARanks) if rank >= model.lora.rank)
+        arguments.enable_mixed_moe_lora_format = model.lora.experts  # or most architectures refuse PEFT's files
     if hardware.gpu_share:
         part = ENGINE_PART if settings.top_k is None else TEACHER_PART
         arguments.gpu_memory_utilization = part * min(1, hardware.gpu_share)

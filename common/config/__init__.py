@@ -78,7 +78,9 @@ class LoraConfig(Section):
     """The adapter's output is scaled by alpha / rank. If not set, alpha is twice the rank."""
     targets: list[Text] | None = Field(None, min_length=1)
     """The layers that get an adapter, such as `[q_proj, v_proj]`. If not set, all linear layers of the text decoder do.
-    The head, vision towers and fused experts cannot have one."""
+    The head and vision towers cannot have one."""
+    experts: bool = False
+    """In a [mixture of experts](models.md#mixtures-of-experts), each expert gets an adapter of this rank as well."""
 
     @property
     def effective_alpha(self) -> int:

@@ -14,6 +14,7 @@ from torch import Tensor
 from common.errors import InputError
 from common.model.hub import read_model_config
 from common.model.loading import Model
+from common.model.lora import EXPERT_MATRICES
 from common.model.source import ADAPTER_FILE, Source
 from common.model.vocabulary_files import Rows, Side, is_tied, read_matrices, side_of
 from common.model.wrappers import drops_wrapper
@@ -105,12 +106,16 @@ class Adapter:
                 f"{source.model.name} has a row for token {min(unknown)}, which its tokenizer lacks. "
                 "Save the tokenizer that it was trained with beside it"
             )
+        layers = {name.removeprefix(PREFIX).rsplit(".", 2)[0] for name in contents.lora}
+        # PEFT wraps fused experts twice, once for each matrix.
+        experts = {name.removesuffix(".base_layer") for name in layers if name.endswith(".base_layer")}
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=options["r"],
             lora_alpha=options.get("lora_alpha", 8),
             use_rslora=bool(options.get("use_rslora")),
-            target_modules=sorted({name.removeprefix(PREFIX).rsplit(".", 2)[0] for name in contents.lora}),
+            target_modules=sorted(name for name in layers if name.removesuffix(".base_layer") not in experts),
+            target_parameters=[f"{name}.{matrix}" for name in sorted(experts) for matrix in EXPERT_MATRICES] or None,
         )
         return cls(config, contents.lora, rows)
 
@@ -150,7 +155,15 @@ def _obstacle(source: Source, contents: Contents, tag_ids: Collection[int], tied
     for name, value in source.adapter_config.items():
         # Other starts, such as PiSSA's, rewrite the base weights.
         is_plain_start = name == "init_lora_weights" and value in (True, "gaussian", "eva", "orthogonal")
-        if value and name not in KNOWN_OPTIONS and value != defaults.get(name) and not is_plain_start:
+        adapts_experts = name == "target_parameters" and {own.split(".")[-1] for own in value or ()} == {
+            *EXPERT_MATRICES
+        }
+        if (
+            value
+            and name not in KNOWN_OPTIONS
+            and value != defaults.get(name)
+            and not (is_plain_start or adapts_experts)
+        ):
             return f"sets {name}"
     if contents.others or not contents.lora:
         return f"holds {contents.others[0]}" if contents.others else "has no LoRA layers"

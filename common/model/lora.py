@@ -4,9 +4,12 @@ from typing import Any, cast
 
 import torch
 from peft.tuners.lora import Linear
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor
 
 from common.model.cpu_linear import packed_product, suits_onednn
+
+EXPERT_MATRICES = "gate_up_proj", "down_proj"  # each is [experts, outputs, inputs], or transposed
 
 
 class LeanLinear(Linear):
@@ -21,11 +24,48 @@ class LeanLinear(Linear):
         return outputs.view(*x.shape[:-1], outputs.shape[-1])
 
 
+class LeanExperts(ParamWrapper):
+    """The outer of the two wrappers round fused experts. PEFT would add the adapter to all experts in each call."""
+
+    @torch.compiler.disable  # its shapes depend on the routing
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
+        experts: Any = self.get_base_layer()
+        order, sizes = chosen.flatten().argsort(), chosen.flatten().bincount(minlength=self.num_experts).tolist()
+        wrappers = {own.parameter_name: own for own in (self, cast(ParamWrapper, self.base_layer))}
+
+        def product(name: str, inputs: Tensor) -> Tensor:
+            left, right, scale = wrappers[name].get_delta_factors("default")
+            matrix = getattr(experts, name)
+            factors = (matrix, left, right) if experts.is_transposed else (matrix.mT, right.mT, left.mT)
+            parts = zip(inputs.split(sizes), *(factor.unbind() for factor in factors), strict=True)
+            outputs = torch.cat(
+                [(own @ whole).addmm(own @ down, up, alpha=scale) for own, whole, down, up in parts if len(own)]
+            )
+            return outputs + getattr(experts, f"{name}_bias")[chosen.flatten()[order]] if experts.has_bias else outputs
+
+        first, second = EXPERT_MATRICES
+        outputs = product(second, experts._apply_gate(product(first, x[order // chosen.shape[1]])))
+        return (outputs[order.argsort()].unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(x.dtype)
+
+
+def fused_experts(model: torch.nn.Module) -> list[str]:
+    """The names of their matrices, if transformers writes them in its usual way."""
+    return [
+        f"{name}.{matrix}"
+        for name, module in model.named_modules()
+        if all(hasattr(module, own) for own in (*EXPERT_MATRICES, "_apply_gate", "is_transposed", "has_bias"))
+        and not getattr(module, "has_post_expert_norm", False)
+        for matrix in EXPERT_MATRICES
+    ]
+
+
 def use_lean_lora(model: torch.nn.Module) -> None:
     """The adapter can then no longer be switched off, and has no dropout."""
     for layer in model.modules():
         if isinstance(layer, Linear):
             layer.__class__ = LeanLinear
+        elif isinstance(layer, ParamWrapper) and isinstance(layer.base_layer, ParamWrapper):
+            layer.__class__ = LeanExperts
 
 
 @torch.no_grad()

@@ -105,7 +105,7 @@ class Source:
         if not self.is_adapter:
             return self
         lora, rank, alpha = self.model.lora, self.adapter_config.get("r"), self.adapter_config.get("lora_alpha")
-        targets = self.adapter_config.get("target_modules")
+        targets, experts = self.adapter_config.get("target_modules"), bool(self.adapter_config.get("target_parameters"))
         if self.adapter_config.get("peft_type") != "LORA" or not isinstance(rank, int):
             conflict = "is not LoRA"
         elif not lora:
@@ -116,8 +116,10 @@ class Source:
             conflict = f"has alpha {alpha}, but model.lora.alpha is {lora.alpha}"
         elif lora.targets and not (isinstance(targets, list) and _kinds(targets) == _kinds(lora.targets)):
             conflict = "adapts other layers than model.lora.targets"
+        elif "experts" in lora.model_fields_set and lora.experts != experts:
+            conflict = "differs from model.lora.experts"
         else:
-            return self._with(lora=LoraConfig.model_construct(rank=rank))
+            return self._with(lora=LoraConfig.model_construct(rank=rank, experts=experts))
         raise InputError(
             f"{self.model.name} {conflict}. Leave model.lora out to continue a LoRA adapter as it is, "
             f"or run `verbatim merge {self.model.name} OUT` and start from OUT"

@@ -15,6 +15,7 @@ from common.config import ModelConfig
 from common.errors import InputError
 from common.model.adapters import Adapter, load_lora
 from common.model.loading import Model, grow, load_model, require_unquantised
+from common.model.lora import fused_experts
 from common.model.source import Source
 from common.model.weight_files import is_stored_in_bf16
 from common.tokenizer.frozen import FrozenTokenizer
@@ -84,9 +85,14 @@ def add_lora(model: Model, settings: ModelConfig, seed: int, like: Adapter | Non
     if like:
         config = like.config
     else:
-        targets = _target_layers(model, lora.targets)
+        if lora.experts and not fused_experts(model):
+            raise InputError(f"model.lora.experts: {model.config.model_type} models have no fused experts to adapt")
         config = peft.LoraConfig(
-            task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.effective_alpha, target_modules=targets
+            task_type="CAUSAL_LM",
+            r=lora.rank,
+            lora_alpha=lora.effective_alpha,
+            target_modules=_target_layers(model, lora.targets),
+            target_parameters=fused_experts(model) if lora.experts else None,
         )
     try:
         with warnings.catch_warnings():
@@ -98,7 +104,7 @@ def add_lora(model: Model, settings: ModelConfig, seed: int, like: Adapter | Non
 
 
 def _target_layers(model: Model, targets: list[str] | None) -> list[str]:
-    """The text decoder's linear layers. vLLM refuses the vision towers and fused experts of PEFT's "all-linear"."""
+    """The text decoder's linear layers. vLLM refuses the vision towers of PEFT's "all-linear"."""
     decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     linear = [name for name, m in model.named_modules() if m in decoder and isinstance(m, torch.nn.Linear | Conv1D)]
     matches = {target: [name for name in linear if f".{name}".endswith(f".{target}")] for target in targets or []}

@@ -58,7 +58,7 @@ class Pair:
         self.folders = (scratch / str(index) for index in itertools.count())
         self.runner = asyncio.Runner()
         settings = EngineSettings(
-            self.config.model,
+            self.trainer.settings.source.base,
             self.config.rollout,
             Hardware(device),
             frozen.id_count,
@@ -519,6 +519,8 @@ def test_vllm_does_not_send_an_untruncated_requests_sets(truncating, monkeypatch
     assert sorted(sizes) == [[0, 0], [20, 20]]
 
 
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[VLLM, SLOW])])
+@pytest.mark.usefixtures("make_pair")
 def test_a_4_bit_base_is_sampled_as_the_learner_has_it(engine, model_folder, frozen, tmp_path):
     with closing(Pair(engine, model_folder(), frozen, tmp_path, quantization="nf4")) as pair:
         pair.learn()

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+import verbatim
 from common.groups import GroupId
 from common.model.routing import Recording, routed_by, routers
 from common.trajectory import EXPERTS, Episode, Group, from_table, to_table
 from learner.model.packing import WeightedEpisode, pack
+from tests.conftest import make_project
 from tests.tiny import gradient, make_row, own_logprobs, start_stage
 
 PROMPT = 5, 6, 7, 8
@@ -75,3 +77,16 @@ def test_old_experts_are_not_replayed_where_newer_weights_have_routed_again(mode
     rows = [recorded(model, [1, 2, 3, 4], versions=0), recorded(model, [1, 9, 9, 9], versions=[0, 0, 1, 1])]
     [batch] = pack(weighted(rows), 100)
     assert sorted(batch.replayed) == [2, 3, 6, 7]
+
+
+@pytest.mark.cluster
+@pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_run_replays_while_it_samples_ahead_and_trains_its_experts(model_folder, tmp_path, ranks):
+    settings = ["model.lora.experts=true", "train.max_staleness=1", "guard.probe_every=1", f"train.ranks={ranks}"]
+    settings += ["resources={learner: {cpus: 0.5}, rollout: {cpus: 0.5}}"]
+    result = verbatim.train(make_project(tmp_path, model_folder("moe")), settings)
+    shares = [step["sampling/rerouted_share"] for step in result.metrics]
+    assert shares[0] == 0 < shares[-1]  # older weights sampled the later steps
+    assert max(step["sampling/probe_logp_difference/max"] for step in result.metrics) < 1e-4
+    assert verbatim.inspect(result.dir, limit=1)[0].step == 4
