@@ -28,7 +28,7 @@ class LeanExperts(ParamWrapper):
     """The outer of the two wrappers round fused experts. PEFT would add the adapter to all experts in each call."""
 
     @torch.compiler.disable  # its shapes depend on the routing
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         experts: Any = self.get_base_layer()
         order, sizes = chosen.flatten().argsort(), chosen.flatten().bincount(minlength=self.num_experts).tolist()
         wrappers = {own.parameter_name: own for own in (self, cast(ParamWrapper, self.base_layer))}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -80,7 +80,7 @@ def follow_routing(model: Any) -> bool:
     """Returns whether it has routers, which from now on obey `routed_by`."""
     for layer, router in (found := routers(model)).items():
         if not isinstance(router, _Router):
-            router.__class__ = _following(type(router))
+            router.__class__ = _following(cast(Any, type(router)))
         vars(router)["place"] = layer, model.config.get_text_config().num_hidden_layers
     return bool(found)
 
