@@ -45,7 +45,8 @@ class Spool:
                     logging.getLogger(__name__).warning(f"warning: the last lines of the logs are not stored: {error}")
                 finally:
                     spool._ended.set()
-                    guards.remove(lease.guard)
+                    with spool._sending:  # or an upload that is still being tried would go unguarded
+                        guards.remove(lease.guard)
                 renewing.join()
                 with suppress(VerbatimError):  # it expires by itself
                     lease.token.remove()
