@@ -64,7 +64,7 @@ class Rescorer:
                 (f"tag_rows.matrices.{side}", own[ranks.span(len(own))]) for side, own in rows.stored.items()
             ):
                 yield "tag rows", self.gaps()
-        if self.version:
+        if self.version and self.optimizer.updates_once_a_step:
             with self._weights(self.optimizer.before(self.version)):
                 yield "version", self.gaps()
         sequences = (sequence for group in self.groups for own in group.episodes for sequence in own.sequences)

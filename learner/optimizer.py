@@ -85,6 +85,10 @@ class Optimizer:
         self._adam.zero_grad(set_to_none=False)
         return {"grad_norm": norm, "learning_rate": rate}
 
+    @property
+    def updates_once_a_step(self) -> bool:
+        return self._config.minibatches == 1
+
     def before(self, step: int) -> Iterator[tuple[str, Tensor]]:
         """This rank's rows as they were before the last update, which was this step's. The moments tell what it was."""
         groups = {id(part): group for group in self._adam.param_groups for part in group["params"]}

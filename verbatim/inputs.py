@@ -73,7 +73,7 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
     sources = compared or [Source.of(config.model, commits).continued()]
     if sources[0].base.quantization and kind != "eval" and (not config.model.lora or config.train.ranks > 1):
         remedy = "needs model.lora" if not config.model.lora else "is for one learner rank; set train.ranks: 1"
-        raise InputError(f"model.quantization: nf4, which an adapter passes on to later stages, {remedy}")
+        raise InputError(f"model.quantization: nf4 {remedy}. An adapter passes it on, until you `verbatim merge` that")
     inherited = [tag for source in sources for tag in _inherited_tags(source)]
     tags = list(dict.fromkeys([*inherited, *config.model.tags]))
     if inherited and kind in ("train", "distill"):

@@ -94,7 +94,7 @@ class Sample:
         if self.top_ids:
             columns["top_ids"] = np.where(np.isinf(self.top_logprobs), NO_ID, self.top_ids).astype(np.int32)
             columns["top_logprobs"] = np.array(self.top_logprobs, np.float32).clip(min=NO_LOGPROB)
-        if self.experts:
+        if self.experts and len(self.experts[0]):  # a router that picks in a way of its own leaves no record
             columns[EXPERTS] = np.array(self.experts, np.int16)
         return Turn(context, self.token_ids, columns)
 

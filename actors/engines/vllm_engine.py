@@ -2,7 +2,9 @@
 
 import asyncio
 import dataclasses
+import logging
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -37,6 +39,7 @@ from common.model.wrappers import auto_class
 
 ADAPTER_ID = 1
 TIES = 128  # room for the tokens that vLLM keeps beyond top-k, because they are as likely as the last
+NO_RECORDING = re.compile(r"(AuxOutput Connector|--enable-return-routed-experts)[^.]*")  # how vLLM refuses it
 ARGUMENTS = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 
 
@@ -57,13 +60,24 @@ class VllmEngine:
         model = settings.model.model_copy(update={"name": _folder(settings, rows, self._grown.name), "revision": None})
         settings = dataclasses.replace(settings, model=model, records_experts=self._records_experts)
         try:
-            self._llm = AsyncLLM.from_engine_args(_arguments(settings, list(range(settings.id_count, rows))))
+            self._llm = self._start(settings, list(range(settings.id_count, rows)))
         except (ValueError, RuntimeError) as error:
-            raise RunError(f"vLLM did not start (its log is above): {error}") from None
+            hint = "\nIf it cannot record the experts, set train.routing_replay: false" if self._records_experts else ""
+            raise RunError(f"vLLM did not start (its log is above): {error}{hint}") from None
         # With this flag, vLLM's front end refuses greedy and untruncated requests, for the size of their sets. Its
         # core has its own copy by now, and is told to omit those sets.
         self._llm.model_config.return_sampling_mask = False
         self._bounds_sets = False
+
+    def _start(self, settings: EngineSettings, masked: list[int]) -> AsyncLLM:
+        try:
+            return AsyncLLM.from_engine_args(_arguments(settings, masked))
+        except ValueError as error:
+            if not (self._records_experts and (refusal := NO_RECORDING.search(str(error)))):
+                raise
+        logging.getLogger(__name__).warning(f"warning: there is no routing replay with these arguments: {refusal[0]}")
+        self._records_experts = False
+        return AsyncLLM.from_engine_args(_arguments(dataclasses.replace(settings, records_experts=False), masked))
 
     async def generate(self, request: Request) -> list[Sample]:
         with self._alive():

@@ -8,9 +8,9 @@ from peft import PeftModel
 from common.config import ModelConfig
 from common.errors import InputError
 from common.model.cpu_linear import use_onednn
-from common.model.downloads import name_here
+from common.model.downloads import fetch, name_here
 from common.model.hub import USE_16_BITS, read_model_config, reading
-from common.model.nf4 import quantise
+from common.model.nf4 import MERGED_NOTE, quantise
 from common.model.vocabulary_files import PER_LAYER_ROWS, PER_LAYER_TABLE, Rows, Side, grown
 from common.model.weight_files import fetched
 from common.model.wrappers import auto_class
@@ -37,6 +37,11 @@ def load_model(
     if short_factor and max_length > rope["original_max_position_embeddings"]:
         rope["short_factor"] = rope["long_factor"]
 
+    if model.quantization and fetch(model, MERGED_NOTE):
+        raise InputError(
+            f"model.quantization: {model.name} was merged into a base in nf4, and rounding it again would undo most of "
+            "that training. Start from the run or its adapter, or leave model.quantization out"
+        )
     fetched(model)
     with reading(model, bool(getattr(config, "quantization_config", None))) as options:
         result: Any = auto_class(config, keep_wrapper).from_pretrained(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from common.errors import InputError
 
+MERGED_NOTE = "merged_from.json"  # in a model that was merged into a rounded base
 BLOCK = 64  # weights that share a scale
 BYTES_PER_WEIGHT = 1 / 2 + 2 / BLOCK
 
@@ -25,8 +26,9 @@ LEVELS = _levels()
 
 
 def quantisable(model: Any) -> list[torch.nn.Linear]:
-    """Not the head, a vision tower or fused experts."""
-    layers = (layer for layer in model.get_decoder().modules() if layer is not model.get_output_embeddings())
+    """Not the head, a vision tower or fused experts, nor those whose owners read their weights themselves."""
+    named, head = model.get_decoder().named_modules(), model.get_output_embeddings()
+    layers = (layer for name, layer in named if layer is not head and not {"router", "dt_proj"} & {*name.split(".")})
     return [layer for layer in layers if type(layer) is torch.nn.Linear and layer.weight.numel() % BLOCK == 0]
 
 
@@ -52,6 +54,14 @@ def quantise(model: Any, device: str, keeps_4_bits: bool) -> None:
             del layer.scales, layer.pairs
             cast(Any, layer).__class__ = torch.nn.Linear
     model.to(device)
+    try:
+        model(torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise InputError(
+            f"model.quantization: {model.config.model_type} models do not run in 4 bits: {error}"
+        ) from None
 
 
 class Nf4Linear(torch.nn.Linear):

@@ -57,9 +57,11 @@ class Replay:
     def __init__(self, places: np.ndarray, experts: np.ndarray, device: torch.device) -> None:
         self._places, self._experts = (torch.as_tensor(array, device=device).long() for array in (places, experts))
         self.rerouted = torch.zeros_like(self._places, dtype=torch.bool)  # where some router would have picked others
+        self.is_used = False  # a router may pick in a way of its own
 
     def choose(self, layer: int, layers: int, own: Tensor) -> Tensor:
         recorded = self._experts.unflatten(1, (layers, own.shape[1]))[:, layer]
+        self.is_used = True
         self.rerouted |= (own[self._places].sort().values != recorded.sort().values).any(1)
         return own.index_copy(0, self._places, recorded)
 

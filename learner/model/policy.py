@@ -189,7 +189,6 @@ class Policy(torch.nn.Module):
         replay = None
         if EXPERTS in columns:
             replay = Replay(batch.sources[batch.replayed], columns[EXPERTS][batch.replayed], self.device)
-            self.rerouted[batch] = replay.rerouted
         with self._autocast(), using(layout), routed_by(replay):
             output = without_wrapper(self.model).base_model(input_ids=input_ids, use_cache=False, **packing)
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)  # [n, hidden]
@@ -200,6 +199,8 @@ class Policy(torch.nn.Module):
                 score_chunk(self.model, as_sampled(self.distribution, self._score, *ids), part, own, only_first)
                 for part, own, *ids in zip(parts, targets.chunk(count), *sets, strict=True)
             ]
+        if replay and replay.is_used:
+            self.rerouted[batch] = replay.rerouted
         return tuple(map(torch.cat, zip(*chunks, strict=True)))
 
     def _autocast(self) -> torch.autocast:

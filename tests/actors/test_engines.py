@@ -538,3 +538,21 @@ def test_it_records_the_experts_that_the_learner_would_pick(engine, make_pair):
     [batch] = pack([[WeightedEpisode(Episode((row,)), 0) for row in rows]], 256)
     pair.trainer.policy(batch)
     assert not pair.trainer.policy.rerouted[batch].any()
+
+
+@VLLM
+@SLOW
+@pytest.mark.usefixtures("make_pair")
+def test_vllm_starts_without_replay_where_its_arguments_rule_that_out(model_folder, frozen, tmp_path, caplog):
+    rollout = {"vllm": {"enable_prefix_caching": False}}
+    with closing(Pair("vllm", model_folder("moe"), frozen, tmp_path, rollout, lora=None)) as pair:
+        assert pair.gap() < GAP
+    assert "no routing replay with these arguments: AuxOutput Connector requires prefix caching" in caplog.text
+
+
+def test_a_router_that_picks_in_its_own_way_leaves_no_record(model_folder, frozen, tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "phimoe", ("phimoe", {"num_local_experts": 4}))
+    with closing(Pair("torch", model_folder("phimoe"), frozen, tmp_path, lora=None)) as pair:
+        [[sample]] = pair.generate(Request(PROMPT, (1,), 4, 1))
+        assert pair.gap() < GAP
+    assert "experts" not in sample.as_turn(PROMPT).columns

@@ -43,6 +43,8 @@ def test_its_adapter_is_resumed_inherited_and_merged_on_the_rounded_base(model_f
     result = verbatim.merge(saved, tmp_path / "merged")
     assert (result.base, result.quantization) == (str(base), "nf4")
     assert not Source.of(ModelConfig(name=str(result.dir))).base.quantization
+    with pytest.raises(InputError, match="rounding it again"):
+        start_stage(result.dir, model=NF4)
 
     later = [start_stage(base, saved, model=NF4 | {"tags": TAGS}), start_stage(saved)]
     expected = own_logprobs(trainer.policy.model, ROW, 270).detach()

@@ -16,6 +16,7 @@ from common.errors import InputError, RunError
 from common.files import atomically, sync
 from common.model.downloads import fetch
 from common.model.loading import Model
+from common.model.nf4 import MERGED_NOTE
 from common.model.source import Source
 from common.model.wrappers import auto_class
 from common.tokenizer.freezing import PROBE_TEXTS, freeze
@@ -108,6 +109,8 @@ def _save(model: Model, source: Source, frozen: FrozenTokenizer, defaults: Defau
     model.save_pretrained(folder, max_shard_size="5GB")
     for name, content in frozen.files().items():
         (folder / name).write_bytes(content)
+    if source.base.quantization:
+        (folder / MERGED_NOTE).write_text(json.dumps({"format": 1, "quantization": source.base.quantization}))
     if defaults:
         (folder / FILE_NAME).write_text(defaults.model_dump_json(indent=2), "utf-8")
     for path in filter(None, (fetch(source.base, name) for name in COMPANIONS)):
