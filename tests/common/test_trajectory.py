@@ -56,7 +56,7 @@ def test_a_group_is_read_back_without_a_copy(frozen):
 
 def test_a_new_column_passes_through_transport_packing_and_the_archive(frozen, tmp_path):
     def turn(context, ids):
-        own = {"weight": np.array(ids, np.float16) / 2, "experts": np.array([[i, -i] for i in ids], np.int16)}
+        own = {"weight": np.array(ids, np.float16) / 2, "pair": np.array([[i, -i] for i in ids], np.int16)}
         return Turn(context, ids, Sample(ids, [-1] * len(ids), [0] * len(ids)).as_turn(context).columns | own)
 
     episode = Episode(to_sequences([turn([1], [2, 3]), turn([1, 2, 3, 4], [5]), turn([6], [7])]))
@@ -65,7 +65,7 @@ def test_a_new_column_passes_through_transport_packing_and_the_archive(frozen, t
     assert archived["weight"].to_pylist() == [[0, 1, 1.5, 0, 2.5], [0, 3.5]]
     [batch] = pack([[WeightedEpisode(from_table(archived, frozen).episodes[0], 1)]], 100)
     assert batch.targets.tolist() == [2, 3, 5, 7] == (2 * batch.columns["weight"]).tolist()
-    assert batch.columns["experts"].tolist() == [[2, -2], [3, -3], [5, -5], [7, -7]]
+    assert batch.columns["pair"].tolist() == [[2, -2], [3, -3], [5, -5], [7, -7]]
 
 
 @pytest.mark.parametrize(
