@@ -31,7 +31,7 @@ class Unanimous(Ranks):
         return parts[0]
 
 
-def random_model(settings, dtype, device, max_length):
+def random_model(settings, dtype, device, max_length, **_):
     with torch.device("cuda"):  # FSDP2 could not move a fake parameter there
         return AutoModelForCausalLM.from_config(read_model_config(settings), dtype=dtype).eval()
 
