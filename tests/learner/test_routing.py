@@ -87,6 +87,6 @@ def test_a_run_replays_while_it_samples_ahead_and_trains_its_experts(model_folde
     settings += ["resources={learner: {cpus: 0.5}, rollout: {cpus: 0.5}}"]
     result = verbatim.train(make_project(tmp_path, model_folder("moe")), settings)
     shares = [step["sampling/rerouted_share"] for step in result.metrics]
-    assert shares[0] == 0 < shares[-1]  # older weights sampled the later steps
+    assert shares[0] == 0 < shares[1]  # these two are sampled together, so older weights sampled all of the second
     assert max(step["sampling/probe_logp_difference/max"] for step in result.metrics) < 1e-4
     assert verbatim.inspect(result.dir, limit=1)[0].step == 4
