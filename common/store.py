@@ -392,8 +392,8 @@ class RunStore:
     def _clear(self) -> None:
         """Of what an attempt that saved no checkpoint has left."""
         for name in (f"start/{MANIFEST}", "start", "code", "held_out", BEST, ORIGIN, DIFFICULTY):
-            for place in {self.path / name, self._file(name)}:
-                remove(place)
+            remove(self._file(name))
+        remove(self.path / DIFFICULTY)  # in object storage, the above removed only this machine's copy
         remove(unfinished(self.start))
 
     @property

@@ -90,8 +90,8 @@ class CachedDecoder:
         self._masks: dict[int | None, Tensor] = {}
         logits = self._forward(ids[:, None], positions[:, None], 1)[:, 0]
         self._ids[slots, positions], self._lengths[slots] = ids, positions + 1
-        self.experts = self._recording.at(np.argsort(order))
-        return logits[self._tensor(np.argsort(order))]
+        self.experts = self._recording.at(as_given := np.argsort(order))
+        return logits[self._tensor(as_given)]
 
     def keep(self, rows: Sequence[int]) -> None:
         for slot, episode in (self._live[row] for row in sorted({*range(len(self._live))} - {*rows})):

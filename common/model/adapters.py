@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -153,17 +154,7 @@ def load_lora(model: Model, tensors: dict[str, Tensor]) -> None:
 def _obstacle(source: Source, contents: Contents, tag_ids: Collection[int], tied: bool) -> str | None:
     defaults = peft.LoraConfig().to_dict()
     for name, value in source.adapter_config.items():
-        # Other starts, such as PiSSA's, rewrite the base weights.
-        is_plain_start = name == "init_lora_weights" and value in (True, "gaussian", "eva", "orthogonal")
-        adapts_experts = name == "target_parameters" and {own.split(".")[-1] for own in value or ()} == {
-            *EXPERT_MATRICES
-        }
-        if (
-            value
-            and name not in KNOWN_OPTIONS
-            and value != defaults.get(name)
-            and not (is_plain_start or adapts_experts)
-        ):
+        if value and value != defaults.get(name) and not _is_supported(name, value):
             return f"sets {name}"
     if contents.others or not contents.lora:
         return f"holds {contents.others[0]}" if contents.others else "has no LoRA layers"
@@ -176,3 +167,11 @@ def _obstacle(source: Source, contents: Contents, tag_ids: Collection[int], tied
         if set(changed.nonzero().flatten().tolist()) - set(tag_ids):
             return f"has changed the {side} rows of tokens that are not its own"
     return None
+
+
+def _is_supported(option: str, value: Any) -> bool:
+    if option == "init_lora_weights":  # other starts, such as PiSSA's, rewrite the base weights
+        return value in (True, "gaussian", "eva", "orthogonal")
+    if option == "target_parameters":
+        return {name.split(".")[-1] for name in value} == {*EXPERT_MATRICES}
+    return option in KNOWN_OPTIONS

@@ -3,8 +3,7 @@
 A model that is switched to this attention runs inside `using(layout)`; the layout says which token sees which.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,6 +13,8 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from common.model.context import setter
 
 NAME = "verbatim"
 
@@ -48,15 +49,7 @@ class Layout(Protocol):
 
 # Not a keyword of the model's forward, because some architectures (Nemotron) do not pass those on.
 current_layout: ContextVar[Layout | None] = ContextVar("layout", default=None)
-
-
-@contextmanager
-def using(layout: Layout | None) -> Iterator[None]:
-    token = current_layout.set(layout)
-    try:
-        yield
-    finally:
-        current_layout.reset(token)
+using = setter(current_layout)
 
 
 @torch.compiler.disable  # a compiled layer calls it as it is, whatever the layout

@@ -3,7 +3,7 @@
 bitsandbytes has the same format. It is not used, as on some processors importing it runs code from the hub.
 """
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,14 +45,12 @@ def quantise(model: Any, device: str, keeps_4_bits: bool) -> None:
         scales = blocks.abs().amax(1, keepdim=True)
         codes = torch.bucketize(blocks.float() / scales.float(), (levels[1:] + levels[:-1]) / 2, out_int32=True)
         codes = codes.clamp_(max=15).to(torch.uint8)  # a block of zeros has any code
-        layer.__class__ = Nf4Linear
-        assert isinstance(layer, Nf4Linear)
-        layer.weight = torch.nn.Parameter(codes[:, ::2] * 16 + codes[:, 1::2], requires_grad=False)
-        layer.scales, layer.pairs = scales, pairs
-        if not keeps_4_bits:
-            layer.weight = torch.nn.Parameter(layer.widened(), requires_grad=False)
-            del layer.scales, layer.pairs
-            cast(Any, layer).__class__ = torch.nn.Linear
+        weight = codes[:, ::2] * 16 + codes[:, 1::2]
+        if keeps_4_bits:
+            layer.__class__, layer.scales, layer.pairs = Nf4Linear, scales, pairs
+        else:
+            weight = _widened(weight, scales, pairs).view_as(layer.weight)
+        layer.weight = torch.nn.Parameter(weight, requires_grad=False)
     model.to(device)
     try:
         model(torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
@@ -64,13 +62,16 @@ def quantise(model: Any, device: str, keeps_4_bits: bool) -> None:
         ) from None
 
 
+def _widened(packed: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
+    return torch.nn.functional.embedding(packed.int(), pairs).flatten(1).mul_(scales)
+
+
 class Nf4Linear(torch.nn.Linear):
     scales: Tensor
     pairs: Tensor
 
     def widened(self) -> Tensor:
-        values = torch.nn.functional.embedding(self.weight.int(), self.pairs).flatten(1)
-        return values.mul_(self.scales).view(self.out_features, self.in_features)
+        return _widened(self.weight, self.scales, self.pairs).view(self.out_features, self.in_features)
 
     def forward(self, input: Tensor) -> Tensor:
         outputs = _Product.apply(input, self)

@@ -4,8 +4,7 @@ Only the answer of a router's `topk` is changed. Its weights for those experts a
 """
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, Protocol, cast
@@ -15,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from common.model.context import setter
+
 
 class Routing(Protocol):
     def choose(self, layer: int, layers: int, own: Tensor) -> Tensor:
@@ -22,15 +23,7 @@ class Routing(Protocol):
 
 
 current_routing: ContextVar[Routing | None] = ContextVar("routing", default=None)
-
-
-@contextmanager
-def routed_by(routing: Routing | None) -> Iterator[None]:
-    token = current_routing.set(routing)
-    try:
-        yield
-    finally:
-        current_routing.reset(token)
+routed_by = setter(current_routing)
 
 
 class Recording:

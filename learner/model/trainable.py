@@ -85,14 +85,15 @@ def add_lora(model: Model, settings: ModelConfig, seed: int, like: Adapter | Non
     if like:
         config = like.config
     else:
-        if lora.experts and not fused_experts(model):
+        experts = fused_experts(model) if lora.experts else None
+        if lora.experts and not experts:
             raise InputError(f"model.lora.experts: {model.config.model_type} models have no fused experts to adapt")
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,
             lora_alpha=lora.effective_alpha,
             target_modules=_target_layers(model, lora.targets),
-            target_parameters=fused_experts(model) if lora.experts else None,
+            target_parameters=experts,
         )
     try:
         with warnings.catch_warnings():

@@ -72,9 +72,7 @@ class EngineNeeds:
         batch = settings.vllm.get("max_num_batched_tokens") or max(PREFILL_TOKENS, max_length)
         forward = min(batch, sequences * max_length) * (3 * size.inner_width / workers + 4 * text.hidden_size) * value
         weights = (size.weights + (0 if size.trains_all else size.trained)) * value / workers
-        if (
-            size.in_nf4 and settings.engine == "torch" and device == "cuda"
-        ):  # the others hold the rounded values widened
+        if size.in_nf4 and settings.engine == "torch" and device == "cuda":  # the others widen them
             weights += size.frozen_bytes - size.weights * value
         process, graphs = (CUDA_PROCESS, CUDA_GRAPHS) if device == "cuda" else (0, 0)
         tensors = weights + max(forward, 20 * sequences * text.vocab_size) + graphs  # the logits reuse its blocks
