@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from safetensors import numpy as safetensors
 
 from common.errors import RunError
 from common.groups import GroupId
+from common.image_tokens import Images, ProcessedImage, images_in
 from common.tokenizer.frozen import FrozenTokenizer
 
 FORMAT = 1
@@ -39,6 +41,9 @@ AGENT_ERROR = "agent_error"  # the extra of an episode whose agent failed
 NO_ID, NO_LOGPROB = -1, -1e4  # fill those where it kept fewer. The probability is 0, and products stay finite
 EXPERTS = "experts"  # for each sampled token, those of every layer at the position that predicted it
 RAGGED = "teacher_ranked", "kept_ids", EXPERTS  # these have no entry for each token, as they would be mostly padding
+# Only a group that has images has these. Each file and its pixels, by digest, are in the first row of the group.
+IMAGE_PLACES, IMAGE_FILES, PIXELS = "image_places", "image_files", "pixels"
+BY_DIGEST = pa.map_(pa.string(), pa.large_binary())
 
 # By name, arrays whose entry i, a number or a vector, describes token i. Nothing that carries them needs their names.
 Columns = Mapping[str, np.ndarray]
@@ -81,6 +86,7 @@ class TokenSequence:
     token_ids: np.ndarray
     loss_mask: np.ndarray
     columns: Columns = field(default_factory=dict)
+    images: Images = field(default_factory=dict)
 
     def sampled(self, name: str) -> np.ndarray:
         """A column's entries for the tokens that train."""
@@ -111,6 +117,10 @@ class Episode:
     @property
     def tokens(self) -> int:
         return sum(len(sequence.token_ids) for sequence in self.sequences)
+
+    def without_pixels(self) -> "Episode":
+        kept = ({at: replace(image, pixels={}) for at, image in own.images.items()} for own in self.sequences)
+        return replace(self, sequences=tuple(replace(s, images=i) for s, i in zip(self.sequences, kept, strict=True)))
 
     @property
     def has_teacher_scores(self) -> bool:
@@ -149,7 +159,7 @@ def _joined(turns: Sequence[Turn]) -> TokenSequence:
             blank = -1 if name == "policy_versions" else 0
             columns[name] = np.full((len(ids), *sampled.shape[1:]), blank, sampled.dtype)
             columns[name][mask == 1] = sampled
-    return TokenSequence(ids, mask, columns)
+    return TokenSequence(ids, mask, columns, images_in(turns[-1].context))
 
 
 def to_table(group: Group, fingerprint: str, teacher: str | None = None) -> pa.Table:
@@ -173,6 +183,7 @@ def to_table(group: Group, fingerprint: str, teacher: str | None = None) -> pa.T
             "answer": group.answer,
             "turn_rewards": json.dumps(episode.turn_rewards) if any(episode.turn_rewards) else None,
             "messages": None if index else episode.transcript,
+            IMAGE_PLACES: json.dumps([[at, at + len(own.ids), own.digest] for at, own in sequence.images.items()]),
         }
         for episode_id, episode in enumerate(group.episodes)
         for index, sequence in enumerate(episode.sequences)
@@ -183,6 +194,10 @@ def to_table(group: Group, fingerprint: str, teacher: str | None = None) -> pa.T
         if name not in SCHEMA.names:
             kind = pa.from_numpy_dtype(values.dtype)
             fields.append((name, pa.list_(pa.list_(kind, values.shape[1]) if values.ndim > 1 else kind)))
+    if images := {own.digest: own for e in group.episodes for s in e.sequences for own in s.images.values()}:
+        fields += [(IMAGE_PLACES, pa.string()), (IMAGE_FILES, BY_DIGEST), (PIXELS, BY_DIGEST)]
+        entries[0][IMAGE_FILES] = {digest: image.file for digest, image in images.items()}
+        entries[0][PIXELS] = {digest: safetensors.save(dict(image.pixels)) for digest, image in images.items()}
     metadata = {"verbatim.format": str(FORMAT), "verbatim.fingerprint": fingerprint}
     metadata |= {"verbatim.teacher_fingerprint": teacher} if teacher else {}
     return pa.Table.from_pylist(entries, pa.schema(fields, metadata))
@@ -210,13 +225,36 @@ def from_table(table: pa.Table, tokenizer: FrozenTokenizer, teacher: FrozenToken
     _require(all(np.isfinite(fact["reward"] or 0) for fact in facts), "a reward is not finite")
     read = [name for name in table.column_names if name.startswith("rewards/") or name in ("task", "turn_rewards")]
     notes, episodes = table.select(["episode_id", *read]).to_pylist(), []
+    images = _images(table, tokenizer)
     for _, (first, *others) in groupby(range(len(facts)), lambda index: facts[index].pop("episode_id")):
         arrays = ({name: _array(table[name][index].values) for name in names} for index in (first, *others))
         values = {name.removeprefix("rewards/"): value for name, value in notes[first].items() if "/" in name}
         facts[first] |= {"reward_values": values, "turn_rewards": json.loads(notes[first].get("turn_rewards") or "[]")}
-        episodes.append(Episode(tuple(_checked(own, tokenizer.id_count) for own in arrays), **facts[first]))
+        sequences = zip((_checked(own, tokenizer.id_count) for own in arrays), (first, *others), strict=True)
+        episodes.append(Episode(tuple(replace(own, images=images[index]) for own, index in sequences), **facts[first]))
     group, prompt = GroupId.parse(table["group_id"][0].as_py()), table["prompt_id"][0].as_py()
     return Group(group, prompt, tuple(episodes), notes[0].get("task") or "")
+
+
+def _images(table: pa.Table, tokenizer: FrozenTokenizer) -> list[Images]:
+    """For each row."""
+    if IMAGE_PLACES not in table.column_names:
+        return [{}] * len(table)
+    _require(tokenizer.takes_images, "it has images, and the run takes none")
+    pixels, known = dict(table[PIXELS][0].as_py()), dict[str, ProcessedImage]()
+    found: list[Images] = []
+    for ids, mask, spelt in zip(table["token_ids"], table["loss_mask"], table[IMAGE_PLACES].to_pylist(), strict=True):
+        for start, stop, digest in (places := json.loads(spelt)):
+            own = tuple(ids.values[start:stop].to_pylist())
+            if digest not in known:
+                _require(
+                    arrays := safetensors.load(pixels[digest]) if digest in pixels else {}, "an image has no pixels"
+                )
+                known[digest] = ProcessedImage(digest, own, b"", arrays)
+            is_context = len(own) == stop - start and not any(mask.values[start:stop].to_pylist())
+            _require(is_context and known[digest].ids == own, "an image is not where the row says")
+        found.append({start: known[digest] for start, _, digest in places})
+    return found
 
 
 def _array(values: pa.Array) -> np.ndarray:

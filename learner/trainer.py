@@ -95,7 +95,9 @@ class Trainer:
         use_lean_lora(model)
 
         top_k = settings.distill.top_k_needed if settings.distill else None
-        self.policy = Policy(model, tokenizer.id_count, settings.temperature, self.dtype, ranks, device, top_k)
+        self.policy = Policy(
+            model, tokenizer.id_count, settings.temperature, self.dtype, ranks, device, top_k, tokenizer.takes_images
+        )
         self.warnings = []
         if reason := self.policy.why_unshared:
             self.warnings.append(f"this model cannot share a prompt between rows, so each repeats it: {reason}")

@@ -26,7 +26,14 @@ FREE_SETTINGS = (
     *("scoring", "eval", "guard", "resources", "metrics", "callbacks", "run.fork"),
     *("rewards.max_concurrency", "rewards.retries", "rewards.backoff_s"),
     *("rewards.options.base_url", "rewards.options.api_key_env", "rewards.options.device"),
-    *("data.eval", "data.skip_lines", "episode.timeout_s", "episode.workers", "episode.max_reward"),
+    *(
+        "data.eval",
+        "data.skip_lines",
+        "data.fetch_images",
+        "episode.timeout_s",
+        "episode.workers",
+        "episode.max_reward",
+    ),
     *("agent.cwd", "agent.max_concurrency", "agent.host", "agent.max_body_mb"),
     *("run.dir", "run.checkpoint_every", "run.timeout_s", "run.keep_checkpoints", "run.max_restarts"),
     *("run.checkpoint_every_s", "run.lock_timeout_s", "run.save_buffer_gb", "rollout.min_actors"),
@@ -201,6 +208,8 @@ def identity_of(config: Config, kind: RunKind, models: Mapping[Role, Source]) ->
         own |= {"rewards": dict(enumerate(own["rewards"])), "position": list(config.tasks).index(name)}
     if config.model.lora:
         values["model"]["lora"]["alpha"] = config.model.lora.effective_alpha
+    if config.model.image_processor == {}:  # which would leave no key
+        values["model"]["image_processor"] = "the model's own"
     values["model"] |= _without_paths(models["student"])
     if config.teacher:
         values["teacher"] |= _without_paths(models["teacher"])
@@ -217,6 +226,8 @@ def _of_inputs(inputs: Inputs) -> Identity:
         if (source := task.data.train).dataset and not source.is_in_memory:
             key = f"tasks.{name}.data.train" if name else "data.train"
             identity[key] = f"rows {content_hash(row for row in inputs.train if row.task == name)}"
+    if digests := "".join(image.digest for row in inputs.train for image in row.images):
+        identity["data.images"] = f"content {hashlib.sha256(digests.encode()).hexdigest()[:16]}"
     return identity
 
 

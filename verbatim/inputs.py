@@ -109,6 +109,11 @@ def read_inputs(config: Config, folder: Path, kind: RunKind, compared: Sequence[
         for reward in task.rewards:
             check_answers(reward, rows)
         train, held_out = train + own_train, held_out + rows[len(own_train) :]
+    if model.image_processor is None and any(row.images for rows in (train, held_out) for row in rows):
+        config = config.changed(model={"image_processor": {}})
+        models["student"] = models["student"].taking_images()
+    if config.teacher and config.model.image_processor is not None:
+        raise InputError("teacher: distillation is for text alone, and this run takes images")
     objective = {key: find(own) for key in ("loss", "advantage") if ":" in (own := getattr(config.train, key))}
     callbacks = list(map(find.here, config.callbacks))
     return Inputs(kind, config, models, tags, tasks, train, held_out, objective, callbacks, commits)

@@ -12,6 +12,7 @@ from common.chat.parsing import Parser
 from common.chat.prefixes import REASONING_KEYS
 from common.chat.prompts import begins_answer
 from common.chat.template import Message, Schema, tool_call
+from common.images import images_of
 from common.trajectory import Prefix
 
 LONGEST_TOKEN = 100  # in characters, on average over any text
@@ -181,8 +182,12 @@ def _plain(messages: Sequence[Message]) -> list[Message]:
         calls = [spelt(call["function"]) for call in message.get("tool_calls", [])]
         return "\n".join(filter(None, [message["content"], *calls]))
 
+    def merged(role: str, run: list[Message]) -> Message:
+        images = {"images": images_of(run)} if images_of(run) else {}
+        return {"role": role, "content": "\n\n".join(map(text, run))} | images
+
     runs = groupby(messages, lambda message: "assistant" if message["role"] == "assistant" else "user")
-    return [{"role": role, "content": "\n\n".join(map(text, run))} for role, run in runs]
+    return [merged(role, list(run)) for role, run in runs]
 
 
 def _with_tool_names(messages: Sequence[Message]) -> list[Message]:

@@ -21,10 +21,23 @@ from actors.tools.pool import WorkerPool
 from actors.tools.worker import Failure
 from common.chat.parsing import Parser
 from common.data.examples import Example
+from common.images import ImageFile, converted, with_parts
 from common.trajectory import AGENT_ERROR
 
 COMMANDS_AT_ONCE = 64
 START_S = 5  # the longest that one command's start holds up the next
+
+
+def _for_clients(example: Example) -> dict[str, object]:
+    """Images are data URLs, and the prompt is as OpenAI's client takes it."""
+
+    def part(image: ImageFile) -> object:
+        return {"type": "image_url", "image_url": {"url": image.data_url()}}
+
+    if isinstance(example.prompt, str) or not example.images:
+        return example.columns | {"prompt": example.prompt}
+    prompt = [with_parts(own, part) if "images" in own else own for own in example.prompt]
+    return converted(example.columns, ImageFile.data_url) | {"prompt": prompt}
 
 
 class AgentRollout:
@@ -50,7 +63,7 @@ class AgentRollout:
     async def __call__(self, example: Example, recorder: Recorder) -> Result:
         dialogue = Dialogue(recorder, self._parser, self._settings.episode.max_turns)
         async with self._room:
-            ending = await self._act(example.columns | {"prompt": example.prompt}, dialogue)
+            ending = await self._act(_for_clients(example), dialogue)
         if is_empty := not recorder.turns:  # one token that does not train stands in, so that its group is still whole
             ending = replace(ending, failure=ending.failure or "it ended without an answer from the model")
             dialogue = Dialogue(recorder, self._parser, recorder.begun + 1, notices=dialogue.notices)

@@ -1,6 +1,6 @@
 """What samples tokens: IDs in, IDs and logprobs out. An engine has no tokenizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,13 +32,19 @@ class EngineSettings:
     lends_cache: bool = False  # whether `release_cache` will be called
     top_logprobs: int = 0  # how many of the likeliest tokens a sample records at each position
     records_experts: bool = False  # if the model has routers
+    image_files: Mapping[str, bytes] = field(default_factory=dict)  # the frozen tokenizer's, if it takes images
 
     @classmethod
     def of(
         cls, model: ModelConfig, rollout: RolloutConfig, frozen: FrozenTokenizer, max_length: int, **more: Any
     ) -> Self:
         """The actor that gets them fills its own hardware in."""
+        more |= {"image_files": frozen.files()} if frozen.takes_images else {}
         return cls(model, rollout, Hardware(), frozen.id_count, frozen.stop_ids, max_length, frozen.rows_needed, **more)
+
+    @property
+    def takes_images(self) -> bool:
+        return bool(self.image_files)
 
     @property
     def section(self) -> str:

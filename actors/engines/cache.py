@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from actors.engines import PREFILL_TOKENS, Context
+from common.image_tokens import Images, images_in, keyed
 from common.model.attention import Layer, Mixer, attend, using
 from common.model.cpu_attention import decode_after
 from common.model.loading import Model
 from common.model.routing import Recording, routed_by
 from common.model.trees import Packed, Tree
+from common.model.vision import VisionTower
 
 PIECE_TOKENS = 1024  # bounds the mask of one attention call
 SHARED_TOKENS = 64  # on a CPU, rows that begin with so many of the same read those keys only once
@@ -28,17 +30,25 @@ class _Piece:
 
     slots: list[int]
     start: int
-    ids: np.ndarray
+    stop: int
 
     @property
-    def stop(self) -> int:
-        return self.start + len(self.ids)
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    ids: np.ndarray
+    images: Images
+    positions: np.ndarray  # [axes, tokens], and one more for the token that will follow
 
 
 class CachedDecoder:
     """Decodes many prompts together, and computes only what no slot holds yet. It is the model's layout."""
 
-    def __init__(self, model: Model, most_rows: int, max_length: int) -> None:
+    def __init__(self, model: Model, most_rows: int, max_length: int, tower: VisionTower | None = None) -> None:
+        self._tower = tower
         self._model, self._bounds, self._is_on_cpu = model, (most_rows, max_length), model.device.type == "cpu"
         self._ids = np.full((0, 0), EMPTY)  # [slots, length]: what each holds
         self._keys: dict[torch.nn.Module, list[Tensor]] = {}  # and values: [slots, heads, length, dim]
@@ -46,6 +56,7 @@ class CachedDecoder:
         self._live: list[tuple[int, int | None]] = []  # each row's slot and episode
         self._waiting: dict[int, int] = {}  # the slots of episodes between two turns, the oldest first
         self._lengths = np.zeros(most_rows, int)
+        self._shifts = np.zeros(most_rows, int)  # from each slot's length to its next position
         self._pieces: list[_Piece] = []  # of the prefill under way
         self._mixers_seen = 0  # in the forward pass under way
 
@@ -55,7 +66,8 @@ class CachedDecoder:
 
     def add(self, rows: Sequence[Context], length: int) -> tuple[Tensor, list[int]]:
         slots = self._take_slots(rows, length)
-        sequences = [np.array([*row.prompt, *row.sampled]) for row in rows]
+        given = dict(zip(slots, map(self._sequence, rows), strict=True))
+        sequences = [keyed(own.ids, own.images) for own in given.values()]
         for slot, ids in zip(slots, sequences, strict=True):
             self._reuse(slot, ids)
         wanted, computed = dict(zip(slots, map(len, sequences), strict=True)), dict.fromkeys(slots, 0)
@@ -63,17 +75,16 @@ class CachedDecoder:
         experts: dict[int, np.ndarray] = {}
         for pieces in _passes(self._missing(slots, sequences)):
             self._pieces = pieces
-            ids = np.concatenate([piece.ids for piece in self._pieces])
-            positions = np.concatenate([np.arange(piece.start, piece.stop) for piece in self._pieces])
-            lasts = np.cumsum([len(piece.ids) for piece in self._pieces]) - 1
-            found = self._forward(ids[None], positions[None], self._tensor(lasts))[0]
+            lasts = np.cumsum([piece.length for piece in self._pieces]) - 1
+            found = self._prefill([given[piece.slots[0]] for piece in pieces], lasts)
             for piece, last, own in zip(self._pieces, found, self._recording.at(lasts), strict=True):
-                computed[piece.slots[0]] += len(piece.ids)
+                computed[piece.slots[0]] += piece.length
                 logits |= {slot: last for slot in piece.slots if wanted[slot] == piece.stop}
                 experts |= {slot: own for slot in piece.slots if wanted[slot] == piece.stop}
         self._pieces, self.experts = [], np.stack([experts[slot] for slot in slots])
         for slot, ids in zip(slots, sequences, strict=True):
             self._ids[slot, : len(ids)], self._lengths[slot] = ids, len(ids)
+            self._shifts[slot] = given[slot].positions[0, -1] - len(ids)
         return torch.stack([logits[slot] for slot in slots]), list(computed.values())
 
     def step(self, tokens: Sequence[int]) -> Tensor:
@@ -88,7 +99,7 @@ class CachedDecoder:
             rows = self._tensor(np.searchsorted(slots, np.arange(slots[0], slots[-1] + 1)))
             self._runs = [(rows, slots[0], positions.max() + 1, 0)]
         self._masks: dict[int | None, Tensor] = {}
-        logits = self._forward(ids[:, None], positions[:, None], 1)[:, 0]
+        logits = self._forward(ids[:, None], (positions + self._shifts[slots])[:, None], 1)[:, 0]
         self._ids[slots, positions], self._lengths[slots] = ids, positions + 1
         self.experts = self._recording.at(as_given := np.argsort(order))
         return logits[self._tensor(as_given)]
@@ -216,16 +227,38 @@ class CachedDecoder:
         for start, stop, depth, owners in zip(tree.starts, tree.stops, tree.depths, below, strict=True):
             if lacking := [slot for slot in owners if self._lengths[slot] < depth + stop - start]:
                 held = max(0, self._lengths[lacking[0]] - depth)
-                yield _Piece(lacking, depth + held, packed.ids[start + held : stop])
+                yield _Piece(lacking, depth + held, depth + stop - start)
 
-    def _forward(self, ids: np.ndarray, positions: np.ndarray, keep: Tensor | int) -> Tensor:
+    def _sequence(self, row: Context) -> _Sequence:
+        ids, images = np.array([*row.prompt, *row.sampled]), images_in(row.prompt) if self._tower else {}
+        depths = np.arange(len(ids) + 1)
+        ends = np.full_like(depths, len(depths))
+        return _Sequence(ids, images, self._tower.positions(depths, ends, images) if self._tower else depths[None])
+
+    def _prefill(self, sequences: Sequence[_Sequence], lasts: np.ndarray) -> Tensor:
+        """Of the pieces, which are each from one of these sequences, and may begin or end within an image."""
+        parts = list(zip(self._pieces, sequences, lasts + 1, strict=True))
+        ids = np.concatenate([own.ids[piece.start : piece.stop] for piece, own, _ in parts])
+        positions = np.concatenate([own.positions[:, piece.start : piece.stop] for piece, own, _ in parts], 1)
+        shown = [
+            (end - piece.stop + max(at, piece.start), image, slice(max(0, piece.start - at), piece.stop - at))
+            for piece, own, end in parts
+            for at, image in own.images.items()
+            if piece.start - len(image.ids) < at < piece.stop
+        ]
+        images = self._tower.inputs(self._tensor(ids), shown) if self._tower else {}
+        return self._forward(
+            ids[None], positions[:, None] if positions[1:].size else positions, self._tensor(lasts), **images
+        )[0]
+
+    def _forward(self, ids: np.ndarray, positions: np.ndarray, keep: Tensor | int, **images: object) -> Tensor:
         self._mixers_seen, self._recording = 0, Recording()
         with using(self), routed_by(self._recording):
             inputs = {"input_ids": self._tensor(ids), "position_ids": self._tensor(positions)}
-            return self._model(**inputs, use_cache=False, logits_to_keep=keep).logits
+            return self._model(**inputs, **images, use_cache=False, logits_to_keep=keep).logits
 
     def _split(self, tensor: Tensor, dim: int) -> tuple[Tensor, ...]:
-        return tensor.split([len(piece.ids) for piece in self._pieces], dim)
+        return tensor.split([piece.length for piece in self._pieces], dim)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.as_tensor(array, device=self._model.device)
@@ -234,7 +267,7 @@ class CachedDecoder:
 def _passes(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
     together: list[_Piece] = []
     for piece in pieces:
-        if sum(len(own.ids) for own in (*together, piece)) > PREFILL_TOKENS:
+        if sum(own.length for own in (*together, piece)) > PREFILL_TOKENS:
             yield together
             together = []
         together.append(piece)

@@ -29,6 +29,7 @@ from common.model.loading import Model, cached_values_per_token, grow, load_mode
 from common.model.lora import pack_for_sampling, use_lean_lora
 from common.model.routing import follow_routing
 from common.model.source import ADAPTER_FILE
+from common.model.vision import VisionTower
 
 GATHER_S = 0.02
 
@@ -117,6 +118,8 @@ class TorchEngine:
             logits = model(ids, use_cache=False).logits.float()
         expected = logits[[0, 1], [7, 4]].log_softmax(-1)
         self.why_native = adopt_layouts(model, agrees)
+        if settings.takes_images and self.why_native:
+            raise InputError(f"model.name: the torch engine cannot give this model images, as {self.why_native}")
         self._model, self._most_rows = model, settings.rollout.max_sequences
         if cache_gb := settings.rollout.cache_gb:
             row_bytes = cached_values_per_token(model.config) * self._dtype.itemsize * settings.max_length
@@ -145,13 +148,14 @@ class TorchEngine:
         device = settings.hardware.device  # on a CPU, to widen 4-bit weights for each token would be far too slow
         model = load_model(source, self._dtype, device, settings.max_length, keeps_4_bits=device != "cpu")
         self._records_experts = settings.records_experts and follow_routing(model)
+        self._tower = VisionTower(model) if settings.takes_images else None
         grow(model, settings.rows)
         return model
 
     def _load(self, folder: Path, version: int) -> None:
         self._decoder = None  # its cache is the old weights'
         if not (folder / ADAPTER_FILE).exists():
-            self._model = None  # first, so that two copies never share the device
+            self._model = self._tower = None  # first, so that two copies never share the device
             self._model = self._load_whole(str(folder))
             if not self.why_native:
                 self._model.set_attn_implementation(NAME)
@@ -218,7 +222,7 @@ class TorchEngine:
     def _advance(self, joining: list[_Row]) -> None:
         """One more token for each row."""
         if not self._decoder:
-            cached = CachedDecoder(self._model, self._most_rows, self._settings.max_length)
+            cached = CachedDecoder(self._model, self._most_rows, self._settings.max_length, self._tower)
             self._decoder = NativeDecoder(self._model) if self.why_native else cached
             self._live, joining = [], self._live + joining
         parts, experts = [], list[np.ndarray]()

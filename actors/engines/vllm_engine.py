@@ -26,10 +26,20 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from actors.engines import ENGINE_PART, PREFILL_TOKENS, TEACHER_PART, Context, EngineSettings, Request, Sample
+from actors.engines import (
+    ENGINE_PART,
+    PREFILL_TOKENS,
+    TEACHER_PART,
+    Context,
+    EngineSettings,
+    Request,
+    Sample,
+    vllm_images,
+)
 from common.errors import InputError, LostError, RunError
 from common.hardware import GB
 from common.model.adapters import ROWS_FILE
+from common.model.downloads import copy_companions
 from common.model.hub import read_model_config
 from common.model.loading import grow, load_model
 from common.model.routing import routers
@@ -56,6 +66,7 @@ class VllmEngine:
         self._has_cache = True
         rows = (config := read_model_config(settings.model)).get_text_config().vocab_size
         self._records_experts = settings.records_experts and _has_routers(config, settings.model.trust_remote_code)
+        self._image_token = config.image_token_id if settings.takes_images else None
         self._grown = tempfile.TemporaryDirectory(prefix="verbatim-grown-")
         model = settings.model.model_copy(update={"name": _folder(settings, rows, self._grown.name), "revision": None})
         settings = dataclasses.replace(settings, model=model, records_experts=self._records_experts)
@@ -193,9 +204,8 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA if request.is_complete else RequestOutputKind.FINAL_ONLY,
         )
         sample, name = Sample(), uuid.uuid4().hex
-        stream = self._llm.generate(
-            tokens_input(list(request.prompt_ids)), parameters, name, lora_request=self._adapter, priority=request.step
-        )
+        prompt = vllm_images.prompt_of(request.prompt_ids, self._image_token, self._llm.model_config.dtype)
+        stream = self._llm.generate(prompt, parameters, name, lora_request=self._adapter, priority=request.step)
         async with aclosing(stream):  # leaving early aborts the request
             async for output in stream:
                 [part], sample.prefilled = output.outputs, len(request.prompt_ids) - (output.num_cached_tokens or 0)
@@ -241,10 +251,14 @@ def _folder(settings: EngineSettings, rows: int, scratch: str) -> str:
         dtype = getattr(torch, settings.model.compute_dtype(settings.hardware.device))
         grow(rounded := load_model(settings.model, dtype, "cpu", 0, keep_wrapper=True), settings.rows)
         rounded.save_pretrained(scratch, max_shard_size="5GB")
-    elif rows < settings.rows:
-        write_grown(settings.model, settings.rows, Path(scratch))
+    elif rows < settings.rows or settings.takes_images:
+        write_grown(settings.model, max(rows, settings.rows), Path(scratch))
     else:
         return fetched(settings.model)
+    if settings.takes_images:
+        copy_companions(settings.model, Path(scratch))
+        for name, content in settings.image_files.items():
+            Path(scratch, name).write_bytes(content)
     return scratch
 
 
@@ -275,6 +289,8 @@ def _arguments(settings: EngineSettings, masked: list[int]) -> AsyncEngineArgs:
         enable_sleep_mode=settings.lends_cache,
         disable_log_stats=True,
     )
+    if settings.takes_images:
+        arguments = dataclasses.replace(arguments, **vllm_images.ARGUMENTS)
     if settings.top_k is not None:
         arguments.max_logprobs = max(1, settings.top_k)
     if masked:

@@ -15,6 +15,7 @@ from actors.rewards import verl
 from actors.rewards.retries import Failure
 from common import user_code
 from common.errors import InputError
+from common.images import ImageFile, converted
 from common.user_code import UserCode
 
 COPIED = "\0"  # begins the name of a column of pickles, as that of no column of the data does
@@ -129,7 +130,9 @@ class RewardWorker(user_code.Host):
 
 def _own_copies(column: str, values: list[Any]) -> list[Any]:
     """A row's value arrives as one object for the whole group, and for all of the rewards."""
-    return [list(value) if column == "completion_ids" else deepcopy(value) for value in values]
+    if column == "completion_ids":
+        return list(map(list, values))
+    return [converted(deepcopy(value), ImageFile.open) for value in values]  # as in TRL, an image is one of Pillow
 
 
 def _ready(name: str, reward: Any) -> Any:

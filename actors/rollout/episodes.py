@@ -12,9 +12,11 @@ from common.chat.parsing import Parsed, Parser
 from common.chat.template import Message, RenderError, tool_call, tool_reply
 from common.config import EpisodeConfig
 from common.data.examples import Example
+from common.images import ImageFile, content_of, parts_of
 from common.tokenizer.tokenizer import Tokenizer
 
 CUT = "\n[cut: the rest was too long]"
+LEFT_OUT = "[an image was left out]"
 
 
 @dataclass
@@ -94,7 +96,7 @@ class ToolLoop:
                 said["tool_calls"] = calls
             replies = []
             for call in calls:  # in order, as they may share state
-                answer: str | Failure
+                answer: Message | Failure
                 if parsed.error:
                     answer = Failure(parsed.error, "a malformed call")
                 else:
@@ -102,8 +104,8 @@ class ToolLoop:
                 result.calls += 1
                 if isinstance(answer, Failure):
                     result.tool_errors.append(answer.detail)
-                    answer = str({"error": answer.message})
-                replies.append(tool_reply(call, answer))
+                    answer = {"content": str({"error": answer.message})}
+                replies.append(tool_reply(call, "") | answer)
             return Step() if session.is_lost else Step(replies)
         if not self.tools.toolkit.environments:
             return Step()
@@ -112,21 +114,41 @@ class ToolLoop:
         return Step() if isinstance(step, Failure) else step
 
     def _bounded(self, reply: Message, tokenizer: Tokenizer, result: Result) -> Message:
-        limit, content = self.config.max_reply_tokens, reply.get("content", "")
-        text = content[: 100 * limit].encode(errors="replace").decode()  # hardly any token is as long as that
-        spans = tokenizer.spans(text)
-        if len(spans) <= limit and len(text) == len(content):
-            return reply | {"content": text}
-        result.cut_replies += 1
-        return reply | {"content": (text[: spans[limit][1][0]] if len(spans) > limit else text) + CUT}
+        """The limit is on its text. Its images all stay."""
+        left, parts, is_cut = self.config.max_reply_tokens, list[str | ImageFile](), False
+        for part in parts_of(reply := _shown(reply, tokenizer, result)):
+            if isinstance(part, ImageFile):
+                parts.append(part)
+            elif not is_cut:
+                text = part[: 100 * left].encode(errors="replace").decode()  # hardly any token is as long as that
+                spans = tokenizer.spans(text)
+                is_cut = len(spans) > left or len(text) < len(part)
+                parts.append((text[: spans[left][1][0]] if len(spans) > left else text) + (CUT if is_cut else ""))
+                left -= len(spans)
+        result.cut_replies += is_cut
+        return reply | content_of(parts)
+
+
+def _shown(message: Message, tokenizer: Tokenizer, result: Result) -> Message:
+    """As the model can take it."""
+    if "images" not in message or tokenizer.frozen.takes_images:
+        return message
+    result.notices.append(
+        ("images", "a reply has an image, which is left out. To show it, set model.image_processor: {}")
+    )
+    rest = {key: value for key, value in message.items() if key != "images"}
+    return rest | content_of((part if isinstance(part, str) else LEFT_OUT for part in parts_of(message)), "\n")
 
 
 async def _reset(example: Example, recorder: Recorder, session: Session, result: Result) -> None:
     """If the environment fails here, the episode is one unscored turn, so that its group is still whole."""
     # As in TRL, the column that chose the environment is not passed to it.
     row = {name: value for name, value in example.columns.items() if name != "environment" or not example.environment}
-    text = await session.ask("open", example.environment, row | {"prompt": example.prompt})
-    if isinstance(text, Failure):
-        result.earn(text)
-    elif text and not recorder.append_to_prompt(text):
-        result.earn(Failure("", "the text from reset leaves no room for an answer; raise episode.max_tokens"))
+    opening = await session.ask("open", example.environment, row | {"prompt": example.prompt})
+    try:
+        if isinstance(opening, Failure):
+            result.earn(opening)
+        elif opening and not recorder.append_to_prompt(_shown(opening, recorder.tokenizer, result)):
+            result.earn(Failure("", "the text from reset leaves no room for an answer; raise episode.max_tokens"))
+    except RenderError as error:
+        result.earn(Failure("", f"the chat template refuses what reset returned: {error}"))

@@ -84,6 +84,8 @@ class GroupRunner:
             self._episode(recorder, result, {name: scores[index] for name, scores in by_reward.items()})
             for index, (recorder, result) in enumerate(zip(recorders, results, strict=True))
         ]
+        if task.wants_answers:  # they go to the run loop
+            episodes = [episode.without_pixels() for episode in episodes]
         sampled = [recorder.sampled for recorder in recorders]
         group = Group(task.id, task.example.id, tuple(episodes), task.example.task, task.example.answer)
         report = GroupReport(
@@ -112,7 +114,8 @@ class GroupRunner:
     def _episode(self, recorder: Recorder, result: Result, scores: Mapping[str, Score]) -> Episode:
         row = recorder.example
         completion = recorder.messages[0]["content"] if isinstance(row.prompt, str) else recorder.messages
-        told = {"prompt": row.prompt, "appended": recorder.appended, "completion": completion, "tools": row.tools}
+        appended = recorder.appended["content"] if recorder.appended else ""
+        told = {"prompt": row.prompt, "appended": appended, "completion": completion, "tools": row.tools}
         told |= {"breaks": result.breaks} if any(result.breaks) else {}
         is_masked = self.settings.mask_truncated and recorder.finish_reason == "length"
         return Episode(

@@ -47,7 +47,7 @@ class Recorder:
     turns: list[Turn] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)  # what followed the prompt, as rewards see it
     exchanges: list[Exchange] = field(default_factory=list)  # one for each turn
-    appended: str = ""  # to the prompt
+    appended: Message | None = None  # to the prompt
     finish_reason: str = "stop"
     prefilled: int = 0
     begun: int = 0  # turns, of which an agent may have several under way
@@ -78,23 +78,23 @@ class Recorder:
             self.finish_reason = sample.finish_reason or "stop"
         return self.turns[-1], sample.finish_reason or "stop"
 
-    def append_to_prompt(self, text: str) -> bool:
+    def append_to_prompt(self, content: Message) -> bool:
         """Before the first turn. It changes nothing, and returns False, if no room for an answer would be left."""
-        conversation = self._open(text)
+        conversation = self._open(content)
         if has_room := len(conversation.context) < self.max_length:
-            self._conversation, self.context, self.appended = conversation, conversation.context, text
+            self._conversation, self.context, self.appended = conversation, conversation.context, content
         return has_room
 
     def reply(self, message: Message, replies: Sequence[Message], history: Sequence[Message] | None = None) -> bool:
         """Answers the last turn. Returns whether there is room for another, and may raise `RenderError`."""
         self._next = Exchange(self.exchanges[-1], message, replies, history)
-        self._conversation = self._next.continues(self._conversation or self._open(""), self.turns[-1].ids)
+        self._conversation = self._next.continues(self._conversation or self._open(None), self.turns[-1].ids)
         self.context = self._conversation.context
         if len(self.context) >= self.max_length:
             self.finish_reason = "length"
         return len(self.context) < self.max_length
 
-    def _open(self, appended: str) -> Conversation:
+    def _open(self, appended: Message | None) -> Conversation:
         assert not isinstance(self.example.prompt, str)
         return Conversation(self.tokenizer, self.example.prompt, self.example.tools, self.history, appended)
 

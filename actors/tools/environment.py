@@ -8,7 +8,7 @@ from typing import Any
 class Step:
     """The answer to one turn. With neither `reply` nor `history`, the episode ends."""
 
-    reply: str | list[dict[str, Any]] | None = None  # a user's message, or several messages
+    reply: Any = None  # a user's message (text, an image, or a list of both), or a list of messages
     reward: float | None = None  # is added to the episode's
     history: list[dict[str, Any]] | None = None  # replaces the whole conversation
 
@@ -16,12 +16,12 @@ class Step:
 class Environment:
     """One instance serves one episode. Its methods may be async, and any other public one is a tool."""
 
-    def reset(self, **row: Any) -> str | None:
-        """Gets the row's columns and its `prompt`. Text that it returns is added to the prompt's last message."""
+    def reset(self, **row: Any) -> Any:
+        """Gets the row's columns and its `prompt`. Text or images that it returns join the last message."""
         return None
 
-    def step(self, text: str) -> Step | str | None:
-        """Gets each turn that calls no tool. A string is a reply, and None ends the episode."""
+    def step(self, text: str) -> Any:
+        """Gets each turn that calls no tool. It returns a `Step`, a reply alone, or None to end the episode."""
         return None
 
     def get_reward(self) -> float | None:

@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from importlib.util import find_spec
 from typing import TextIO
 
 import httpx2
@@ -44,7 +45,7 @@ class McpConnection:
             self._holder = asyncio.create_task(self._hold(self._ready))
         return await asyncio.shield(self._ready)
 
-    async def call(self, name: str, /, **arguments: object) -> str:
+    async def call(self, name: str, /, **arguments: object) -> str | list[object]:
         client, ready = await self.connect(), self._ready
         try:
             result = await client.call_tool(name, arguments)
@@ -56,6 +57,8 @@ class McpConnection:
         except asyncio.CancelledError:
             self._has_timed_out.set()
             raise
+        if not result.is_error and find_spec("PIL") and any(block.type == "image" for block in result.content):
+            return [own.model_dump() if own.type == "image" else _as_text(own, name) for own in result.content]
         text = "\n".join(_as_text(block, name) for block in result.content)
         if not text and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)

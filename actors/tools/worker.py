@@ -10,15 +10,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from actors.tools.environment import Environment, Step
 from common import user_code
-from common.chat.template import Schema
+from common.chat.template import Message, Schema
 from common.config import McpServerConfig
-from common.data.chats import check_messages
+from common.data.chats import check_messages, read_content
 from common.errors import InputError
+from common.images import ImageFile, converted, is_image_part
 from common.user_code import UserCode
 
 STOPPING_S = 0.5  # for a function that was interrupted to return
@@ -115,24 +117,26 @@ class ToolWorker(user_code.Host):
                 await self._run(session, session.instance.close)
         return specs
 
-    async def open(self, episode: str, kind: str, row: dict[str, object]) -> str | Failure | None:
+    async def open(self, episode: str, kind: str, row: dict[str, object]) -> Message | Failure | None:
         self._sessions[episode] = session = _Session(kind)
         made = self._idle[kind].pop() if self._idle[kind] else await self._run(session, self._factories[kind])
         if isinstance(made, Failure):
             return made
         session.instance = made
-        text = await self._run(session, partial(made.reset, **row))
-        if text is None or isinstance(text, str | Failure):
-            return text
-        return _wrong(f"reset returned {text!r:.80}, and not text or None")
+        opening = await self._run(session, partial(made.reset, **converted(row, ImageFile.open)))
+        if opening is None or isinstance(opening, Failure):
+            return opening
+        if isinstance(opening, str) or _has_image(opening):
+            return await self._run(session, partial(_content, opening)) if opening else None
+        return _wrong(f"reset returned {opening!r:.80}, and not text, an image or None")
 
-    async def call(self, episode: str, name: str, arguments: dict[str, object]) -> str | Failure:
+    async def call(self, episode: str, name: str, arguments: dict[str, object]) -> Message | Failure:
         session = self._sessions[episode] = self._sessions.get(episode) or _Session("")
         tools = self._tools | _methods(session.instance)
         if name not in tools:
             return Failure(f"there is no tool called {name!r}; use {', '.join(tools)}", "a call to an unknown tool")
         result = await self._run(session, partial(tools[name], **arguments))
-        return result if isinstance(result, Failure) else await self._run(session, partial(str, result))
+        return result if isinstance(result, Failure) else await self._run(session, partial(_content, result))
 
     async def step(self, episode: str, text: str) -> Step | Failure:
         session = self._sessions[episode]
@@ -141,15 +145,18 @@ class ToolWorker(user_code.Host):
         step = await self._run(session, partial(session.instance.step, text))
         if isinstance(step, Failure):
             return step
-        step = Step(step) if step is None or isinstance(step, str) else step
+        step = Step(step) if step is None or isinstance(step, str) or _has_image(step) else step
         try:
             if not isinstance(step, Step):
                 raise InputError(
                     f"{type(session.instance).__name__}.step returned {step!r:.80}, and not a Step, text or None"
                 )
-            replies = [{"role": "user", "content": step.reply}] if isinstance(step.reply, str) else step.reply or []
-            history = None if step.history is None else check_messages(step.history, "the history of a Step")
-            return Step(check_messages(replies, "the reply of a Step") or None, _number(step.reward), history or None)
+            reply: Any = step.reply
+            if isinstance(reply, str) or _has_image(reply):
+                reply = [{"role": "user", "content": reply if isinstance(reply, str) else _parts(reply)}]
+            replies = check_messages(reply or [], "the reply of a Step", _read)
+            history = None if step.history is None else check_messages(step.history, "the history of a Step", _read)
+            return Step(replies or None, _number(step.reward), history or None)
         except (InputError, TypeError) as error:
             return _wrong(str(error))
 
@@ -199,6 +206,24 @@ class ToolWorker(user_code.Host):
             session.thread.shutdown(wait=False)
             session.thread, session.is_sound = ThreadPoolExecutor(1), False
             return _wrong(f"no answer within {self._timeout:g} s")
+
+
+def _has_image(value: object) -> bool:
+    return any(map(is_image_part, value if isinstance(value, list | tuple) else [value]))
+
+
+def _parts(value: object) -> list[Any]:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
+def _read(source: object) -> ImageFile:
+    return ImageFile.of(source, Path.cwd())
+
+
+def _content(value: object) -> Message:
+    """An image, or a list of images and texts, is shown as such. Any other value is spelt."""
+    return read_content(_parts(value), _read, "\n") if _has_image(value) else {"content": str(value)}
 
 
 def _require_signatures(instance: Any, columns: Sequence[str]) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 from common.chat.overlap import shared
 from common.chat.prefixes import REASONING_KEYS, reasoning_key
-from common.chat.shield import NONCE
-from common.chat.template import Message, RenderError, Schema, Template
+from common.chat.template import NONCE, Message, RenderError, Schema, Template
 
 MARK = NONCE[::-1]
 OPENER, CLOSER = "<think>", "</think>"

@@ -14,6 +14,7 @@ from common.chat.prompts import begins_answer, prepared, prompt_text
 from common.chat.shield import shield_of
 from common.chat.template import Message, RenderError, Schema, tool_call
 from common.config import History
+from common.images import content_of, parts_of
 from common.tokenizer.tokenizer import Tokenizer
 
 
@@ -26,14 +27,14 @@ class Conversation:
         messages: Sequence[Message],
         tools: Sequence[Schema],
         history: History,
-        appended: str = "",
+        appended: Message | None = None,
     ) -> None:
-        """`appended` is an environment's text, which continues the last message."""
+        """`appended` is an environment's content, which continues the last message."""
         self._tokenizer, self._shield, self._tools, self._history = tokenizer, shield_of(tokenizer), tools, history
         messages = prepared(tokenizer, messages)
         if appended:
-            last = messages[-1] | {"content": messages[-1].get("content", "") + self._shield.hide_all(appended)}
-            messages = [*messages[:-1], last]
+            parts = [*parts_of(messages[-1]), *parts_of(self._shield.hide_all(appended))]
+            messages = [*messages[:-1], messages[-1] | content_of(parts)]
         self._text = ""  # that the context spells
         self._known: list[tuple[int, int]] = []  # where earlier parts end in both, for a rewrite to keep
         self.context: Sequence[int] = []

@@ -13,6 +13,7 @@ from common.chat.template import Message
 from common.data.chats import trains
 from common.data.examples import Example, Prompt
 from common.errors import InputError
+from common.images import content_of, parts_of
 from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import TokenSequence
 
@@ -72,6 +73,10 @@ class Outline:
         if message["role"] == "assistant":
             message = tidied(message) if len(message) > 2 else message
             outline = message | {"content": self._between_markers(message["content"], "text")}
+        elif "images" in message:
+            outline = message | content_of(
+                self._mark(p, "text") if isinstance(p, str) else p for p in parts_of(message)
+            )
         else:
             outline = message | {"content": self._mark(message["content"], "text", message["role"] == "tool")}
         if len(message) == 2:

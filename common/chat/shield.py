@@ -5,15 +5,14 @@ afterwards. Text that spells none is untouched, and so gets the template's own I
 """
 
 import re
-import secrets
 from functools import cached_property, lru_cache
 from typing import Any
 
 import tokenizers
 
+from common.chat.template import IMAGE, NONCE
 from common.tokenizer.tokenizer import Tokenizer, without_added_tokens
 
-NONCE = str(10**24 + secrets.randbelow(10**24))  # unknown to any reply, and left alone by a template's filters
 PLACEHOLDER = re.compile(f"{NONCE}([0-9a-fA-F]+?){NONCE}")
 
 
@@ -27,6 +26,7 @@ class Shield:
             if text not in tokenizer.frozen.tags and text.replace("\u2581", " ").strip()
         }
         self._special = {text for token, text in self._guarded.items() if tokenizer.is_special(token)}
+        self._special |= {tokenizer.template.image_token or ""}
 
     def hide(self, text: str, only_special: bool = False) -> str:
         """A prompt may name the other added tokens, such as Qwen's `<think>`, to ask the model for them."""
@@ -52,6 +52,14 @@ class Shield:
 
     def encode(self, text: str, after: int | None = None) -> list[int]:
         """Rendered text, at the start or after a token."""
+        first, *rest = IMAGE.split(text)
+        ids = self._encode(first, after)
+        for digest, following in zip(rest[::2], rest[1::2], strict=True):
+            ids += self._tokenizer.image_ids(digest)
+            ids += self._encode(following, int(ids[-1]))
+        return ids
+
+    def _encode(self, text: str, after: int | None) -> list[int]:
         tokenizer = self._tokenizer
         first, *rest = PLACEHOLDER.split(text)
         if after is None:

@@ -1,14 +1,23 @@
 """A chat template with its options and its pinned date."""
 
 import json
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 from jinja2 import TemplateSyntaxError
 
+from common.images import ImageFile, parts_of, with_parts
+
 Message = dict[str, Any]
 Schema = dict[str, Any]  # of a tool, as transformers writes it
+
+NONCE = str(10**24 + secrets.randbelow(10**24))  # unknown to any reply, and left alone by a template's filters
+IMAGE = re.compile(f"{NONCE}image([0-9a-f]{{64}})")  # stands in a rendering for the tokens of one
 
 # Shadows transformers' `strftime_now`, so that a template which reads the clock gets the run's first day.
 # It is a macro because a template cannot be handed a function.
@@ -34,12 +43,42 @@ class Template:
     tokenizer: Any  # of transformers
     date_parts: Mapping[str, str]
     options: Mapping[str, Any] = field(default_factory=dict)
+    image_token: str | None = None  # if the run takes images
+    rendered_images: WeakValueDictionary[str, ImageFile] = field(default_factory=WeakValueDictionary, compare=False)
 
     @property
     def source(self) -> str:
         return str(self.tokenizer.chat_template or "")
 
     def render(self, messages: Sequence[Message], tools: Sequence[Schema] = (), to_be_answered: bool = True) -> str:
+        pictured = [message for message in messages if message.get("images")]
+        if pictured and not self.image_token:
+            raise RenderError("this run takes no images; set model.image_processor: {}")
+        if not self.image_token:
+            return self._text(messages, tools, to_be_answered)
+        is_listed = (isinstance(own.get("content"), str) and ("images" in own or self._needs_parts) for own in messages)
+        given = [
+            with_parts(m, lambda _: {"type": "image"}) if own else m for m, own in zip(messages, is_listed, strict=True)
+        ]
+        text = self._text(given, tools, to_be_answered)
+        if not pictured:
+            return text
+        images = [part for message in pictured for part in parts_of(message) if isinstance(part, ImageFile)]
+        first, *rest = text.split(self.image_token)
+        if len(rest) != len(images) or len(images) < sum(len(message["images"]) for message in pictured):
+            raise RenderError(f"the chat template writes {len(rest)} image token(s) for {len(images)} image(s)")
+        self.rendered_images.update({image.digest: image for image in images})
+        return first + "".join(f"{NONCE}image{image.digest}{after}" for image, after in zip(images, rest, strict=True))
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for images write nothing of a content that is a string."""
+        try:
+            return NONCE not in self._text([{"role": "user", "content": NONCE}], (), True)
+        except RenderError:
+            return True
+
+    def _text(self, messages: Sequence[Message], tools: Sequence[Schema], to_be_answered: bool) -> str:
         if not self.tokenizer.chat_template:
             raise RenderError("the model has no chat template; set model.chat_template, or use string prompts")
         if "'developer'" not in self.source and '"developer"' not in self.source:  # OpenAI's newer name for it

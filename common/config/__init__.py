@@ -114,6 +114,9 @@ class ModelConfig(ModelFiles):
     """The LoRA adapter to train, or `null` to train all weights. An inherited adapter keeps its own shape."""
     quantization: Literal["nf4"] | None = None
     """Keeps the frozen weights [in 4 bits](models.md#qlora), which is QLoRA. An adapter passes it on."""
+    image_processor: dict[str, Any] | None = None
+    """Options for the model's [image processor](images.md#the-processor), such as `{max_pixels: 200704}`. A run takes
+    images if this is set, even to `{}`, if its rows have any, or if an earlier stage took them."""
     response_template: Path | None = None
     """A JSON file, in transformers' format, that says how to parse tool calls. If not set, the tokenizer's is used, or
     one is [derived from the chat template](episodes.md#tools)."""
@@ -190,6 +193,8 @@ class DataConfig(Section):
     room for `rollout.max_tokens` in the model's context."""
     max_tokens: PositiveInt | None = None
     """SFT skips rows whose prompt and answers have more tokens than this, or than the model's context holds."""
+    fetch_images: bool = False
+    """Allows [images that rows name by a URL](images.md#in-rows) to be fetched. Otherwise such a row is refused."""
     shuffle: bool = True
     """Shuffles the rows anew for each pass over the data, in an order that `run.seed` decides."""
 

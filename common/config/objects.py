@@ -70,7 +70,7 @@ def _rows(value: Any, key: str) -> list[Any] | None:
     if kind == "IterableDataset" or hasattr(value, "__next__"):
         raise InputError(f"{key}: a stream has no known end; take the rows that you want, as in list(data.take(10000))")
     if hasattr(value, "with_format"):  # the custom format is a user's transform, and the others give tensors
-        return list(value if value.format["type"] == "custom" else value.with_format(None))
+        return list(value if value.format["type"] == "custom" else _undecoded(value.with_format(None)))
     if not hasattr(value, "__arrow_c_stream__"):
         return None
     import pyarrow as pa  # here, as a mistake in a config should not wait for it
@@ -82,6 +82,17 @@ def _rows(value: Any, key: str) -> list[Any] | None:
         return table.to_pylist(maps_as_pydicts="strict")
     except (pa.ArrowException, ValueError, KeyError) as error:
         raise InputError(f"{key}: this table cannot be read ({error}); give a list of dicts") from None
+
+
+def _undecoded(dataset: Any) -> Any:
+    """Its images stay files, which are far smaller than their pixels."""
+    from datasets import Image, List
+
+    for name, feature in dataset.features.items():
+        if isinstance(getattr(feature, "feature", feature), Image):
+            plain = Image(decode=False)
+            dataset = dataset.cast_column(name, plain if isinstance(feature, Image) else List(plain))
+    return dataset
 
 
 def _fingerprint(rows: list[Any], key: str) -> str:

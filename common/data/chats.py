@@ -4,12 +4,14 @@ import ast
 import json
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
 from common.chat.template import tool_call
 from common.errors import InputError
+from common.images import ImageFile, content_of, is_image_part, parts_of, source_of
 
 SPELT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 ROLES = "system", "developer", "user", "assistant", "tool"
@@ -17,6 +19,8 @@ SPEAKERS = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "bot", 
 TOOL_SPEAKERS = "observation", "function", "function_response"  # in ShareGPT's form, and in OpenAI's older one
 TEXT_PARTS = "text", "input_text", "output_text", None
 LOSS_KEYS = {"weight", "loss", "loss_mask", "step_loss_mask", "train", "training"}
+
+Reader = Callable[[object], ImageFile]
 
 
 def unspelt(value: object, place: str) -> Any:
@@ -55,8 +59,8 @@ def check_losses(prompt: list[dict[str, Any]], completion: list[dict[str, Any]],
         raise InputError(f'{place}: the row has no answer to train on: a message with the role "assistant", and loss')
 
 
-def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
-    messages = [_plain(message, number, place) for number, message in enumerate(value, 1)]
+def check_messages(value: list[Any], place: str, read: Reader = ImageFile.of) -> list[dict[str, Any]]:
+    messages = [_plain(message, number, place, read) for number, message in enumerate(value, 1)]
     unanswered: list[dict[str, Any]] = []
     made = 0
     for number, message in enumerate(messages, 1):
@@ -90,7 +94,7 @@ def check_messages(value: list[Any], place: str) -> list[dict[str, Any]]:
     return [{"content": ""} | message for message in messages]
 
 
-def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
+def _plain(message: Any, number: int, place: str, read: Reader) -> dict[str, Any]:
     if _is_plain(message):  # as most are. A million of them then share these strings
         return {"role": sys.intern(message["role"]), "content": message["content"]}
     # ShareGPT's form
@@ -102,12 +106,29 @@ def _plain(message: Any, number: int, place: str) -> dict[str, Any]:
     role = normalize("NFKC", message["role"]).strip(" .").lower()
     if (role := SPEAKERS.get(role, role)) in ROLES:  # a template would write it as it is
         message = message | {"role": role}
-    if isinstance(parts := message.get("content"), list):
-        if not all(map(_is_text, parts)):
-            raise InputError(f"{place}: message {number} has a part that is not text, and only text can be trained on")
-        message = message | {"content": "".join(part["text"] for part in parts)}
     # Parquet gives every message every field, and a template would take a null `tool_calls` for a call.
-    return {key: field for key, field in message.items() if field is not None}
+    message = {key: field for key, field in message.items() if field is not None}
+    try:
+        attached = message.pop("images", None) or []  # Ollama's form
+        if isinstance(message.get("content"), list):
+            message |= read_content(message["content"], read)
+        if attached and isinstance(message.get("content"), str):
+            message |= content_of(
+                [*map(read, attached if isinstance(attached, list) else [attached]), *parts_of(message)]
+            )
+    except InputError as error:
+        raise InputError(f"{place}, message {number}: {error}") from None
+    if "images" in message and message["role"] == "assistant":
+        raise InputError(
+            f"{place}: message {number} is the assistant's and has an image, which no model here can write"
+        )
+    return message
+
+
+def read_content(parts: list[Any], read: Reader, between: str = "") -> dict[str, Any]:
+    if not all(is_image_part(part) or _is_text(part) for part in parts):
+        raise InputError("it has a part that is not text or an image, and only those can be trained on")
+    return content_of([read(source_of(part)) if is_image_part(part) else part["text"] for part in parts], between)
 
 
 def _is_text(part: object) -> bool:

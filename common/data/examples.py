@@ -3,24 +3,27 @@
 import gc
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 from common.config import DataConfig, DataSource
 from common.config.objects import spelt
-from common.data.chats import SPELT, check_losses, check_messages, literal, unspelt
+from common.data.chats import SPELT, Reader, check_losses, check_messages, literal, unspelt
 from common.data.records import Record, read_records
+from common.data.row_images import COLUMNS, RowImages, is_media
 from common.errors import InputError
+from common.images import ImageFile, converted, images_of
+from common.urls import local, location
 
 MAX_COLUMNS = 1000
 # The columns that mean something here, and so are found in any letter case.
 KNOWN = "prompt", "messages", "conversations", "completion", "text", "answer", "tools", "environment"
-MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
-MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|mp[34]|wav|flac)$|^data:", re.IGNORECASE)
+OTHER_MEDIA = "video", "videos", "audio", "audios"
 UNSEEN = {
     "system": "it must be text, beside a chat that has no other system message. A string prompt needs data.chat: true",
     "system_prompt": "write data.columns: {system: system_prompt}",
@@ -30,6 +33,7 @@ UNSEEN = {
     "functions": "name the tools in the config, or in SFT put their schemas in a column 'tools'",
     "history": "put the earlier turns into the prompt's messages",
     "tools": "name the tools in the config",
+    **dict.fromkeys(COLUMNS, 'if it names an image, give a message the part {"type": "image"}'),
 }
 
 Prompt = str | list[dict[str, Any]]
@@ -52,6 +56,17 @@ class Example:
         """That column as text, for people."""
         value = self.columns.get("answer")
         return None if value is None else str(value)[:2000].encode(errors="replace").decode()
+
+    @property
+    def images(self) -> list[ImageFile]:
+        return images_of(self.prompt) + images_of(self.completion)
+
+    def for_measuring(self) -> "Example":
+        """With only the size of each image."""
+        if not self.images:
+            return self
+        prompt, completion = converted([self.prompt, self.completion], partial(replace, source=None))
+        return replace(self, prompt=prompt, completion=completion, columns={})
 
     def for_teacher(self) -> "Example":
         if not self.privileged:
@@ -108,7 +123,9 @@ def read_examples(
         raise _no_column(missing, missing, names, source, shapes)
 
     rows, doubled = [], {name: written for name, written in names.items() if len(written) > 1}
-    media = [name for name in names if name.lower() in MEDIA]
+    media = [name for name in names if name.lower() in OTHER_MEDIA]
+    pictured = [name for name in mapped if name in COLUMNS] or [name for name in names if name.lower() in COLUMNS]
+    read_image = partial(_read_image, {str(local(name)): name for name in source.files}, config.fetch_images)
     # Alpaca's format divides a prompt between two columns.
     lowered = {name.lower(): name for name in names if [name] not in mapped.values()}
     rest = lowered.get("input") if config.columns.get("prompt", "").lower() == "instruction" else None
@@ -118,13 +135,18 @@ def read_examples(
         for name, written in doubled.items():
             columns[name] = next((record[other] for other in written if other in record), None)
         for name in media:
-            if _is_media(columns[name]):
-                raise InputError(f"{place}: the model would never see this row's {name!r}; only text can be trained on")
+            if is_media(columns[name]):
+                raise InputError(f"{place}: the model would never see this row's {name!r}; it takes text and images")
         columns |= {ours: _at(columns, path) for ours, path in mapped.items()}
         if rest and isinstance(columns["prompt"], str) and columns[rest] not in (None, ""):
             columns["prompt"] += f"\n{columns[rest]}"
         system = next(filter(None, map(columns.get, systems)), None)
-        rows.append(_row(index, place, columns, shape, system, config, with_answers))
+        images = RowImages(columns, pictured, partial(read_image, place))
+        rows.append(row := _row(index, place, columns, shape, system, config, with_answers, images))
+        try:
+            images.place_rest([own for part in (row.prompt, row.completion) if isinstance(part, list) for own in part])
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
         records[index] = place, {}  # so that the rows take the records' memory
     for ours, (first, *keys) in mapped.items():
         if keys and ours != shape and all(row.columns[ours] is None for row in rows):
@@ -154,11 +176,10 @@ def _names(records: Iterable[Record]) -> dict[str, list[str]]:
     return names
 
 
-def _is_media(value: object) -> bool:
-    """Other text may be an environment's container image, say."""
-    if isinstance(value, list):
-        return any(map(_is_media, value))
-    return bool(MEDIA_FILE.search(value)) if isinstance(value, str) else isinstance(value, dict | bytes)
+def _read_image(files: dict[str, str], may_fetch: bool, place: str, value: object) -> ImageFile:
+    """A relative path starts at the row's own file. `files` are by the names that they have in a place."""
+    file = files.get(place.rpartition(", row ")[0]) or files.get(place.rpartition(":")[0])
+    return ImageFile.of(value, location(file).parent if file else Path.cwd(), may_fetch)
 
 
 def _path(ours: str, theirs: str, names: dict[str, list[str]], source: DataSource) -> list[str]:
@@ -193,19 +214,26 @@ def _shape(known: set[str], mapped: set[str], with_answers: bool) -> str | None:
 
 
 def _row(
-    index: int, place: str, columns: dict[str, Any], shape: str, system: object, config: DataConfig, with_answers: bool
+    index: int,
+    place: str,
+    columns: dict[str, Any],
+    shape: str,
+    system: object,
+    config: DataConfig,
+    with_answers: bool,
+    read: Reader,
 ) -> Example:
     if columns.get("chat_template_kwargs"):
         raise InputError(f"{place}: rows cannot have their own chat_template_kwargs; use model.template_options")
     prompt: Prompt
     completion: Prompt | None = None
     if shape == "text":
-        prompt, completion = "", _completion(columns.pop(shape), "", place)
+        prompt, completion = "", _completion(columns.pop(shape), "", place, read)
     else:  # without answers the model speaks in place of the last message, which rewards still get
         value = columns.pop(shape) if shape == "prompt" or with_answers else columns[shape]
-        prompt = _prompt(value, place, system, config)
+        prompt = _prompt(value, place, system, config, read)
         if shape == "prompt":
-            completion = _completion(columns["completion"], prompt, place) if with_answers else None
+            completion = _completion(columns["completion"], prompt, place, read) if with_answers else None
         elif with_answers:
             prompt, completion = _split(prompt, place)
         elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and len(prompt) > 1:
@@ -237,7 +265,7 @@ def _split(messages: Prompt, place: str) -> tuple[Prompt, Prompt]:
     return messages[: roles.index("assistant")], messages[roles.index("assistant") :]
 
 
-def _completion(value: object, prompt: Prompt, place: str) -> Prompt:
+def _completion(value: object, prompt: Prompt, place: str, read: Reader) -> Prompt:
     value = unspelt(value, place)
     if isinstance(value, int) and not isinstance(value, bool):
         value = str(value)
@@ -249,10 +277,10 @@ def _completion(value: object, prompt: Prompt, place: str) -> Prompt:
         raise InputError(f"{place}: a completion is a string or a list of messages, not {value!r:.80}")
     if isinstance(prompt, str):
         raise InputError(f"{place}: the completion is a list of messages but the prompt is not; set data.chat: true")
-    return check_messages(value, place)
+    return check_messages(value, place, read)
 
 
-def _prompt(value: object, place: str, system: object, config: DataConfig) -> Prompt:
+def _prompt(value: object, place: str, system: object, config: DataConfig, read: Reader) -> Prompt:
     """`system` is the row's own."""
     value = unspelt(value, place)
     if not value or (isinstance(value, str) and value.isspace()):
@@ -263,7 +291,7 @@ def _prompt(value: object, place: str, system: object, config: DataConfig) -> Pr
         value = [{"role": "user", "content": value}]
     if not isinstance(value, list):
         raise InputError(f"{place}: a prompt is a string or a list of messages, not {value!r:.80}")
-    messages = check_messages(value, place)
+    messages = check_messages(value, place, read)
     system = system if isinstance(system, str) and system.strip() else config.system
     if system and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": system})
@@ -278,6 +306,8 @@ def unseen_columns(rows: Sequence[Example]) -> Iterator[str]:
 
 
 def _is_unseen(row: Example, name: str) -> bool:
+    if name.lower() in COLUMNS:
+        return bool(row.columns[name]) and not (row.images or row.tools)
     if not row.columns[name] or name.lower() in ("tools", "functions"):
         return bool(row.columns[name]) and not row.tools
     value, shown = str(row.columns[name]).strip(), row.prompt or row.completion or ""

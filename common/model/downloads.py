@@ -5,6 +5,7 @@ huggingface_hub is imported in the functions, as a mistake in a config should no
 
 import logging
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -82,6 +83,13 @@ def fetch(model: ModelConfig, name: str) -> Path | None:
     if name not in _listing(model.name, commit := commit_of(model.name, model.revision, {})):
         return None
     return Path(ask_hub(model.name, lambda: hf_hub_download(model.name, name, revision=commit), f"It needs {name}."))
+
+
+def copy_companions(model: ModelConfig, folder: Path) -> None:
+    """vLLM will not start a model with a vision tower without these."""
+    for name in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
+        if path := fetch(model, name):
+            shutil.copyfile(path, folder / name)
 
 
 def fetch_descriptions(model: ModelConfig) -> str | None:

@@ -44,7 +44,7 @@ def load_model(
         )
     fetched(model)
     with reading(model, bool(getattr(config, "quantization_config", None))) as options:
-        result: Any = auto_class(config, keep_wrapper).from_pretrained(
+        result: Any = auto_class(config, keep_wrapper or model.image_processor is not None).from_pretrained(
             name_here(model),
             config=config,
             dtype=dtype,

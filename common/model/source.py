@@ -45,6 +45,8 @@ class Source:
         """`commits` are those that a run has settled on, and get any that it has not."""
         commits = {} if commits is None else commits
         model = _pinned(model, model.name, model.revision, commits)
+        if model.image_processor is None and (stored := cls(model, model).frozen()) and stored.takes_images:
+            model = model.model_copy(update={"image_processor": {}})
         if not (path := fetch(model, ADAPTER_CONFIG)):
             return cls(model, model)
         try:
@@ -99,6 +101,9 @@ class Source:
     def served(self) -> "Source":
         """As it is: with its own adapter or none, and with no tags added."""
         return self._with(tags=[], lora=LoraConfig.model_validate({}) if self.is_adapter else None).continued()
+
+    def taking_images(self) -> "Source":
+        return self._with(image_processor=self.model.image_processor or {})
 
     def continued(self) -> "Source":
         """For a stage that starts here. That trains the adapter on, so it has no say in its shape."""

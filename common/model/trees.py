@@ -78,7 +78,7 @@ class Packed:
 
 def in_tree_order(sequences: Sequence[np.ndarray]) -> list[int]:
     """Their indices, so that each shares as much with the one before it as with any earlier one."""
-    return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    return sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes())
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:

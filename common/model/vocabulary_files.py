@@ -68,7 +68,7 @@ def read_matrices(model: ModelConfig) -> dict[Side, Tensor]:
 
 def write_grown(model: ModelConfig, rows: int, folder: Path) -> None:
     """The model with more rows. Files that do not change are linked, not copied."""
-    changing = list(_vocabulary_tensors(model))
+    changing = list(_vocabulary_tensors(model)) if rows > read_model_config(model).get_text_config().vocab_size else []
     for path in weight_files(model):
         if names := [name for holder, name in changing if holder == path]:
             tensors = load_file(path)

@@ -16,6 +16,7 @@ from common.model.downloads import MORE_TEMPLATES, fetch, name_here
 from common.model.hub import read_model_config, reading
 from common.model.source import Source
 from common.tokenizer.frozen import FORMAT, FrozenTokenizer
+from common.tokenizer.image_processor import freeze_processor
 
 # Each leans on a part that library versions have changed: spaces, digits, normal forms, unknown bytes.
 PROBE_TEXTS = (
@@ -41,6 +42,11 @@ def freeze(source: Source, today: date | None = None) -> FrozenTokenizer:
     }
     if model.response_template:
         fields["response_template"] = _response_template(model.response_template)
+    if model.image_processor is not None:
+        backend, earlier = tokenizers.Tokenizer.from_str(fields["backend"]), before.get("image_processor")
+        fields["image_processor"] = freeze_processor(source.base, earlier, model.image_processor, backend)
+        if fields["image_processor"]["token"] not in str(fields["chat_template"]) and not model.chat_template:
+            fields["chat_template"] = _processors_template(source.base) or fields["chat_template"]
     fields, new_tags = _with_tags(fields, list(dict.fromkeys([*parent.tags, *model.tags])))
     if fields == before:
         return parent
@@ -148,6 +154,15 @@ def _chat_template(model: ModelConfig) -> str | None:
     if text is not None and not text.strip():
         raise InputError(f"{model.chat_template}: the chat template is empty")
     return text
+
+
+def _processors_template(model: ModelConfig) -> str | None:
+    """Older models keep the template that knows images apart from their tokenizer's."""
+    path = fetch(model, "chat_template.json")
+    try:
+        return json.loads(path.read_bytes())["chat_template"] if path else None
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path}: cannot read the chat template: {error}") from None
 
 
 def _response_template(path: Path) -> dict[str, Any]:

@@ -53,6 +53,10 @@ class FrozenTokenizer:
         return self.fields()["tags"]
 
     @cached_property
+    def takes_images(self) -> bool:
+        return "image_processor" in self.fields()
+
+    @cached_property
     def row_ids(self) -> list[int]:
         """The tokens whose rows train beside an adapter: the tags, and any others that a foreign adapter has."""
         return sorted({*self.tags.values(), *self.fields()["other_rows"]})
@@ -88,6 +92,10 @@ class FrozenTokenizer:
             **fields["special_tokens"],
         }
         texts = {"tokenizer.json": fields["backend"], "tokenizer_config.json": json.dumps(settings, indent=2)}
+        if self.takes_images:
+            processor = fields["image_processor"]["settings"]
+            texts["processor_config.json"] = json.dumps(processor, indent=2)
+            texts["preprocessor_config.json"] = json.dumps(processor["image_processor"], indent=2)
         return {FILE_NAME: self.data} | {name: text.encode() for name, text in texts.items()}
 
     def verify(self) -> None:

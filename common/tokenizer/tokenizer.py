@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from common.chat.template import Template
 from common.errors import FingerprintError
 from common.tokenizer.frozen import FrozenTokenizer
+from common.tokenizer.image_processor import ImageProcessor
 
 
 def without_added_tokens(frozen: FrozenTokenizer) -> tokenizers.Tokenizer:
@@ -32,7 +33,11 @@ class Tokenizer:
             clean_up_tokenization_spaces=False,
             **fields["special_tokens"],
         )
-        self.template = Template(self.transformers, fields["date"], fields["template_options"])
+        images = fields.get("image_processor", {})
+        self.template = Template(self.transformers, fields["date"], fields["template_options"], images.get("token"))
+        if images:
+            self._image_processor = ImageProcessor(images, self.encode)
+            self._image_processor.require(images["probe"])
         self.added = {token: added.content for token, added in self._backend.get_added_tokens_decoder().items()}
         for text, ids in fields["probes"]:
             if (here := self._backend.encode(text).ids) != ids:
@@ -53,6 +58,10 @@ class Tokenizer:
         encode = partial((backend or self._backend).encode, add_special_tokens=False)
         lead, joined = encode("\n").ids, encode("\n" + text).ids
         return joined[len(lead) :] if lead and joined[: len(lead)] == lead else encode(text).ids
+
+    def image_ids(self, digest: str) -> list[int]:
+        """Of an image that the template has just rendered."""
+        return self._image_processor(self.template.rendered_images[digest]).tokens
 
     def spans(self, text: str) -> list[tuple[int, tuple[int, int]]]:
         """Each token's ID, with the characters that it covers."""

@@ -49,4 +49,4 @@ class Inbox:
                 raise RunError(f"step {self._step}: the groups of slots {', '.join(missing)} did not arrive")
             groups, tables = zip(*map(self._groups.pop, keys), strict=True)
             self._step, self._begun = self._step + 1, set()
-        return list(groups), pa.concat_tables(tables)
+        return list(groups), pa.concat_tables(tables, promote_options="default")

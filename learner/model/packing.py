@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from common.image_tokens import Images, keyed
 from common.model.trees import Packed, Segment, distinct_tokens, in_tree_order, shared_length
 from common.trajectory import EXPERTS, Columns, Episode, TokenSequence
 
@@ -32,6 +33,7 @@ class PackedBatch:
     episodes: np.ndarray  # counted from 0
     advantages: np.ndarray
     replayed: np.ndarray  # the sampled tokens whose recorded experts their sources take
+    images: Images  # by their places in the flattened input
 
 
 def pack(groups: Sequence[Sequence[WeightedEpisode]], budget: int, ranks: int = 1) -> list[PackedBatch]:
@@ -78,7 +80,7 @@ def _sequences(episodes: Sequence[WeightedEpisode]) -> list[TokenSequence]:
 
 def _inputs(sequence: TokenSequence) -> np.ndarray:
     """What comes before the last sampled token. Nothing later predicts anything that trains."""
-    return sequence.token_ids[: np.flatnonzero(sequence.loss_mask)[-1]]
+    return keyed(sequence.token_ids, sequence.images)[: np.flatnonzero(sequence.loss_mask)[-1]]
 
 
 def _tokens(episodes: Sequence[WeightedEpisode]) -> int:
@@ -129,8 +131,12 @@ def _batch(
 ) -> PackedBatch:
     sequences = _sequences(episodes)
     sources = np.concatenate([at[np.flatnonzero(s.loss_mask) - 1] for at, s in zip(places, sequences, strict=True)])
+    images = {int(at[start]): own for at, s in zip(places, sequences, strict=True) for start, own in s.images.items()}
+    input_ids = input_ids.astype(np.int64)
+    input_ids.put(list(images), [image.ids[0] for image in images.values()])  # in place of their keys
     return PackedBatch(
-        input_ids=input_ids.astype(np.int64),
+        input_ids=input_ids,
+        images=dict(sorted(images.items())),
         segments=segments,
         sources=sources,
         targets=np.concatenate([sequence.token_ids[sequence.loss_mask == 1] for sequence in sequences]).astype(

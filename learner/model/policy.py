@@ -21,6 +21,7 @@ from common.model.distribution import Distribution, chunk_tokens
 from common.model.layouts import PackedLayout, adopt_layouts, count_mixers, same_logprobs
 from common.model.loading import Model, without_wrapper
 from common.model.routing import Replay, current_routing, follow_routing, routed_by
+from common.model.vision import VisionTower, decoder_modules
 from common.trajectory import EXPERTS, KEPT_COLUMNS, Episode, TokenSequence
 from learner.model import kernels
 from learner.model.arithmetic import Arithmetic, Work
@@ -46,6 +47,7 @@ class Policy(torch.nn.Module):
         ranks: Ranks = ALONE,
         device: str = "",
         top_k: int | None = None,
+        takes_images: bool = False,
     ) -> None:
         super().__init__()
         self.model: Model = model
@@ -53,8 +55,12 @@ class Policy(torch.nn.Module):
         self._arithmetic, self.work = Arithmetic(model), Work()  # this rank's, since the trainer last took it
         follow_routing(model)
         self.rerouted: WeakKeyDictionary[PackedBatch, Tensor] = WeakKeyDictionary()  # `Replay.rerouted` of each
+        # Ranks see different numbers of images, so a tower's layers must not each be gathered on their own.
+        modules = decoder_modules(model) if takes_images else set(model.modules())
+        layers = [m for m in model.modules() if m in modules and isinstance(m, GradientCheckpointingLayer)]
+        self._tower = VisionTower(model) if takes_images else None
         if ranks.count > 1:
-            ranks.shard(self, device, dtype)
+            ranks.shard(self, layers, device, dtype)
             register_fsdp_forward_method(self, "_compare_with_own_forward")
         self.device: torch.device = model.device
         self.distribution = Distribution.of(model, id_count, temperature, top_k)
@@ -62,11 +68,13 @@ class Policy(torch.nn.Module):
         self.chunk_tokens = chunk_tokens(self.device.type, len(head), head.requires_grad)
         self._layout: type[PackedLayout] = PackedLayout
         self._score: Scorer = self.distribution.score
-        self._layers = {m: m.forward for m in model.modules() if isinstance(m, GradientCheckpointingLayer)}
+        self._layers = {layer: layer.forward for layer in layers}
         self._compiles_layers = False
         self._lanes: ThreadPoolExecutor | None = None
         with torch.no_grad():
             self.why_unshared = self._compare_with_own_forward(6)  # FSDP2 in torch 2.11 needs an argument
+        if takes_images and self.why_unshared:
+            raise InputError(f"model.name: this model cannot be given images, as {self.why_unshared}")
 
     def checkpoint_layers(self) -> None:
         """Recomputes each layer in the backward pass. transformers' own switch needs train mode, and so dropout."""
@@ -185,11 +193,16 @@ class Policy(torch.nn.Module):
         top = on_device(columns["top_ids"]).long() if "top_ids" in columns else None
         only_first = not self.distribution.top_k and top is None
         layout = self._layout(batch.segments, self.device) if batch.segments else None
-        packing = {"position_ids": layout.positions} if layout else {}
+        packing: dict[str, object] = {"position_ids": layout.positions} if layout else {}
         replay = None
         if EXPERTS in columns:
             replay = Replay(batch.sources[batch.replayed], columns[EXPERTS][batch.replayed], self.device)
         with self._autocast(), using(layout), routed_by(replay):
+            if batch.images:
+                assert self._tower and layout
+                positions = self._tower.positions(layout.tree.positions, layout.tree.ends, batch.images)
+                packing = self._tower.inputs(input_ids, [(at, own, slice(None)) for at, own in batch.images.items()])
+                packing["position_ids"] = on_device(positions[:, None]).squeeze(0)
             output = without_wrapper(self.model).base_model(input_ids=input_ids, use_cache=False, **packing)
             hidden = output.last_hidden_state.flatten(0, 1).index_select(0, sources)  # [n, hidden]
             count = -(-len(hidden) // self.chunk_tokens)

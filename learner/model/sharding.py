@@ -1,6 +1,7 @@
 """The learner's processes, and the FSDP2 shards that each holds. With one process, nothing here communicates."""
 
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar, cast
@@ -11,7 +12,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 T = TypeVar("T")
 
@@ -60,11 +60,10 @@ class Ranks:
         dist.scatter_object_list(received, None if self.index else parts)
         return received[0]
 
-    def shard(self, root: torch.nn.Module, device: str, dtype: torch.dtype) -> None:
+    def shard(self, root: torch.nn.Module, layers: Sequence[torch.nn.Module], device: str, dtype: torch.dtype) -> None:
         """Moves the model to the device a layer at a time, keeping only this rank's part of each."""
         mesh = init_device_mesh(device, (self.count,))
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        layers = [module for module in root.modules() if isinstance(module, GradientCheckpointingLayer)]
         for unit in [*reversed(layers), root]:
             for parameter in unit.parameters():
                 if parameter.requires_grad and not isinstance(parameter, DTensor):

@@ -17,6 +17,7 @@ from common.model.adapters import Adapter, load_lora
 from common.model.loading import Model, grow, load_model, require_unquantised
 from common.model.lora import fused_experts
 from common.model.source import Source
+from common.model.vision import decoder_modules
 from common.model.weight_files import is_stored_in_bf16
 from common.tokenizer.frozen import FrozenTokenizer
 from learner.model.sharding import Ranks, local
@@ -56,6 +57,10 @@ class Loader:
         loaded = load_model(model, dtype, device, self.settings.max_length, keeps_4_bits=True)
         if not model.lora:
             require_unquantised(loaded, model.name)
+        if self.tokenizer.takes_images:
+            for module in set(loaded.modules()) - decoder_modules(loaded):
+                for parameter in module.parameters(recurse=False):
+                    parameter.requires_grad = False
         return loaded
 
 

@@ -1,7 +1,6 @@
 """`verbatim merge`: an adapter and its base as one plain Hugging Face folder, kept only if it computes the same."""
 
 import json
-import shutil
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from common.config import ModelConfig
 from common.errors import InputError, RunError
 from common.files import atomically, sync
-from common.model.downloads import fetch
+from common.model.downloads import copy_companions
 from common.model.loading import Model
 from common.model.nf4 import MERGED_NOTE
 from common.model.source import Source
@@ -28,8 +27,6 @@ from verbatim.commands.serving.defaults import FILE_NAME, Defaults
 
 # Of the mean absolute difference in logprobs: over the vocabulary, and for each tag alone.
 TOLERANCES = {"float32": 1e-3, "float16": 0.06, "bfloat16": 0.5}
-# vLLM will not start a model with a vision tower without these.
-COMPANIONS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 @dataclass(frozen=True)
@@ -107,14 +104,13 @@ def _save(model: Model, source: Source, frozen: FrozenTokenizer, defaults: Defau
     if type(model).__module__.startswith("transformers."):  # the code that it points to is not needed, and not copied
         vars(model.config).pop("auto_map", None)
     model.save_pretrained(folder, max_shard_size="5GB")
+    copy_companions(source.base, folder)
     for name, content in frozen.files().items():
         (folder / name).write_bytes(content)
     if source.base.quantization:
         (folder / MERGED_NOTE).write_text(json.dumps({"format": 1, "quantization": source.base.quantization}))
     if defaults:
         (folder / FILE_NAME).write_text(defaults.model_dump_json(indent=2), "utf-8")
-    for path in filter(None, (fetch(source.base, name) for name in COMPANIONS)):
-        shutil.copyfile(path, folder / path.name)
     for path in folder.iterdir():
         sync(path)
 

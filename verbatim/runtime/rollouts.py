@@ -97,7 +97,8 @@ class Rollouts:
 
     def evaluate(self, tasks: Sequence[GroupTask]) -> list[GroupReport]:
         # In slices, so that the deadline is a slice's and not that of a file of any size.
-        size = max(1, 4 * self.prompts.config.rollout.max_sequences // len(tasks[0].seeds))
+        batches = 1 if any(task.example.images for task in tasks) else 4  # a whole slice's pixels are in memory
+        size = max(1, batches * self.prompts.config.rollout.max_sequences // len(tasks[0].seeds))
         serving, reports = self.supervisor.serving, dict[int, GroupReport]()
         while left := [index for index in range(len(tasks)) if index not in reports]:
             self._make_ready()

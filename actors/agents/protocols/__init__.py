@@ -12,6 +12,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, PositiveInt
 
 from common.chat.template import Message, Schema
+from common.errors import InputError
+from common.images import ImageFile, content_of, is_image_part, source_of
 
 Json = dict[str, Any]
 Event = tuple[str | None, Json | str]  # its name, and its data
@@ -67,7 +69,7 @@ def message(role: object, content: object, reasoning: object = None, calls: Iter
     if role not in ROLES:
         raise Refusal(f"a message has the role {role!r:.40}, which is none of {', '.join(ROLES)}")
     optional = {"reasoning_content": text_of(reasoning), "tool_calls": list(calls)}
-    plain = {"role": role, "content": text_of(content)} | ({"tool_call_id": ""} if role == "tool" else {})
+    plain = {"role": role} | _content(content, role != "assistant") | ({"tool_call_id": ""} if role == "tool" else {})
     return plain | {key: value for key, value in optional.items() if value}
 
 
@@ -91,6 +93,15 @@ def function_tool(name: object, description: object, parameters: Json | None) ->
     return {"type": "function", "function": function}
 
 
+def _content(content: object, may_have_images: bool) -> Json:
+    if not (may_have_images and isinstance(content, list) and any(map(is_image_part, content))):
+        return {"content": text_of(content)}
+    try:
+        return content_of([ImageFile.of(source_of(p)) if is_image_part(p) else text_of([p]) for p in content], "\n")
+    except InputError as error:
+        raise Refusal(str(error)) from None
+
+
 def text_of(content: object) -> str:
     if content is None or isinstance(content, str):
         return content or ""
@@ -98,7 +109,7 @@ def text_of(content: object) -> str:
         raise Refusal(f"expected text or a list of parts, not {content!r:.80}")
     texts = [part if isinstance(part, str) else part.get("text", part.get("refusal")) for part in content]
     if not all(isinstance(text, str) for text in texts):
-        raise Refusal("a message has a part that is not text, and this model takes only text")
+        raise Refusal("a message has a part that is not text, or an image where only text can be")
     return "\n".join(texts)
 
 
@@ -110,4 +121,4 @@ def options_of(body: Json, other_tools: Iterable[object], response_format: objec
 
 
 def spelt(arguments: object) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
+    return json.dumps(arguments, ensure_ascii=False, default=str)

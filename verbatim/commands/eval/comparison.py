@@ -46,7 +46,8 @@ def compare(config: Config, config_folder: Path) -> EvalResult:
         from verbatim.runtime.startup import load_models, supervised
 
         for source in sources:
-            own = replace(inputs, models=inputs.models | {"student": source})
+            student = source.taking_images() if any(row.images for row in inputs.held_out) else source
+            own = replace(inputs, models=inputs.models | {"student": student})
             with supervised(own, not is_our_own, console) as supervisor:
                 plan = resolve(own, supervisor)
                 rollouts = load_models(plan, supervisor).rollouts
@@ -79,7 +80,7 @@ def _store(folder: Location, inputs: Inputs, models: Sequence[Metrics], found: S
         raise InputError("data.eval: no prompt is short enough for all of the models")
     texts = [answer.text for reports in found for row in rows for answer in reports[row.id].answers]
     texts += [str(code.options) for task in inputs.tasks.values() for code in task.rewards.values()]
-    expected = answer_tags(tags, (json.dumps(row.prompt, ensure_ascii=False) for row in rows), texts)
+    expected = answer_tags(tags, (json.dumps(row.prompt, ensure_ascii=False, default=str) for row in rows), texts)
     if config.has_turns:  # only a reward can know which turn should have which tag
         expected = []
     summaries: list[Metrics] = []

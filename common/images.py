@@ -1,0 +1,219 @@
+"""An image as a user gave it, and its place in a message.
+
+A message's content stays a string, with a mark where each image is. Its key `images` has the images themselves.
+"""
+
+import base64
+import hashlib
+import re
+import urllib.request
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from io import BytesIO
+from pathlib import Path
+from typing import Any, Self
+
+from common.errors import InputError
+from common.urls import Location, Url, location
+
+MAX_BYTES, MAX_PIXELS = 32 * 2**20, 64 * 10**6
+FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"  # for some others, Pillow would start a program
+TOO_LARGE = f"has more than {MAX_PIXELS // 10**6} million pixels"
+FETCH_S = 30
+MARK = re.compile(r"(\[image [0-9a-f]{16}\])")
+PART_TYPES = "image", "image_url", "input_image"
+IS_URL = re.compile(r"(https?|s3):/", re.IGNORECASE)
+
+Pil = Any  # an image of Pillow, which only the `vision` extra brings
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    digest: str  # of the file
+    size: tuple[int, int]  # width and height, once it is upright
+    source: bytes | Location | None = field(repr=False, compare=False)  # None if only the size matters
+
+    @classmethod
+    def of(cls, value: object, folder: Location | None = None, may_fetch: bool = False) -> Self:
+        """From bytes, a data URL, an image of Pillow or a cell of a data set. With a `folder`, also from a path."""
+        source = _source(value, folder, may_fetch)
+        data = source if isinstance(source, bytes) else _read(source)
+        is_named = isinstance(value, str | Path) and not str(value).startswith("data:")
+        size = _size_if_sound(data, f"the image {value!s:.200}" if is_named else "the image")
+        return cls(hashlib.sha256(data).hexdigest(), size, source)
+
+    def __str__(self) -> str:
+        return f"[image {self.digest[:16]}]"
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """It travels as bytes, so that only the node which reads the data needs the files."""
+        return ImageFile, (self.digest, self.size, self.source and self.read())
+
+    def read(self) -> bytes:
+        assert self.source
+        if isinstance(self.source, bytes):
+            return self.source
+        if hashlib.sha256(data := _read(self.source)).hexdigest() != self.digest:
+            raise InputError(f"the image {self.source} has changed since the run began")
+        return data
+
+    def open(self) -> Pil:
+        """As it is in its file, and not decoded until it is used."""
+        return pillow().open(BytesIO(self.read()), formats=FORMATS)
+
+    def data_url(self) -> str:
+        return f"data:{self.open().get_format_mimetype()};base64,{base64.b64encode(self.read()).decode()}"
+
+
+def as_seen(image: Pil) -> Pil:
+    """Upright, in RGB, and on white where it is transparent."""
+    from PIL import ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # a conversion would clip it
+        image = image.convert("I").point(lambda value: value / 257 + 0.5)
+    if image.has_transparency_data:
+        image = pillow().alpha_composite(pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def is_pil(value: object) -> bool:
+    return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
+
+
+def is_image_part(part: object) -> bool:
+    return is_pil(part) or (isinstance(part, Mapping) and part.get("type") in PART_TYPES)
+
+
+def source_of(part: Any) -> object:
+    """In the forms of TRL, transformers, OpenAI and Anthropic. It is None for a part that only holds a place."""
+    if is_pil(part):
+        return part
+    if part.get("source"):
+        part = part["source"]
+    if encoded := part.get("data") or part.get("base64"):
+        return f"data:;base64,{encoded}"
+    value = next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), None)
+    return value["url"] if isinstance(value, Mapping) and "url" in value else value
+
+
+def content_of(parts: Iterable[str | ImageFile], between: str = "") -> dict[str, Any]:
+    """The fields of a message that has these parts. `between` joins two texts."""
+    content, images, after_text = [], [], False
+    for part in parts:
+        content += [between if after_text and isinstance(part, str) else "", str(part)]
+        if not (after_text := isinstance(part, str)):
+            images.append(part)
+    return {"content": "".join(content)} | ({"images": images} if images else {})
+
+
+def parts_of(message: Mapping[str, Any]) -> list[str | ImageFile]:
+    """The reverse. Text that only looks like a mark stays text."""
+    images = {str(image): image for image in message.get("images", ())}
+    pieces = MARK.split(message["content"]) if images else [message["content"]]
+    return [images.get(piece, piece) for piece in pieces if piece]
+
+
+def images_of(messages: object) -> list[ImageFile]:
+    return [image for own in messages for image in own.get("images", ())] if isinstance(messages, list) else []
+
+
+def with_parts(message: Mapping[str, Any], part: Callable[[ImageFile], object]) -> dict[str, Any]:
+    """With a list as its content, as templates and clients take it."""
+    parts = [{"type": "text", "text": own} if isinstance(own, str) else part(own) for own in parts_of(message)]
+    rest = {key: value for key, value in message.items() if key != "images"}
+    return rest | {"content": parts or [{"type": "text", "text": ""}]}
+
+
+def converted(value: Any, convert: Callable[[ImageFile], object]) -> Any:
+    """A copy of nested lists and dicts, with each image converted."""
+    if type(value) is dict:
+        return {key: converted(item, convert) for key, item in value.items()}
+    if type(value) is list:
+        return [converted(item, convert) for item in value]
+    return convert(value) if isinstance(value, ImageFile) else value
+
+
+def _source(value: object, folder: Location | None, may_fetch: bool) -> bytes | Location:
+    if isinstance(value, Mapping):
+        value = value.get("bytes") or value.get("path") or value.get("image") or value
+    if is_pil(value):
+        return _as_png(value)
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if not isinstance(value, str | Path):
+        raise InputError(f"an image is a path, bytes, a data URL or an image of Pillow, not {value!r:.80}")
+    if (text := str(value).strip()).startswith("data:"):
+        try:
+            return base64.b64decode(text.partition(",")[2])
+        except ValueError as error:
+            raise InputError(f"an image's data URL is not valid base64: {error}") from None
+    if not folder:
+        raise InputError(f"the image {text!r:.200} is not fetched or opened; send the image itself, as a data URL")
+    if not IS_URL.match(text):
+        path = location(text.removeprefix("file://"))
+        return path if path.is_absolute() else folder / str(path)
+    if not may_fetch:
+        raise InputError(f"the image {text!r:.200} is a URL. To have such images fetched, set data.fetch_images: true")
+    if text.lower().startswith("s3:"):
+        return location(text)
+    try:
+        with urllib.request.urlopen(text, timeout=FETCH_S) as response:
+            return response.read(MAX_BYTES + 1)
+    except (OSError, ValueError, HTTPException) as error:
+        raise InputError(f"cannot fetch the image {text!r:.200}: {error}") from None
+
+
+def _read(path: Location) -> bytes:
+    try:
+        if not path.is_file():
+            raise InputError(f"there is no image {path!s:.300}")
+        if isinstance(path, Url):
+            return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the image {path!s:.300}: {error.strerror or error}") from None
+
+
+def _size_if_sound(data: bytes, name: str) -> tuple[int, int]:
+    library, too_large = pillow(), f"{name} {TOO_LARGE}"
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{name} is over the limit of {MAX_BYTES // 2**20} MiB")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = library.open(BytesIO(data), formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise InputError(too_large)
+            if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # a phone's JPEG may hold a preview
+                raise InputError(f"{name} has {image.n_frames} frames, and the model would see only the first")
+            size = image.size[::-1] if image.getexif().get(0x0112) in (5, 6, 7, 8) else image.size  # its orientation
+            image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
+            image.load()
+    except library.DecompressionBombError:
+        raise InputError(too_large) from None
+    except library.UnidentifiedImageError:
+        raise InputError(f"{name} is none of {', '.join(FORMATS)}; it begins with {data[:16]!r}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise InputError(f"{name} is damaged: {error}") from None
+    return size
+
+
+def _as_png(image: Pil) -> bytes:
+    if image.width * image.height > MAX_PIXELS:
+        raise InputError(f"the image {TOO_LARGE}")
+    try:
+        as_seen(image).save(file := BytesIO(), "PNG", compress_level=1)
+    except (OSError, ValueError) as error:
+        raise InputError(f"the image is damaged: {error}") from None
+    return file.getvalue()
+
+
+def pillow() -> Any:
+    try:
+        from PIL import Image
+    except ImportError:
+        raise InputError("images need the `vision` extra on every node: pip install 'verbatim-rl[vision]'") from None
+    return Image
