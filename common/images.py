@@ -45,7 +45,7 @@ class ImageFile:
         return cls(hashlib.sha256(data).hexdigest(), size, source)
 
     def __str__(self) -> str:
-        return f"[image {self.digest[:16]}]"
+        return mark_of(self.digest)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """It travels as bytes, so that only the node which reads the data needs the files."""
@@ -65,6 +65,14 @@ class ImageFile:
 
     def data_url(self) -> str:
         return f"data:{self.open().get_format_mimetype()};base64,{base64.b64encode(self.read()).decode()}"
+
+    def as_part(self) -> dict[str, object]:
+        """Of a message, in OpenAI's form."""
+        return {"type": "image_url", "image_url": {"url": self.data_url()}}
+
+
+def mark_of(digest: str) -> str:
+    return f"[image {digest[:16]}]"
 
 
 def as_seen(image: Pil) -> Pil:

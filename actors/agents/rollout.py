@@ -30,13 +30,9 @@ START_S = 5  # the longest that one command's start holds up the next
 
 def _for_clients(example: Example) -> dict[str, object]:
     """Images are data URLs, and the prompt is as OpenAI's client takes it."""
-
-    def part(image: ImageFile) -> object:
-        return {"type": "image_url", "image_url": {"url": image.data_url()}}
-
     if isinstance(example.prompt, str) or not example.images:
         return example.columns | {"prompt": example.prompt}
-    prompt = [with_parts(own, part) if "images" in own else own for own in example.prompt]
+    prompt = [with_parts(own, ImageFile.as_part) if "images" in own else own for own in example.prompt]
     return converted(example.columns, ImageFile.data_url) | {"prompt": prompt}
 
 

@@ -1,12 +1,13 @@
 """Gives a model its images, in a packed batch or a piece of one. The vision tower never trains."""
 
 from collections.abc import Iterable
-from types import SimpleNamespace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from common.errors import RunError
 from common.image_tokens import Images, ProcessedImage
@@ -61,7 +62,9 @@ class VisionTower:
         if rows is None or not len(rows):
             return {}
         embedded, *deeper = ([layer] if self._is_split else layer for layer in rows.unbind(1))
-        return {"mm_encoder_outputs": {"image": SimpleNamespace(pooler_output=embedded, deepstack_features=deeper)}}
+        output: Any = BaseModelOutputWithPooling()
+        output.pooler_output, output.deepstack_features = embedded, deeper
+        return {"mm_encoder_outputs": {"image": output}}
 
     @torch.no_grad()
     def _encode(self, image: ProcessedImage) -> Tensor:

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import rich.console
 from rich.table import Column, Table
+from rich.text import Text
 
 from actors.rollout.tasks import GroupReport
 from common.chat.template import Message
@@ -35,6 +36,11 @@ class Console:
 
     def doing(self, activity: str) -> None:
         self.say(f"{activity} ...", "dim")
+
+    def draw(self, picture: Callable[[], Text]) -> None:
+        """Only where there are colours."""
+        if self._console.color_system and not self._console.no_color:
+            self._console.print(picture())
 
     def table(self, rows: Sequence[Sequence[str]]) -> None:
         """The first row is the heading."""

@@ -15,9 +15,11 @@ import pyarrow as pa
 from common import trajectory
 from common.errors import InputError
 from common.groups import is_flat
+from common.images import ImageFile, mark_of
 from common.store import MARKER, RunStore
 from common.tokenizer.drift import changes
 from common.tokenizer.frozen import FrozenTokenizer
+from common.trajectory import IMAGE_FILES, IMAGE_PLACES
 from common.urls import Location
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class Token:
     becomes: list[int] | None  # what encoding again would make of it, and of its neighbours that change
     chunk: int | None  # in distillation, its place in its chunk; 0 if the teacher did not score it
     teacher_logprob: float | None  # of the chunk that it begins
-    reads: str | None  # if it holds part of a character: the characters that it completes
+    reads: str | None  # if it holds part of a character: the characters that it completes. An image's mark
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,14 @@ class Branch:
     def __str__(self) -> str:
         shares = f", which shares its first {self.shared} tokens with branch {self.parent}" if self.parent else ""
         return f"branch {self.number}{shares}{f': {self.cause}' if self.cause else ''}"
+
+
+@dataclass(frozen=True)
+class ViewedImage:
+    mark: str  # stands for its tokens in the episode's text
+    size: tuple[int, int]
+    tokens: int
+    url: str = field(repr=False)  # a data URL of the file, as the run was given it
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class Viewed:
     advantage: float | None
     task: str | None
     branches: list[Branch] = field(default_factory=list)  # one for each row, if the episode has several
+    images: list[ViewedImage] = field(default_factory=list)
 
     @property
     def has_drift(self) -> bool:
@@ -114,8 +125,24 @@ def _branch(table: pa.Table, index: int, breaks: list[str | None]) -> Branch:
     return Branch(index + 1, shared.index(most) + 1 if most else None, most, cause)
 
 
+def images_of_episode(rows: pa.Table) -> dict[ImageFile, int]:
+    """With the number of tokens of each."""
+    spelt = rows[IMAGE_PLACES].to_pylist() if IMAGE_PLACES in rows.column_names else []
+    tokens = {digest: stop - start for own in spelt for start, stop, digest in json.loads(own or "[]")}
+    files = dict(rows[IMAGE_FILES][0].as_py()) if tokens else {}
+    return {ImageFile.of(files[digest]): count for digest, count in tokens.items()}
+
+
+def _with_files(rows: pa.Table, group: pa.Table) -> pa.Table:
+    """Only a group's first row has them."""
+    if IMAGE_FILES not in group.column_names:
+        return rows
+    files = pa.chunked_array(group[IMAGE_FILES].slice(0, 1).chunks * len(rows))
+    return rows.drop_columns(IMAGE_FILES).append_column(IMAGE_FILES, files)
+
+
 def _row(table: pa.Table, index: int, tokens: slice) -> dict[str, Any]:
-    cells = {name: table[name][index] for name in table.column_names}
+    cells = {name: table[name][index] for name in table.column_names if name != IMAGE_FILES}
     return {
         name: cell.values[tokens].to_pylist() if isinstance(cell, pa.ListScalar) and cell.is_valid else cell.as_py()
         for name, cell in cells.items()
@@ -171,7 +198,7 @@ class Archive:
             if is_named and wanted.flat in (None, flat):
                 for _, ((first, fact), *others) in groupby(enumerate(facts), lambda entry: entry[1]["episode_id"]):
                     if wanted.takes(fact["reward"]):
-                        yield table.slice(first, 1 + len(others)), flat
+                        yield _with_files(table.slice(first, 1 + len(others)), table), flat
 
     def viewed(self, table: pa.Table, is_flat: bool, start: int, stop: int) -> Viewed:
         """An episode with only its tokens from `start` to `stop`, counted through all of its rows."""
@@ -180,7 +207,7 @@ class Archive:
         for index, length in enumerate(lengths(table)):
             if (first := max(start, 0)) < min(stop, length):
                 lead = min(first, MARGIN)
-                tokens = self._tokens(_row(table, index, slice(first - lead, stop + MARGIN)))
+                tokens = self._tokens(_row(table, index, slice(first - lead, stop + MARGIN)), first - lead)
                 rows.append(list(islice(tokens, lead, lead + stop - first)))
                 branches += [_branch(table, index, breaks)] if len(table) > 1 else []
             start, stop = start - length, stop - length
@@ -202,9 +229,10 @@ class Archive:
             advantage=row.get("advantage"),
             task=row.get("task"),
             branches=branches,
+            images=[ViewedImage(str(own), own.size, n, own.data_url()) for own, n in images_of_episode(table).items()],
         )
 
-    def _tokens(self, row: dict[str, Any]) -> Iterator[Token]:
+    def _tokens(self, row: dict[str, Any], offset: int) -> Iterator[Token]:
         ids, mask, is_sampled = row["token_ids"], row["loss_mask"], row["logprobs"] is not None
         becomes: dict[int, list[int]] = {}
         for flag, turn in groupby(range(len(ids)), mask.__getitem__):
@@ -212,6 +240,9 @@ class Archive:
             for change in changes(self.tokenizer, [ids[at] for at in places]) if flag and is_sampled else ():
                 becomes |= dict.fromkeys(places[change.start : change.start + len(change.sampled)], change.again)
         tags, chunks = set(self._frozen.tags.values()), row.get("teacher_chunks")
+        marks: dict[int, str] = {}
+        for start, stop, digest in json.loads(row.get(IMAGE_PLACES) or "[]"):
+            marks |= dict.fromkeys(range(start, stop), "") | {start: mark_of(digest)}
         decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         for at, token in enumerate(ids):
             piece = self.piece(token)
@@ -227,7 +258,7 @@ class Archive:
                 becomes=becomes.get(at),
                 chunk=chunk,
                 teacher_logprob=row["teacher_logprobs"][at] if chunk == 1 else None,
-                reads=None if reads == text else reads,
+                reads=marks.get(offset + at, None if reads == text else reads),
             )
 
     def piece(self, token: int) -> bytes:

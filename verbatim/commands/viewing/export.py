@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -17,10 +17,11 @@ from common.config import PYTHON, DataConfig, DataSource
 from common.data.examples import read_examples
 from common.errors import InputError
 from common.files import atomically
+from common.images import MARK, ImageFile, with_parts
 from common.store import Record, json_lines
 from common.trajectory import AGENT_ERROR
 from common.urls import Location
-from verbatim.commands.viewing.archive import Archive, Filter, rewards_of
+from verbatim.commands.viewing.archive import Archive, Filter, images_of_episode, rewards_of
 from verbatim.monitoring.console import Console
 
 PLAIN_DATA = DataConfig(train=DataSource(dataset=PYTHON))
@@ -69,9 +70,9 @@ def write(run: Location, out: Path, wanted: Selection) -> ExportResult:
     steps, writer = archive.chosen(wanted.step), RowWriter(archive, wanted)
     try:
         with atomically(out) as partial, partial.open("wb") as file:
-            for rows in (table.to_pylist() for step in steps for table, _ in archive.stored(step, Filter())):
-                names |= rewards_of(rows[0]).keys()
-                if isinstance(row := writer.row_or_reason(rows), str):
+            for table in (table for step in steps for table, _ in archive.stored(step, Filter())):
+                names |= rewards_of((rows := table.to_pylist())[0]).keys()
+                if isinstance(row := writer.row_or_reason(rows, images_of_episode(table)), str):
                     counts[row] += 1
                     continue
                 file.write(json_lines([row | {key: rows[0][key] for key in ("group_id", "episode_id", "prompt_id")}]))
@@ -96,7 +97,7 @@ class RowWriter:
         self._parser, self._seen = Parser(self._tokenizer), set[bytes]()
         self.history = archive.store.settings().get("episode", {}).get("history", "buffer")
 
-    def row_or_reason(self, episode: Sequence[Record]) -> Record | str:
+    def row_or_reason(self, episode: Sequence[Record], images: Collection[ImageFile] = ()) -> Record | str:
         wanted, is_cut = self._wanted, episode[0]["finish_reason"] == "length"
         if not wanted.takes(episode[0]):
             return "filtered"
@@ -107,7 +108,7 @@ class RowWriter:
         if (digest := self._digest(episode)) in self._seen and "duplicates" not in wanted.keep:
             return "duplicates"
         ends, found = self._tokenizer.stop_ids, None
-        for row, rendered in self._renderings(episode):
+        for row, rendered in self._renderings(episode, images):
             if self._digest(rendered) == digest:
                 found = row
                 break
@@ -137,9 +138,13 @@ class RowWriter:
             for own in ([ids[:-1]] if ids[-1] in tokenizer.stop_ids else []) + [ids]:
                 yield {"prompt": tokenizer.decode(context[start:]), "completion": tokenizer.decode_continuation(own)}
 
-    def _renderings(self, episode: Sequence[Record]) -> Iterator[tuple[Record, list[Record]]]:
+    def _renderings(
+        self, episode: Sequence[Record], images: Collection[ImageFile]
+    ) -> Iterator[tuple[Record, list[Record]]]:
         """Each candidate that SFT accepts, with the sequences that it makes of it."""
         for row in self._candidates(episode):
+            if images and isinstance(row["prompt"], list):
+                row |= {key: [_with_images(own, images) for own in row[key]] for key in ("prompt", "completion")}
             with suppress(InputError):
                 [example] = read_examples(PLAIN_DATA.train, PLAIN_DATA, True, [json.loads(json_lines([row]))])
                 sequences = demonstration(self._tokenizer, example, self.history).sequences
@@ -153,6 +158,13 @@ class RowWriter:
             added = [token for token in ids if token in self._tokenizer.added and not (trains or token in ignored)]
             found.append((trains, len(context) > 0, text, added))
         return hashlib.sha256(repr(found).encode()).digest()
+
+
+def _with_images(message: Record, images: Collection[ImageFile]) -> Record:
+    """The archive's messages have only their marks."""
+    if message["role"] == "assistant" or not MARK.search(message["content"]):
+        return message
+    return with_parts(message | {"images": images}, ImageFile.as_part)
 
 
 def _spans(sequence: Record) -> Iterator[tuple[int, list[int], list[int]]]:

@@ -1,6 +1,7 @@
 "use strict";
 // Text from a model is only ever assigned to textContent.
 const runs = JSON.parse(document.getElementById("data").textContent);
+const images = new Map(Object.entries(JSON.parse(document.getElementById("images").textContent)));
 const form = document.querySelector("form");
 const list = document.getElementById("episodes");
 const AT_ONCE = 32;
@@ -24,6 +25,7 @@ function visible(text) {
 function token([id, text, mask, logprob, version, isTag, becomes, chunk, teacher, reads]) {
   const classes = [mask && "own", logprob < -3 && "rare", isTag && "tag", becomes && "drift", chunk === 0 && "unscored"];
   const span = element("span", classes.filter(Boolean).join(" "), visible(reads ?? text));
+  if (images.has(reads)) span.replaceChildren(Object.assign(new Image(), { src: images.get(reads), alt: reads }));
   span.dataset.id = id;
   span.title = [
     `ID ${id}, mask ${mask}`,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
@@ -14,7 +15,7 @@ from common.errors import InputError
 from common.files import write_atomically
 from common.store import RunStore
 from common.urls import Location
-from verbatim.commands.viewing import charts
+from verbatim.commands.viewing import charts, thumbnails
 from verbatim.commands.viewing.archive import Archive, Filter, Viewed, lengths
 from verbatim.identity import flattened
 from verbatim.monitoring.console import number, reward_parts
@@ -45,6 +46,11 @@ def render(archives: Sequence[Archive], tokens: int) -> str:
     names = short if len(set(short)) == len(short) else list(map(str, paths))
     logs = [(archive.store.metrics(), comparable(archive.store.evaluations())) for archive in archives]
     splits = [charts.time_split(name, steps) for name, (steps, _) in zip(names, logs, strict=True)]
+    episodes = [_sampled(archive, tokens // len(archives)) for archive in archives]
+    images: dict[str, str] = {}  # each is in the page once
+    for episode in (episode for own in episodes for episode in own):
+        shown = episode.pop("images")
+        images |= {own.mark: thumbnails.for_page(own.url) for own in shown if own.mark not in images}
     style, script, template = (
         files(__package__).joinpath(f"page.{kind}").read_text() for kind in ("css", "js", "html")
     )
@@ -56,10 +62,11 @@ def render(archives: Sequence[Archive], tokens: int) -> str:
             summary=_summary(paths, logs),
             charts=[*charts.curves(logs), *filter(None, splits)],
             box=charts,
-            episodes=[_sampled(archive, tokens // len(archives)) for archive in archives],
+            episodes=episodes,
+            images=images,
             style=style,
             script=script,
-            policy=f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'",
+            policy=f"default-src 'none'; img-src data:; style-src '{_hash(style)}'; script-src '{_hash(script)}'",
         )
     )
 
@@ -89,7 +96,7 @@ def _summary(paths: Sequence[Location], logs: Sequence[tuple[list[Metrics], list
     return rows
 
 
-def _sampled(archive: Archive, tokens: int) -> list[dict[str, object]]:
+def _sampled(archive: Archive, tokens: int) -> list[dict[str, Any]]:
     """Evenly spread steps, each with its first episodes. One that overruns the step's share loses its middle."""
     every = archive.steps
     count = min(STEPS_SHOWN, len(every), tokens)

@@ -3,9 +3,12 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice, zip_longest
 
 from common.errors import InputError
+from common.images import MARK
+from verbatim.commands.viewing import thumbnails
 from verbatim.commands.viewing.archive import Archive, Filter, Token, Viewed, text_of
 from verbatim.monitoring.console import Console, number
 from verbatim.text import printable
@@ -24,7 +27,7 @@ def choose(archive: Archive, step: int | str | None, wanted: Filter, limit: int)
 
 
 def show(episodes: Sequence[Viewed], whole: bool, only_text: bool) -> None:
-    console = Console()
+    console, drawn = Console(), set[str]()
     for episode in episodes:
         parts = "".join(f", {name} {number(value)}" for name, value in episode.rewards.items())
         parts += "" if episode.advantage is None else f"; advantage {episode.advantage:+.3f}"
@@ -37,6 +40,13 @@ def show(episodes: Sequence[Viewed], whole: bool, only_text: bool) -> None:
         if extras := {name: value for name, value in episode.extras.items() if name != "agent_error"}:
             console.say(f"extras {json.dumps(extras, ensure_ascii=False):.500}", "dim")
         _show_text(console, "error", str(episode.extras.get("agent_error", "")), "yellow")
+        for image in episode.images:
+            _show_text(
+                console, "image", f"{image.mark} {image.size[0]} x {image.size[1]}, {image.tokens} tokens", "dim"
+            )
+            if image.mark not in drawn:
+                drawn.add(image.mark)
+                console.draw(partial(thumbnails.for_terminal, image.url))
         for row, branch in zip_longest(episode.rows, episode.branches):
             if branch:
                 console.say(str(branch), "bold")
@@ -71,7 +81,7 @@ def _show_row(console: Console, row: Sequence[Token], whole: bool) -> None:
             hidden = []
         marks = [mark for mark, applies in (("tag", token.is_tag), ("not scored", token.chunk == 0)) if applies]
         if token.reads:
-            marks.append(printable(f'completes "{token.reads}"'))
+            marks.append(token.reads if MARK.fullmatch(token.reads) else printable(f'completes "{token.reads}"'))
         if token.teacher_logprob is not None:
             marks.append(f"teacher {token.teacher_logprob:.3f}")
         if token.becomes is not None:
