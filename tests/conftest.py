@@ -31,6 +31,13 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seeing_folder(tmp_path_factory):
+    from tests.seeing import make_seeing_model
+
+    return functools.cache(lambda kind: make_seeing_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
 def frozen(model_folder):
     return freeze(ModelConfig(name=str(model_folder())))
 

@@ -67,6 +67,7 @@ class Pair:
             frozen.rows_needed,
             top_logprobs=top_logprobs,
             records_experts=True,
+            image_files=frozen.files() if frozen.takes_images else {},
         )
 
         async def start():

@@ -65,7 +65,7 @@ async def loaded(*servers, timeout=30, **others):
 
 async def ask(worker, tool="do-as-told", **arguments):
     answer = await worker.call("episode", tool, arguments)
-    return answer.message if isinstance(answer, Failure) else answer
+    return answer.message if isinstance(answer, Failure) else answer["content"]
 
 
 def test_schemas_content_and_surroundings_over_stdio(tmp_path, monkeypatch):
@@ -78,9 +78,12 @@ def test_schemas_content_and_surroundings_over_stdio(tmp_path, monkeypatch):
         assert note["description"] == "Keeps a text, and counts those that are kept."
         assert note["parameters"]["properties"]["text"]["type"] == "string"
 
-        with pytest.warns(UserWarning, match="do-as-told returned image/png content"):
-            *texts, link = (await ask(worker, order="show")).splitlines()
-        assert texts == ["Here:", "[image/png content was left out, as it is not text]", "A note."]
+        with pytest.warns(UserWarning, match="do-as-told returned audio/wav content"):
+            shown = await worker.call("episode", "do-as-told", {"order": "show"})
+        *texts, link = shown["content"].splitlines()
+        [image] = shown["images"]
+        assert texts == ["Here:", f"[audio/wav content was left out, as it is not text]{image}A note."]
+        assert image.size == (2, 1)
         assert json.loads(link)["uri"] == "note://b"
         assert await ask(worker, order="structure") == '{"rooms": [7]}'
         folder, variables = json.loads(await ask(worker, order="where"))

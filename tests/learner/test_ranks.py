@@ -3,6 +3,7 @@
 import multiprocessing
 import traceback
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -13,7 +14,8 @@ from common.config import DistillConfig, TeacherConfig
 from common.groups import GroupId
 from common.model.distribution import Distribution
 from common.model.layouts import PackedLayout
-from common.trajectory import TEACHER_COLUMNS, Episode, Group
+from common.tokenizer.tokenizer import Tokenizer
+from common.trajectory import TEACHER_COLUMNS, Episode, Group, Turn, to_sequences
 from learner import offload
 from learner.io import weights as export
 from learner.model import kernels as fused
@@ -21,6 +23,7 @@ from learner.model.packing import WeightedEpisode, pack, pad
 from learner.model.sharding import ALONE, Ranks, Rendezvous, whole
 from learner.objectives.tokens import Totals
 from learner.optimizer import Optimizer
+from tests.seeing import context, noise
 from tests.tiny import (
     TAGS,
     TREE_ARCHITECTURES,
@@ -139,6 +142,20 @@ def on_two_ranks():
     yield run
     for process in processes:
         process.kill()
+
+
+@pytest.mark.parametrize("lora", [LORA, None], ids=["lora", "all"])
+def test_two_ranks_match_one_when_only_one_of_them_has_images(on_two_ranks, seeing_folder, lora):
+    config = make_config(seeing_folder("qwen3_vl"), model={"lora": lora, "image_processor": {}}, train=TRAIN)
+    frozen = freeze(config.model)
+    prompts = [context(Tokenizer(frozen), noise(0), noise(1, 16, 8)), (5, 6, 7)]
+    episodes = (Episode(to_sequences([Turn(prompt, [1, 2])])) for prompt in prompts)
+    steps = [[Group(GroupId(1, slot), slot, (episode,)) for slot, episode in enumerate(episodes)]]
+    (_, [ours], found), (_, [theirs], expected) = (
+        run(config, frozen, steps, None, None, True) for run in (on_two_ranks, partial(play, ALONE))
+    )
+    assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=1e-4)
+    assert found.keys() == expected.keys() and not any("visual" in name for name in found)
 
 
 def setting(model_folder, tmp_path, mode, dtype="float32"):

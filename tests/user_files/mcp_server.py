@@ -44,7 +44,8 @@ async def obey(order: str):
             return types.CallToolResult(content=[], structured_content={"rooms": [7]})
     return [
         types.TextContent(text="Here:"),
-        types.ImageContent(data="AAAA", mime_type="image/png"),
+        types.AudioContent(data="AAAA", mime_type="audio/wav"),
+        types.ImageContent(data="R0lGODdhAgABAIEAAAAAAAAAAAAAAAAAACwAAAAAAgABAAAIBQABAAgIADs=", mime_type="image/gif"),
         types.EmbeddedResource(resource=types.TextResourceContents(uri="note://a", text="A note.")),
         types.ResourceLink(name="b", uri="note://b"),
     ]
