@@ -85,7 +85,7 @@ class Trainer:
         self.version = checkpoints.verify(resume, tokenizer, self._base, ranks) if resume else 0
         if start:
             checkpoints.verify(start, tokenizer, self._base, ranks)
-        loader = Loader(settings, tokenizer, self.dtype, device, ranks.count > 1)
+        loader = Loader(settings, tokenizer, self.dtype, device, ranks)
         model = loader.load(start or resume)
         # The KL term's reference: what trains, as it was when the stage began.
         self._reference = trainable_copy(model, ranks, device) if has_reference else {}

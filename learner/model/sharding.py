@@ -1,6 +1,10 @@
 """The learner's processes, and the FSDP2 shards that each holds. With one process, nothing here communicates."""
 
+import mmap
+import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar, cast
@@ -11,6 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 T = TypeVar("T")
@@ -59,6 +64,29 @@ class Ranks:
         received: list[Any] = [None]
         dist.scatter_object_list(received, None if self.index else parts)
         return received[0]
+
+    @contextmanager
+    def keeping_own_experts(self) -> Iterator[None]:
+        """A model that loads within this is good only for `shard`, as the other ranks' experts may be zeros.
+
+        Most weights are mappings of their files, which a node's ranks share. But transformers makes a copy when it
+        fuses a layer's experts, and this exchanges each such copy before the next is made.
+        """
+
+        def keep_own(module: torch.nn.Module, name: str, parameter: Tensor) -> None:
+            is_copy = parameter.is_cpu and parameter.untyped_storage().resizable()  # a mapping cannot be resized
+            if parameter.ndim == 3 and is_copy:
+                pages = mmap.mmap(-1, parameter.nbytes, mmap.MAP_PRIVATE)  # which take no memory until they are written
+                kept, own = torch.frombuffer(pages, dtype=parameter.dtype).view_as(parameter), self.span(len(parameter))
+                kept[own] = parameter.data[own]
+                parameter.data = kept
+
+        if self.count == 1:
+            yield
+            return
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or its threads would cast all experts ahead of the fusing
+        with register_module_parameter_registration_hook(keep_own):
+            yield
 
     def shard(self, root: torch.nn.Module, device: str, dtype: torch.dtype) -> None:
         """Moves the model to the device a layer at a time, keeping only this rank's part of each."""

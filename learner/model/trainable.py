@@ -36,7 +36,7 @@ class Loader:
     tokenizer: FrozenTokenizer
     dtype: torch.dtype
     device: str
-    will_shard: bool
+    ranks: Ranks
 
     def load(self, checkpoint: Path | None, adapted: Model = None) -> Model:
         """`adapted` is a model from an earlier call, whose adapter is replaced."""
@@ -50,10 +50,12 @@ class Loader:
         return model
 
     def _read(self, model: ModelConfig) -> Model:
-        is_widened_later = self.will_shard and is_stored_in_bf16(model)
+        will_shard = self.ranks.count > 1
+        is_widened_later = will_shard and is_stored_in_bf16(model)
         dtype = self.dtype if model.lora or is_widened_later else torch.float32
-        device = "cpu" if self.will_shard else self.device
-        loaded = load_model(model, dtype, device, self.settings.max_length, keeps_4_bits=True)
+        device = "cpu" if will_shard else self.device
+        with self.ranks.keeping_own_experts():
+            loaded = load_model(model, dtype, device, self.settings.max_length, keeps_4_bits=True)
         if not model.lora:
             require_unquantised(loaded, model.name)
         return loaded

@@ -1,13 +1,19 @@
 """Two FSDP2 ranks over gloo, against one process."""
 
+import ctypes
+import gc
+import hashlib
 import multiprocessing
+import re
 import traceback
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from common.config import DistillConfig, TeacherConfig
 from common.groups import GroupId
@@ -58,9 +64,9 @@ def serve(rank, pipe):
     ranks = Ranks(rank, 2)
     ranks.join(meeting, "cpu", 60)
     while True:
-        arguments = pipe.recv()
+        function, arguments = pipe.recv()
         try:
-            pipe.send(play(ranks, *arguments))
+            pipe.send(function(ranks, *arguments))
         except Exception:
             pipe.send(traceback.format_exc())
 
@@ -129,9 +135,9 @@ def on_two_ranks():
         process.start()
     pipes[1].send(pipes[0].recv())
 
-    def run(*arguments):
+    def run(*arguments, function=play):
         for pipe in pipes:
-            pipe.send(arguments)
+            pipe.send((function, arguments))
         results = [pipe.recv() for pipe in pipes]
         assert not (failures := [result for result in results if isinstance(result, str)]), "\n".join(failures)
         return results[0]
@@ -247,6 +253,38 @@ def test_two_ranks_get_the_same_bits_with_the_optimiser_offloaded(on_two_ranks, 
     on_two_ranks(offloaded, frozen, steps[:1], None, tmp_path / "first")
     found = on_two_ranks(offloaded, frozen, steps[1:], tmp_path / "first")[2]
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def private_bytes():
+    """What this process holds that no file backs."""
+    ctypes.CDLL(None).malloc_trim(0)
+    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def load(ranks, config, frozen):
+    """The most memory that a rank gained once the empty model was being built, and a hash of each weight."""
+    gc.collect()
+    seen = []
+
+    def look(module, name, parameter):
+        if parameter.ndim == 3:
+            seen.append(private_bytes())
+
+    with register_module_parameter_registration_hook(look):
+        model = new_trainer(config, frozen, "cpu", 128, ranks=ranks).policy.model
+    hashes = {name: hashlib.sha256(whole(p).float().numpy()).digest() for name, p in model.named_parameters()}
+    return max(ranks.gather(max(seen) - seen[0])), hashes
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])  # that of the files, and another
+def test_no_rank_holds_all_experts_while_transformers_fuses_them(on_two_ranks, model_folder, dtype):
+    folder = model_folder("moe", num_hidden_layers=10, num_experts=7, moe_intermediate_size=1024)
+    config = make_config(folder, model={"lora": LORA | {"experts": True}, "dtype": dtype})
+    experts = 10 * 7 * 3 * 1024 * 64 * getattr(torch, dtype).itemsize
+    arguments = config, freeze(config.model)
+    (shared, found), (alone, expected) = on_two_ranks(*arguments, function=load), load(ALONE, *arguments)
+    assert found == expected
+    assert 0.4 * experts < shared < 0.75 * experts < alone
 
 
 def test_ranks_get_about_equally_many_tokens():
