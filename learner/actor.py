@@ -90,7 +90,7 @@ class LearnerActor:
         from learner.trainer import Trainer
 
         train, device, self._tokenizer = settings.train, self._hardware.device, tokenizer
-        ranks = Ranks(self._rank, train.ranks)
+        ranks, settings = Ranks(self._rank, train.ranks), replace(settings, shares_gpu=self._hardware.shares_gpu)
         with self._hardware.starting():
             if address:
                 ranks.join(Rendezvous(*address) if self._rank else self._rendezvous, device, settings.run.timeout_s)

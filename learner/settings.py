@@ -23,6 +23,7 @@ class LearnerSettings:
     episodes: int  # in a step
     weights: Mapping[str, Mapping[str, float]]  # of each task's rewards
     code: Mapping[str, UserCode]  # the "loss" and the "advantage", if they are the user's own
+    shares_gpu: bool = False  # a base in nf4 then stays in the node's memory
 
     @classmethod
     def of(

@@ -26,6 +26,7 @@ def load_model(
     max_length: int,
     keep_wrapper: bool = False,
     keeps_4_bits: bool = False,
+    offloads: bool = False,
 ) -> Model:
     """The model in eval mode, where it stays: dropout would part the learner from the sampler."""
     config = read_model_config(model)
@@ -62,7 +63,7 @@ def load_model(
         loaded.config.get_text_config().rope_parameters["short_factor"] = short_factor
     if model.quantization:
         require_unquantised(loaded, model.name)
-        quantise(loaded, device, keeps_4_bits)
+        quantise(loaded, device, keeps_4_bits, offloads)
     use_onednn(loaded)
     # torch prefers cuDNN's attention on new GPUs, but that makes a plan for each new length, and ours seldom repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -33,8 +33,11 @@ def quantisable(model: Any) -> list[torch.nn.Linear]:
 
 
 @torch.no_grad()
-def quantise(model: Any, device: str, keeps_4_bits: bool) -> None:
-    """Moves it to the device a layer at a time. Layers that do not keep 4 bits get the same values, widened."""
+def quantise(model: Any, device: str, keeps_4_bits: bool, offloads: bool = False) -> None:
+    """Moves it to the device a layer at a time. Layers that do not keep 4 bits get the same values, widened.
+
+    With `offloads`, the 4 bits stay in the node's memory, and are copied to the device for each product.
+    """
     if not (layers := quantisable(model)):
         raise InputError(f"model.quantization: {model.config.model_type} models have no linear layers to quantise")
     levels, dtype = LEVELS.to(device), model.dtype
@@ -47,7 +50,10 @@ def quantise(model: Any, device: str, keeps_4_bits: bool) -> None:
         codes = codes.clamp_(max=15).to(torch.uint8)  # a block of zeros has any code
         weight = codes[:, ::2] * 16 + codes[:, 1::2]
         if keeps_4_bits:
-            layer.__class__, layer.scales, layer.pairs = Nf4Linear, scales, pairs
+            layer.__class__, layer.packed, layer.scales, layer.pairs = Nf4Linear, weight, scales, pairs
+            if offloads:
+                layer.packed = torch.empty_like(weight, device="cpu", pin_memory=weight.is_cuda).copy_(weight)
+                weight = weight.new_zeros(()).expand_as(weight)  # one byte, as PEFT puts an adapter where this is
         else:
             weight = _widened(weight, scales, pairs).view_as(layer.weight)
         layer.weight = torch.nn.Parameter(weight, requires_grad=False)
@@ -67,11 +73,13 @@ def _widened(packed: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
 
 
 class Nf4Linear(torch.nn.Linear):
+    packed: Tensor
     scales: Tensor
     pairs: Tensor
 
     def widened(self) -> Tensor:
-        return _widened(self.weight, self.scales, self.pairs).view(self.out_features, self.in_features)
+        packed = self.packed.to(self.scales.device, non_blocking=True)
+        return _widened(packed, self.scales, self.pairs).view(self.out_features, self.in_features)
 
     def forward(self, input: Tensor) -> Tensor:
         outputs = _Product.apply(input, self)

@@ -55,7 +55,9 @@ class Loader:
         dtype = self.dtype if model.lora or is_widened_later else torch.float32
         device = "cpu" if will_shard else self.device
         with self.ranks.keeping_own_experts():
-            loaded = load_model(model, dtype, device, self.settings.max_length, keeps_4_bits=True)
+            loaded = load_model(
+                model, dtype, device, self.settings.max_length, keeps_4_bits=True, offloads=self.settings.shares_gpu
+            )
         if not model.lora:
             require_unquantised(loaded, model.name)
         return loaded

@@ -1,5 +1,7 @@
 """QLoRA: the learner's 4-bit base is the one that is sampled from, inherited and merged into."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -10,6 +12,7 @@ from common.errors import InputError
 from common.model.loading import load_model
 from common.model.nf4 import BYTES_PER_WEIGHT, Nf4Linear
 from common.model.source import Source
+from learner.trainer import Trainer
 from tests.conftest import make_project
 from tests.tiny import TAGS, make_row, own_logprobs, start_stage, written_groups
 
@@ -32,6 +35,17 @@ def test_4_bits_compute_as_their_widened_values_and_keep_no_wide_copy_for_the_ba
     layers = [layer for layer in model.modules() if isinstance(layer, Nf4Linear)]
     assert len(layers) == 14
     assert all(layer.weight.nbytes < BYTES_PER_WEIGHT * layer.in_features * layer.out_features for layer in layers)
+
+
+def test_a_learner_that_shares_its_gpu_trains_the_same_with_its_4_bits_offloaded(model_folder):
+    resident = start_stage(model_folder(), model=NF4)
+    offloaded = Trainer(replace(resident.settings, shares_gpu=True), resident.tokenizer, "cpu")
+    for trainer in (resident, offloaded):
+        trainer.step(written_groups(trainer.tokenizer))
+    found, expected = (own_logprobs(trainer.policy.model, ROW, 270) for trainer in (offloaded, resident))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    layers = [layer for layer in offloaded.policy.model.modules() if isinstance(layer, Nf4Linear)]
+    assert {layer.weight.untyped_storage().nbytes() for layer in layers} == {1}
 
 
 def test_its_adapter_is_resumed_inherited_and_merged_on_the_rounded_base(model_folder, tmp_path):
