@@ -1,5 +1,6 @@
 """Estimates the learner's peak memory on one GPU from a model's config. Every figure is in bytes."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +25,15 @@ class Size:
     layer: int  # the weights of the largest
     outside_layers: int  # mostly the embedding and the head
     is_quantised: bool
-    in_nf4: int = 0  # how many of the weights
+    in_nf4: int  # how many of the weights
+    by_rows: Counter[int]  # how many of them are in tensors of so many rows
 
     @classmethod
     def of(cls, config: Any, settings: ModelConfig, device: str) -> "Size":
         with torch.device("meta"):
             model = auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
             weights = model.num_parameters()
+            by_rows = sum((Counter({len(own): own.numel()}) for own in model.parameters() if own.ndim), Counter())
             layers = [set(m.parameters()) for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
             layer = max((sum(map(torch.numel, layer)) for layer in layers), default=0)
             outside = sum(map(torch.numel, set(model.parameters()).difference(*layers)))
@@ -38,7 +41,9 @@ class Size:
             trained = add_lora(model, settings, 0).get_nb_trainable_parameters()[0] if settings.lora else weights
         value_bytes = getattr(torch, settings.compute_dtype(device)).itemsize
         is_quantised = bool(getattr(config, "quantization_config", None))
-        return cls(config.get_text_config(), weights, trained, value_bytes, layer, outside, is_quantised, in_nf4)
+        return cls(
+            config.get_text_config(), weights, trained, value_bytes, layer, outside, is_quantised, in_nf4, by_rows
+        )
 
     @property
     def trains_all(self) -> bool:
@@ -47,6 +52,10 @@ class Size:
     @property
     def frozen_bytes(self) -> int:
         return self.value_bytes * (self.weights - self.in_nf4) + int(BYTES_PER_WEIGHT * self.in_nf4)
+
+    def share(self, ranks: int) -> float:
+        """Of the weights, for each rank. FSDP2 deals out whole rows, and so whole experts, and pads the rest."""
+        return sum(count * -(-rows // ranks) / rows for rows, count in self.by_rows.items()) / self.weights
 
     @property
     def head(self) -> int:
@@ -72,16 +81,18 @@ class Estimate:
         return self.state + self.activations
 
 
-def estimate(size: Size, train: TrainConfig, tokens: int, device: str) -> Estimate:
+def estimate(size: Size, train: TrainConfig, tokens: int, device: str, shares_gpu: bool = False) -> Estimate:
     """For a micro-batch of so many tokens."""
     # In fp32: the value, its gradient, and the KL term's reference.
     state = (12 if train.kl_coef else 8) * size.trained + (0 if size.trains_all else size.frozen_bytes)
-    moments = 8 * size.trained
+    if shares_gpu:  # the 4 bits are then in the node's memory
+        state -= size.in_nf4 // 2
+    moments, share = 8 * size.trained, size.share(train.ranks)
     if not (train.offload_optimizer and device == "cuda"):
         state += moments
     # A file of weights is still held while the next one is made.
     file = max(BUCKET_BYTES, size.value_bytes * max(size.head, size.layer)) if size.trains_all else 2 * size.trained
-    return Estimate(state // train.ranks, _activations(size, train, tokens, device), moments // train.ranks, 2 * file)
+    return Estimate(int(state * share), _activations(size, train, tokens, device), int(moments * share), 2 * file)
 
 
 def _activations(size: Size, train: TrainConfig, tokens: int, device: str) -> int:
@@ -112,8 +123,8 @@ def _activations(size: Size, train: TrainConfig, tokens: int, device: str) -> in
         return kept + max(in_head, in_backward)
 
     # FSDP2 gathers into a buffer and copies out of it, and it reduces a copy in fp32 while the next layer computes.
-    outside, layer = size.outside_layers * value, size.layer * value
-    in_backward += layer + (4 * size.layer if size.trains_all else 0)
+    outside, layer = size.outside_layers * value, int(size.layer * size.share(train.ranks) * train.ranks) * value
+    in_backward += layer + (4 * layer // value if size.trains_all else 0)
     computing = kept + outside + layer + max(outside + layer, in_head, in_backward)
     return max(computing, outside + 4 * size.outside_layers) if size.trains_all else computing
 

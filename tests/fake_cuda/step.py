@@ -11,6 +11,7 @@ from common.config import Config
 from common.groups import GroupId
 from common.model import attention
 from common.model.hub import read_model_config
+from common.model.nf4 import quantise
 from common.tokenizer.frozen import FrozenTokenizer
 from common.trajectory import Episode, Group
 from learner.model.policy import Policy
@@ -33,7 +34,10 @@ class Unanimous(Ranks):
 
 def random_model(settings, dtype, device, max_length, **_):
     with torch.device("cuda"):  # FSDP2 could not move a fake parameter there
-        return AutoModelForCausalLM.from_config(read_model_config(settings), dtype=dtype).eval()
+        model = AutoModelForCausalLM.from_config(read_model_config(settings), dtype=dtype).eval()
+    if settings.quantization:  # as on a shared GPU
+        quantise(model, device, keeps_4_bits=True, offloads=True)
+    return model
 
 
 def adopt_layouts_unchecked(policy, prefix):

@@ -10,21 +10,28 @@ from tests.tiny import make_config
 pytestmark = pytest.mark.cuda_build
 
 CASES = {
-    "4b-lora": ("4B", {}, {"rank": 16}, {}),
-    "32b-all-weights-8-ranks": ("32B", {}, None, {"ranks": 8}),
-    "32b-offloaded-2-layers": ("32B", {"num_hidden_layers": 2}, None, {"ranks": 8, "offload_optimizer": True}),
+    "4b-lora": ("4B", {}, {"lora": {"rank": 16}}, {}),
+    "32b-all-weights-8-ranks": ("32B", {}, {"lora": None}, {"ranks": 8}),
+    "32b-offloaded-2-layers": (
+        "32B",
+        {"num_hidden_layers": 2},
+        {"lora": None},
+        {"ranks": 8, "offload_optimizer": True},
+    ),
+    "32b-nf4-shared-2-layers": ("32B", {"num_hidden_layers": 2}, {"lora": {"rank": 16}, "quantization": "nf4"}, {}),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_estimate_is_within_15_percent_of_the_peak(tmp_path, case):
-    size, changes, lora, train = CASES[case]
+    size, changes, model, train = CASES[case]
     folder = fake_cuda.write_config(size, tmp_path / "model", **changes)
     train = train | {"micro_batch_tokens": 8192, "fused_kernels": False}  # compiled code cannot take fake tensors
-    config = make_config(folder, model={"lora": lora}, train=train, guard={"max_logprob_gap": 100})
+    config = make_config(folder, model=model, train=train, guard={"max_logprob_gap": 100})
     seen = fake_cuda.measure(config, tmp_path)
     [tokens] = seen["micro_batches"]
-    expected = estimate(Size.of(AutoConfig.from_pretrained(folder), config.model, "cuda"), config.train, tokens, "cuda")
+    size = Size.of(AutoConfig.from_pretrained(folder), config.model, "cuda")
+    expected = estimate(size, config.train, tokens, "cuda", shares_gpu=True)
     assert tokens > 8100
     assert expected.state == pytest.approx(seen["at_rest"], rel=0.01)
     assert expected.peak == pytest.approx(seen["peak"], rel=0.15)

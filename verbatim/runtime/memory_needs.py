@@ -33,11 +33,11 @@ class LearnerNeeds:
     avoidable: float  # what a quarter of those tokens, with gradient checkpointing, would save
 
     @classmethod
-    def of(cls, config: Config, size: Size, device: str, max_length: int) -> Self:
-        tokens = max(config.train.micro_batch_tokens, max_length)
-        tensors = estimate(size, config.train, tokens, device)
+    def of(cls, config: Config, size: Size, gpu_share: float, max_length: int) -> Self:
+        tokens, device = max(config.train.micro_batch_tokens, max_length), "cuda" if gpu_share else "cpu"
+        tensors = estimate(size, config.train, tokens, device, 0 < gpu_share < 1)
         lean = estimate(size, config.train.model_copy(update={"gradient_checkpointing": True}), tokens // 4, device)
-        return cls(tensors, tokens, CUDA_PROCESS if device == "cuda" else 0, SLACK * (tensors.peak - lean.peak))
+        return cls(tensors, tokens, CUDA_PROCESS if gpu_share else 0, SLACK * (tensors.activations - lean.activations))
 
     @property
     def computing(self) -> float:

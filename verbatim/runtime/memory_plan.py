@@ -1,7 +1,7 @@
 """Whether a run's actors fit their GPUs, and the caches that fit where they share one. Every figure is in bytes."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple, Self
 
@@ -56,7 +56,7 @@ class MemoryPlan:
         try:
             size = size_of(models["student"], "cuda" if shares.learner or shares.engine else "cpu")
             if shares.learner is not None:
-                learner = LearnerNeeds.of(config, size, devices[0], lengths.learner)
+                learner = LearnerNeeds.of(config, size, shares.learner, lengths.learner)
             if shares.engine is not None:
                 engine = EngineNeeds.of_sampler(config, size, devices[1], lengths.engine)
             if shares.teacher is not None and config.teacher:
@@ -90,6 +90,17 @@ class MemoryPlan:
             return None
         room = min((USABLE * t.gpu(sizes) - self._while_sampling(t)) / t.engines for t in gpus)
         return min(room, SLACK * engine.full_cache) if room >= engine.least_cache else None
+
+    def with_engine_for(self, sizes: Sides[float]) -> Self:
+        """vLLM widens a base in nf4. Where that leaves no room, `auto` takes the torch engine, which keeps 4 bits."""
+        rollout = self.config.rollout
+        may_choose = self.size.in_nf4 and rollout.engine == "auto" and rollout.tensor_parallel == 1 and not rollout.vllm
+        if not (may_choose and any(t.engines and self.need(t) > USABLE * t.gpu(sizes) for t in self.gpus())):
+            return self
+        config = self.config.changed(rollout={"engine": "torch"})
+        return replace(
+            self, config=config, engine=EngineNeeds.of_sampler(config, self.size, "cuda", self.lengths.engine)
+        )
 
     def fit(self, sizes: Sides[float]) -> tuple[RolloutConfig, RolloutConfig | None]:
         """The settings of the two kinds of engine. It raises if a GPU is too small."""
@@ -172,6 +183,8 @@ class MemoryPlan:
         ):
             if engine and count * engine.least_cache >= excess:
                 yield f"lower {section}.cache_gb" if engine.given_cache else "shorten the longest sequence"
+            if section == "rollout" and count and self.size.in_nf4 and self.config.rollout.engine != "torch":
+                yield "set rollout.engine: torch"
             if count and not is_shared:
                 yield f"raise {section}.tensor_parallel"
 

@@ -126,7 +126,8 @@ def _engine_settings(plan: RunPlan, supervisor: Supervisor) -> tuple[RolloutConf
                 config = config.changed(**{section: {"engine": "torch"}})  # which does not size its cache itself
         try:
             planned = Sides(*(share or None for share in shares))  # a side that is on a CPU is not planned for
-            return MemoryPlan.of(config, plan.models, planned, plan.longest).fit(plan.gpu_bytes)
+            memory = MemoryPlan.of(config, plan.models, planned, plan.longest).with_engine_for(plan.gpu_bytes)
+            return memory.fit(plan.gpu_bytes)
         except UnknownSizeError as error:
             supervisor.console.warn(f"memory is not planned, as {error}")
     return config.rollout, config.teacher.rollout if config.teacher else None

@@ -160,7 +160,7 @@ def test_without_sleep_mode_the_cache_is_planned_beside_the_activations(qwen3):
 def test_only_the_actors_that_are_on_a_gpu_count(qwen3):
     config = make_config(qwen3["4B"], model=ALL)
     assert fit(config, 16, engine=1) == fit(config, 1) == (config.rollout, None)
-    assert fit(config.changed(model=LORA, rollout={"cache_gb": 99}), 16, learner=1)[0].vllm == {}
+    assert fit(make_config(qwen3["4B"], model=LORA, rollout={"cache_gb": 99}), 16, learner=1)[0].vllm == {}
 
 
 def test_a_quantised_teacher_is_not_refused_for_its_size_in_bf16(qwen3, tmp_path):
@@ -202,12 +202,31 @@ def test_check_gives_a_runs_verdict_for_a_gpu_that_is_not_here(project, model_fo
     assert re.search(r"for 4,\d{3} tokens at once.*for each 16,\d{3} tokens", capsys.readouterr().out, re.S)
 
 
-def test_a_32b_model_in_4_bits_trains_on_one_48_gb_card_and_only_the_torch_engine_samples_in_4_bits(qwen3):
-    def config(engine, quantization="nf4"):
-        model = LORA | {"quantization": quantization}
-        return make_config(qwen3["32B"], model=model, rollout={"engine": engine})
+def in_4_bits(folder, engine="auto"):
+    return make_config(folder, model=LORA | {"quantization": "nf4"}, rollout={"engine": engine, "max_tokens": 4000})
 
-    assert fit(config("torch"), 32, 1, 1)[0].cache_gb > 1
-    for refused in (config("vllm"), config("torch", None)):
-        with pytest.raises(InputError, match="needs about"):
-            fit(refused, 48, 1, 1)
+
+def test_a_whole_run_of_a_32b_model_in_4_bits_fits_one_48_gb_card(qwen3):
+    rollout, _ = fit(in_4_bits(qwen3["32B"]), 48, 0.5, 0.5)
+    assert rollout.engine == "torch"
+    assert rollout.cache_gb * GB > 12 * LENGTH * 64 * 2 * 8 * 128 * 2
+    with pytest.raises(InputError, match=r"the learner with an engine needs .* set rollout\.engine: torch"):
+        fit(in_4_bits(qwen3["32B"], "vllm"), 48, 0.5, 0.5)
+    with pytest.raises(InputError, match=r"the learner with an engine needs about 3\d\."):
+        fit(in_4_bits(qwen3["32B"]), 32, 0.5, 0.5)
+
+
+def test_in_4_bits_vllm_is_kept_where_it_fits_and_a_learner_alone_keeps_its_weights_on_the_gpu(qwen3):
+    config = in_4_bits(qwen3["32B"])
+    assert [fit(config, gpu, 1, 1)[0].engine for gpu in (32, H100)] == ["torch", "auto"]
+    with pytest.raises(InputError, match=r"the learner needs about 2\d\."):
+        fit(config, 24, 1)
+
+
+def test_a_rank_holds_whole_experts_so_more_ranks_than_experts_save_little(tmp_path):
+    AutoConfig.for_model("mixtral", num_hidden_layers=4).save_pretrained(tmp_path)  # with 8 experts
+    configs = [make_config(tmp_path, model=LORA, train={"ranks": ranks}) for ranks in (4, 8, 16)]
+    plans = [MemoryPlan.of(config, models_of(config), Sides(1, None, None), LENGTHS) for config in configs]
+    four, eight, sixteen = (plan.learner.tensors.state for plan in plans)
+    assert four == pytest.approx(2 * plans[0].size.weights / 4, rel=0.02)
+    assert (eight / four, sixteen / eight) == pytest.approx((0.5, 0.96), abs=0.01)

@@ -38,6 +38,7 @@ def describe_resources(console: Console, run: RunPlan) -> None:
     except UnknownSizeError as error:
         console.warn(f"memory is not planned, as {error}")
         return
+    plan = plan.with_engine_for(run.gpu_bytes) if run.gpu_bytes else plan
     _describe_needs(console, plan)
     if run.gpu_bytes:
         _describe_fit(console, plan, run.gpu_bytes)
@@ -60,12 +61,16 @@ def _describe_needs(console: Console, plan: MemoryPlan) -> None:
         )
         if is_offloaded:
             console.say(f"  offload   {_gb(tensors.moments)} a rank, in its node's memory")
+        if size.in_nf4 and 0 < (plan.shares.learner or 0) < 1:
+            console.say(f"  offload   {_gb(size.in_nf4 / 2)} of 4-bit weights, in its node's memory")
     if teacher := plan.teacher:
         total = teacher.fixed + plan.teacher_cache
         console.say(f"  teacher   {_gb(total)} a device, for up to {teacher.max_length:,} of its tokens")
     if engine := plan.engine:
         sequence = f"{_gb(engine.token * engine.max_length)} for each {engine.max_length:,} tokens"
         console.say(f"  engine    {_gb(engine.fixed)} a device, and a cache of {sequence}")
+        if size.in_nf4 and plan.shares.engine and engine.settings.engine == "torch":
+            console.say("            as the torch engine, which samples in 4 bits")
 
 
 def _describe_fit(console: Console, plan: MemoryPlan, sizes: Sides[float]) -> None:
