@@ -152,6 +152,10 @@ def load_lora(model: Model, tensors: dict[str, Tensor]) -> None:
 
 
 def _obstacle(source: Source, contents: Contents, tag_ids: Collection[int], tied: bool) -> str | None:
+    for name in contents.lora:
+        if ".experts.lora_" in name and name.replace(".lora_", ".base_layer.lora_") not in contents.lora:
+            layer = name.removeprefix(PREFIX).partition(".lora_")[0]
+            return f"adapts only one of {' and '.join(EXPERT_MATRICES)} in {layer}, where experts need both or neither"
     defaults = peft.LoraConfig().to_dict()
     for name, value in source.adapter_config.items():
         if value and value != defaults.get(name) and not _is_supported(name, value):

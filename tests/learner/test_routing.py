@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import verbatim
+from common.errors import InputError
 from common.groups import GroupId
 from common.model.routing import Recording, routed_by, routers
 from common.trajectory import EXPERTS, Episode, Group, from_table, to_table
@@ -90,3 +93,17 @@ def test_a_run_replays_while_it_samples_ahead_and_trains_its_experts(model_folde
     assert shares[0] == 0 < shares[1]  # these two are sampled together, so older weights sampled all of the second
     assert max(step["sampling/probe_logp_difference/max"] for step in result.metrics) < 1e-4
     assert verbatim.inspect(result.dir, limit=1)[0].step == 4
+
+
+@pytest.mark.parametrize("others", [[], ["0.mlp.experts.gate_up_proj"]], ids=["all-layers", "one-layer"])
+def test_an_adapter_on_one_of_the_experts_matrices_is_refused_by_layer_and_merges(model_folder, tmp_path, others):
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj", *others])
+    config.init_lora_weights = False
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder("moe")), config)
+    adapted.save_pretrained(adapter := tmp_path / "adapter")
+    cause = rf"only one of gate_up_proj and down_proj in model\.layers\.{len(others)}\.mlp\.experts"
+    with pytest.raises(InputError, match=f"{cause}.*verbatim merge"):
+        start_stage(adapter, model={"lora": {}})
+    merged = AutoModelForCausalLM.from_pretrained(verbatim.merge(adapter, tmp_path / "merged").dir)
+    found, expected = (own_logprobs(model, make_row([5, 9], [6, 7]), 270) for model in (merged, adapted))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
