@@ -10,6 +10,7 @@ from peft import LoraConfig, PeftConfig
 from trl import GRPOConfig
 
 from common.errors import InputError
+from common.model.lora import EXPERT_MATRICES
 
 HONOURED = """output_dir seed use_cpu bf16 model_init_kwargs trust_remote_code chat_template_kwargs shuffle_dataset
     max_steps num_train_epochs per_device_train_batch_size gradient_accumulation_steps generation_batch_size
@@ -18,7 +19,8 @@ HONOURED = """output_dir seed use_cpu bf16 model_init_kwargs trust_remote_code c
     top_k num_generations_eval max_completion_length max_tool_calling_iterations use_vllm vllm_tensor_parallel_size
     logging_strategy logging_steps logging_first_step run_name report_to eval_strategy eval_steps eval_on_start
     save_strategy save_steps save_total_limit load_best_model_at_end metric_for_best_model greater_is_better r
-    lora_alpha use_rslora target_modules exclude_modules layers_to_transform layers_pattern fan_in_fan_out"""
+    lora_alpha use_rslora target_modules exclude_modules layers_to_transform layers_pattern fan_in_fan_out
+    target_parameters"""
 # These change how TRL computes or what it shows, or serve an option that is refused. None changes what is learned.
 IRRELEVANT = """dataloader_* ddp_* torch_* hub_* trackio_* vllm_server_* vllm_group_port vllm_model_impl tf32 project
     vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_max_model_length use_transformers_* use_liger_kernel debug
@@ -53,7 +55,6 @@ REFUSED = {
     "sync_ref_model neftune_noise_alpha eval_delay": "leave it out, as there is no such feature",
     "ignore_data_skip restore_callback_states_from_checkpoint": "leave it out; a resume restores all but callbacks",
     "push_to_hub": "call trainer.model.push_to_hub(...) after training",
-    "target_parameters": "leave it out, and keep fused experts out of target_modules",
     "bias lora_bias modules_to_save trainable_token_indices": "leave it out, or drop peft_config to train all weights",
     "rank_pattern alpha_pattern use_dora use_qalora use_bdlora layer_replication alora_invocation_tokens": PLAIN_LORA,
     "megatron_config velora_config monteclora_config arrow_config kasa_config": PLAIN_LORA,
@@ -79,8 +80,32 @@ def review(args: GRPOConfig, adapter: PeftConfig | None) -> None:
     """Refuses all that cannot be honoured, and warns of what is replaced."""
     if adapter and not isinstance(adapter, LoraConfig):
         raise InputError(f"peft_config: {type(adapter).__name__} is not supported; use a LoraConfig")
+    targets, has_ranks = getattr(adapter, "target_parameters", None), getattr(adapter, "rank_pattern", None)
+    if targets and (has_ranks or {name.split(".")[-1] for name in targets} != {*EXPERT_MATRICES}):
+        raise InputError(
+            f"LoraConfig: target_parameters={sorted(targets)} is not supported; use "
+            f"{[f'experts.{matrix}' for matrix in EXPERT_MATRICES]} with one rank, or leave it out. Keep experts and "
+            "routers out of target_modules, as PEFT moves them here, also for 'all-linear'"
+        )
     if faults := [*_faults(args, GRPOConfig), *(_faults(adapter, LoraConfig) if adapter else ()), *_conflicts(args)]:
         raise InputError("\n".join(faults))
+
+
+def quantization(given: Any, is_named: bool, adapter: PeftConfig | None) -> str | None:
+    """`model.quantization` for a script's `quantization_config`, which may be a dict."""
+    if not given:
+        return None
+    own = given if isinstance(given, dict) else given.to_dict()
+    if not (own.get("load_in_4bit") and own.get("bnb_4bit_quant_type") == "nf4") or own.get("llm_int8_skip_modules"):
+        raise InputError(
+            "GRPOTrainer: this quantization_config is not supported; use "
+            "BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4') with no modules to skip, or leave it out"
+        )
+    if not (is_named and adapter):
+        raise InputError("GRPOTrainer: quantization_config needs the model's name and a peft_config, as in QLoRA")
+    if own.get("bnb_4bit_use_double_quant"):
+        warnings.warn("bnb_4bit_use_double_quant has no effect: each block's scale keeps its 16 bits", stacklevel=1)
+    return "nf4"
 
 
 def _faults(config: Any, kind: type) -> Iterator[str]:

@@ -48,7 +48,7 @@ def as_files(model: Model, tokenizer: Any, origin: ModelConfig, folder: Path) ->
     config = replace(model.active_peft_config, base_model_name_or_path=origin.name, revision=origin.revision)
     config.save_pretrained(str(adapter := folder / "adapter"))
     save_file({name: tensor.detach().cpu() for name, tensor in lora_tensors(model).items()}, adapter / ADAPTER_FILE)
-    return {"name": str(adapter), "lora": {"rank": config.r, "alpha": config.lora_alpha}}
+    return {"name": str(adapter), "lora": _lora(config)}
 
 
 def as_resumed(model: Model, tokenizer: Any, stored: dict[str, Any]) -> dict[str, Any]:
@@ -57,8 +57,7 @@ def as_resumed(model: Model, tokenizer: Any, stored: dict[str, Any]) -> dict[str
     config = model.active_peft_config if isinstance(model, PeftModel) else None
     if config and not _is_stored(model, tokenizer, base := Source.of(ModelConfig.model_validate(stored)).base):
         raise InputError(f"resume_from_checkpoint: that run was on {base.name}, whose weights or tokenizer differ")
-    lora = config and {"rank": config.r, "alpha": config.lora_alpha}
-    return {"name": stored["name"], "revision": stored["revision"], "lora": lora}
+    return {"name": stored["name"], "revision": stored["revision"], "lora": config and _lora(config)}
 
 
 def load_checkpoint(model: Model, checkpoint: Path) -> None:
@@ -69,12 +68,16 @@ def load_checkpoint(model: Model, checkpoint: Path) -> None:
         model.load_state_dict(type(model).from_pretrained(checkpoint, dtype="auto").state_dict())
 
 
+def _lora(config: Any) -> dict[str, Any]:
+    return {"rank": config.r, "alpha": config.lora_alpha, "experts": bool(config.target_parameters)}
+
+
 def _require_plain(model: Model) -> None:
     """Files hold a config and weights, but no layers of the user's own, and no choice of what is frozen."""
     base, is_adapted = without_wrapper(model), isinstance(model, PeftModel)
     with torch.device("meta"):
         plain = auto_class(base.config).from_config(deepcopy(base.config), trust_remote_code=bool(base._auto_class))
-    layers = {name: type(getattr(layer, "base_layer", layer)) for name, layer in base.named_modules()}
+    layers = {name.replace(".base_layer", ""): type(layer) for name, layer in base.named_modules()}  # the innermost
     if odd := [name or "its class" for name, layer in plain.named_modules() if layers.get(name) is not type(layer)]:
         raise InputError(f"model: {odd[0]} is not what AutoModelForCausalLM builds, as the run will. Pass the name")
     if is_adapted and (list(model.peft_config) != ["default"] or any(map(side_of, lora_tensors(model)))):
@@ -95,7 +98,7 @@ def _is_stored(model: Model, tokenizer: Any, files: ModelConfig) -> bool:
 
 def _base_weights(model: Model) -> dict[str, torch.Tensor]:
     weights = without_wrapper(model).state_dict()
-    return {name.replace(".base_layer.", "."): tensor for name, tensor in weights.items() if ".lora_" not in name}
+    return {name.replace(".base_layer", ""): tensor for name, tensor in weights.items() if ".lora_" not in name}
 
 
 def _description(model: Model, tokenizer: Any) -> tuple[object, ...]:

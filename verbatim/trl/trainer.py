@@ -54,7 +54,6 @@ class GRPOTrainer:
         options = dict(args.model_init_kwargs or {}) if isinstance(model, str) else {}
         for argument, is_given, remedy in (
             ("optimizers", any(optimizers), "the learner has its own AdamW, which GRPOConfig sets up"),
-            ("quantization_config", quantization_config or options.get("quantization_config"), "train in 16 bits"),
             ("an output_dir in object storage", Url.parse(args.output_dir), "name a folder, or use verbatim.train"),
             ("rollout_func", rollout_func, "use tools or environment_factory"),
             ("reward_processing_classes", reward_processing_classes, "save each in its reward model's folder"),
@@ -64,6 +63,8 @@ class GRPOTrainer:
             if is_given:
                 raise InputError(f"GRPOTrainer: {argument} is not supported; {remedy}")
         fields.review(args, peft_config)
+        in_options = options.pop("quantization_config", None)  # the run rounds the weights, and the object keeps them
+        self._quantization = fields.quantization(quantization_config or in_options, isinstance(model, str), peft_config)
         self.train_dataset, self.eval_dataset, self._overrides = train_dataset, eval_dataset, overrides
         self._code = {
             "rewards": settings.rewards(reward_funcs, args),
@@ -145,7 +146,7 @@ class GRPOTrainer:
             raise InputError("eval_dataset must be one data set, for evaluate() and for an eval_strategy")
         dtype = "auto" if args.bf16 or self.model.dtype == torch.bfloat16 else "float32"
         model = {"dtype": dtype, "template_options": args.chat_template_kwargs or {}}
-        model["trust_remote_code"] = self._origin.trust_remote_code
+        model |= {"trust_remote_code": self._origin.trust_remote_code, "quantization": self._quantization}
         data = {"train": self.train_dataset, "eval": held_out, "shuffle": bool(args.shuffle_dataset)}
         return {"model": model, "data": data, **self._code, **settings.translate(args, pace)}, pace
 

@@ -12,14 +12,15 @@ import torch
 import trl
 import yaml
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GPTQConfig, TrainerCallback
 
 from common.errors import InputError
 from common.model.source import Source
-from tests.tiny import ROOT, freeze, make_row, new_trainer, own_logprobs
+from tests.tiny import ROOT, freeze, make_row, new_trainer, own_logprobs, written_groups
 from tests.verbatim.trl.conftest import ROWS, low_ids
 from verbatim.trl import GRPOConfig, GRPOTrainer
 from verbatim.trl import fields as known
+from verbatim.trl.models import load_checkpoint
 
 TABLES = [known.HONOURED, known.IRRELEVANT, *known.REPLACED, *known.REFUSED, *known.CHOICES]
 
@@ -56,6 +57,8 @@ def test_trls_defaults_translate_and_are_printed(model_folder, config_of, tmp_pa
 
 
 EVALUATED = {"eval_strategy": "steps", "eval_dataset": ROWS}
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+EXPERTS = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +90,14 @@ EVALUATED = {"eval_strategy": "steps", "eval_dataset": ROWS}
             {"eval.every": 18, "eval.samples": 2, "eval.temperature": 1, "eval.best": "eval_reward"},
         ),
         (EVALUATED | {"metric_for_best_model": "eval_x", "greater_is_better": False}, {"eval.best": "-eval_x"}),
+        (
+            {"quantization_config": BitsAndBytesConfig(**NF4), "peft_config": LoraConfig()},
+            {"model.quantization": "nf4"},
+        ),
+        (
+            {"model_init_kwargs": {"quantization_config": NF4}, "peft_config": LoraConfig()},
+            {"model.quantization": "nf4"},
+        ),
         ({"overrides": ["train.max_staleness=2", "train.lr=0.5"]}, {"train.max_staleness": 2, "train.lr": 0.5}),
     ],
 )
@@ -126,6 +137,11 @@ class Meddler(TrainerCallback):
         ({"reward_weights": [1, 2]}, "reward_weights has 2"),
         ({"optimizers": (object(), None)}, "optimizers"),
         ({"model_init_kwargs": {"quantization_config": {"load_in_4bit": True}}}, "quantization_config"),
+        ({"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}, "bnb_4bit_quant_type='nf4'"),
+        ({"quantization_config": GPTQConfig(4)}, "bnb_4bit_quant_type='nf4'"),
+        ({"quantization_config": NF4 | {"llm_int8_skip_modules": ["q_proj"]}}, "no modules to skip"),
+        ({"quantization_config": NF4}, "needs the model's name and a peft_config"),
+        ({"peft_config": LoraConfig(target_parameters=EXPERTS[:1])}, "use .'experts.gate_up_proj', 'experts.down_proj"),
         ({"rollout_func": print}, "rollout_func"),
         ({"callbacks": [Meddler()]}, "Meddler.on_pre_optimizer_step"),
         ({"peft_config": IA3Config()}, "IA3Config"),
@@ -143,6 +159,32 @@ def test_what_cannot_be_honoured_is_refused_by_name(make, tmp_path, given, named
 def test_what_is_replaced_is_warned_of(make):
     with pytest.warns(UserWarning, match="lora_dropout=0.05 has no effect"):
         make(peft_config=LoraConfig(lora_dropout=0.05))
+    with pytest.warns(UserWarning, match="double_quant has no effect"):
+        make(peft_config=LoraConfig(), quantization_config=BitsAndBytesConfig(**NF4, bnb_4bit_use_double_quant=True))
+
+
+@pytest.mark.parametrize("modules", [["q_proj"], []])
+def test_an_adapter_on_experts_reaches_the_learner_and_comes_back(make, config_of, model_folder, tmp_path, modules):
+    adapter = LoraConfig(target_modules=modules, target_parameters=EXPERTS, init_lora_weights=False)
+    trainer, row = (
+        make(str(folder := model_folder("moe")), peft_config=adapter, learning_rate=0.01),
+        make_row([5, 9], [6, 7]),
+    )
+    config = config_of(trainer)
+    assert (config.model.lora.experts, Path(Source.of(config.model).base.name)) == (True, folder)
+    learner = new_trainer(config, frozen := freeze(config.model), "cpu", 64, supervised=True)
+    for _ in range(2):
+        found, expected = (own_logprobs(model, row, 270) for model in (learner.policy.model, trainer.model))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+        learner.step(written_groups(frozen))
+        learner.save(saved := tmp_path / f"step-{learner.version}")
+        load_checkpoint(trainer.model, saved)
+
+
+@pytest.mark.parametrize("modules", ["all-linear", ["gate_proj", "up_proj", "down_proj"]])
+def test_what_peft_makes_of_experts_among_the_modules_is_refused_with_that_cause(make, model_folder, modules):
+    with pytest.raises(InputError, match="Keep experts and routers out of target_modules"):
+        make(str(model_folder("moe")), peft_config=LoraConfig(target_modules=modules)).train()
 
 
 def test_an_unknown_field_is_refused_only_if_it_is_trls_and_set(make, monkeypatch):
