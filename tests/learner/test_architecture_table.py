@@ -1,5 +1,10 @@
-"""Takes each architecture through SFT, GRPO and a merge, and checks its row in docs/models.md."""
+"""Takes each architecture through SFT, GRPO and a merge, and checks its row in docs/models.md.
 
+With WRITE_TABLE=1 it writes that table instead.
+"""
+
+import os
+import re
 from contextlib import closing
 
 import pytest
@@ -33,10 +38,31 @@ NAMES = {
     "granite_moe": "Granite MoE",
     "hybrid": "LFM2",
 }
+# What the tests marked `vllm` do. They run in another environment.
+ON_VLLM = dict.fromkeys(["llama", "qwen3_vl", "gemma4", "mistral3"], "Yes")
+ON_VLLM |= dict.fromkeys(["qwen3_5", "qwen3_5_moe"], "Loading the model and its adapter, without sampling")
+ON_VLLM["moe"] = "Sampling and its recorded experts, without LoRA"
+HEAD = [
+    "| Architecture | Shares prefixes | Routing replay | LoRA on experts | Also run on official vLLM, without a GPU |",
+    "| --- | --- | --- | --- | --- |",
+]
+PAGE, IS_WRITING = ROOT / "docs/models.md", os.environ.get("WRITE_TABLE") == "1"
+
+
+@pytest.fixture(scope="module")
+def rows():
+    """Of the architectures that have passed."""
+    yield (found := {})
+    if IS_WRITING:
+        assert found.keys() == NAMES.keys(), "the table is written only if all pass, in one process"
+        table = "".join(f"{line}\n" for line in [*HEAD, *map(found.get, NAMES)])
+        text, count = re.subn(r"^\| Architecture .*\n(\|.*\n)*", table, PAGE.read_text(), flags=re.M)
+        assert count == 1
+        PAGE.write_text(text)
 
 
 @pytest.mark.parametrize("architecture", NAMES)
-def test_sft_grpo_and_merge(model_folder, tmp_path, architecture):
+def test_sft_grpo_and_merge(model_folder, tmp_path, rows, architecture):
     folder = model_folder(architecture)
     has_experts = bool(fused_experts(load_model(ModelConfig(name=str(folder)), torch.float32, "cpu", 64)))
     taught = start_stage(folder, model={"tags": TAGS, "lora": {"rank": 4, "experts": has_experts}})
@@ -66,6 +92,6 @@ def test_sft_grpo_and_merge(model_folder, tmp_path, architecture):
     replays = "sampling/rerouted_share" in result.figures
     assert replays == bool(routers(plain))
     cells = ["Yes" if holds else "" for holds in (not trainer.policy.why_unshared, replays, has_experts)]
-    assert (
-        " ".join(f"| {cell}".strip() for cell in (NAMES[architecture], *cells)) in (ROOT / "docs/models.md").read_text()
-    )
+    on_vllm = ON_VLLM.get(architecture, "")
+    rows[architecture] = " ".join(f"| {cell}".strip() for cell in (NAMES[architecture], *cells, on_vllm)) + " |"
+    assert IS_WRITING or rows[architecture] in PAGE.read_text().splitlines(), "run this file with WRITE_TABLE=1"
