@@ -68,6 +68,11 @@ class Size:
         width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         return (width or 4 * config.hidden_size) * (getattr(config, "num_experts_per_tok", None) or 1)
 
+    @property
+    def routed_width(self) -> int:
+        """Each of a token's experts has its own copy of the input, and its own output."""
+        return self.config.hidden_size * (getattr(self.config, "num_experts_per_tok", None) or 0)
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -103,7 +108,7 @@ def _activations(size: Size, train: TrainConfig, tokens: int, device: str) -> in
     stream = 4 if size.trains_all and not is_sharded else value
 
     saved = _saved_by_a_fused_layer(size, stream) if is_fused else _saved_by_a_layer(size, stream, device == "cuda")
-    in_layer = tokens * saved
+    in_layer = tokens * (saved + 2 * size.routed_width * stream)
     if stream > value:
         in_layer += size.layer * value  # its weights, cast
     kept = config.num_hidden_layers * (tokens * hidden * stream if train.gradient_checkpointing else in_layer)
@@ -111,6 +116,7 @@ def _activations(size: Size, train: TrainConfig, tokens: int, device: str) -> in
     logits = min(tokens, chunk_tokens(device, config.vocab_size, size.trains_all)) * config.vocab_size
     in_head = logits * (2 * value if is_fused else 12 + value)
     in_backward = (in_layer if train.gradient_checkpointing else 0) + tokens * (2 * size.inner_width + hidden) * value
+    in_backward += tokens * size.routed_width * stream
     if size.in_nf4:
         in_backward += size.layer * value // 3  # its largest matrix, widened
     if size.trains_all:

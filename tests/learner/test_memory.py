@@ -58,6 +58,17 @@ def test_the_estimate_is_near_the_peak(model_folder, monkeypatch, device, lora, 
     assert 0.8 < expected.peak / found < 1.3  # a CPU's peak depends on whether it has instructions for bf16
 
 
+def test_the_estimate_counts_each_experts_copy_of_a_token(model_folder, monkeypatch):
+    monkeypatch.setitem(distribution.CHUNK_LOGITS, "cpu", 2**18)
+    folder = model_folder("moe", hidden_size=256, moe_intermediate_size=96, num_experts=16, num_experts_per_tok=8)
+    config = make_config(folder, model={"lora": {"rank": 8, "experts": True}}, guard={"max_logprob_gap": 100})
+    trainer = new_trainer(config, freeze(config.model), "cpu", 512)
+    episodes = tuple(Episode((make_row([1], [index] * 128),), index) for index in range(8))
+    found = peak_of_tensors(lambda: trainer.step([Group(GroupId(1, 0), 0, episodes)]), "cpu")
+    expected = estimate(Size.of(AutoConfig.from_pretrained(folder), config.model, "cpu"), config.train, 1024, "cpu")
+    assert 0.8 < expected.activations / found < 1.3
+
+
 @pytest.mark.parametrize(("checkpointing", "peak_gb"), [(True, 12.7), (False, 58.2)])
 def test_the_estimate_for_the_fused_kernels_matches_the_gpu_benchmarks_peaks(tmp_path, checkpointing, peak_gb):
     model = {"lora": {"rank": 16}, "dtype": "bfloat16"}

@@ -70,7 +70,8 @@ class EngineNeeds:
         # At its start vLLM runs the largest batch that its arguments allow, and it keeps that memory.
         sequences = settings.vllm.get("max_num_seqs") or settings.max_sequences
         batch = settings.vllm.get("max_num_batched_tokens") or max(PREFILL_TOKENS, max_length)
-        forward = min(batch, sequences * max_length) * (3 * size.inner_width / workers + 4 * text.hidden_size) * value
+        width = 3 * size.inner_width / workers + 4 * text.hidden_size + 2 * size.routed_width
+        forward = min(batch, sequences * max_length) * width * value
         weights = (size.weights + (0 if size.trains_all else size.trained)) * value / workers
         if size.in_nf4 and settings.engine == "torch" and device == "cuda":  # the others widen them
             weights += size.frozen_bytes - size.weights * value
