@@ -23,6 +23,7 @@ from common.model.wrappers import drops_wrapper
 PREFIX, ROWS_SUFFIX = "base_model.model.", ".token_adapter.trainable_tokens_delta"
 ROWS_FILE = "token_rows.safetensors"
 IN_WRAPPER = re.compile(r"\.(model\.language_model|language_model\.model)\.")  # where a wrapper has its decoder
+BARE = re.compile(r"\.model\.model\.")  # and where a model without one has it
 # Options that we repeat, or that do not change what a saved adapter computes. Any other must be at its default.
 KNOWN_OPTIONS = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
@@ -86,9 +87,11 @@ class Adapter:
     def read(cls, source: Source, tag_ids: Collection[int]) -> "Adapter":
         """Refuses an adapter that the learner and both engines could not all compute."""
         contents, options = Contents.of(source), source.adapter_config
-        if contents.is_for_wrapper and drops_wrapper(read_model_config(source.base)):
-            lora = {IN_WRAPPER.sub(".model.", name): t for name, t in contents.lora.items() if IN_WRAPPER.search(name)}
-            towers = [name for name in contents.lora if not IN_WRAPPER.search(name)]
+        keeps_wrapper = source.base.image_processor is not None
+        if contents.is_for_wrapper != keeps_wrapper and drops_wrapper(read_model_config(source.base)):
+            old, new = (BARE, ".model.model.language_model.") if keeps_wrapper else (IN_WRAPPER, ".model.")
+            lora = {old.sub(new, name, 1): tensor for name, tensor in contents.lora.items() if old.search(name)}
+            towers = [name for name in contents.lora if not old.search(name)]
             contents = replace(contents, lora=lora, others=contents.others + towers)
         if obstacle := _obstacle(source, contents, tag_ids, tied := is_tied(source.base)):
             raise InputError(
@@ -152,6 +155,10 @@ def load_lora(model: Model, tensors: dict[str, Tensor]) -> None:
 
 
 def _obstacle(source: Source, contents: Contents, tag_ids: Collection[int], tied: bool) -> str | None:
+    for name in contents.lora:
+        if ".experts.lora_" in name and name.replace(".lora_", ".base_layer.lora_") not in contents.lora:
+            layer = name.removeprefix(PREFIX).partition(".lora_")[0]
+            return f"adapts only one of {' and '.join(EXPERT_MATRICES)} in {layer}, where experts need both or neither"
     defaults = peft.LoraConfig().to_dict()
     for name, value in source.adapter_config.items():
         if value and value != defaults.get(name) and not _is_supported(name, value):

@@ -33,11 +33,11 @@ class LearnerNeeds:
     avoidable: float  # what a quarter of those tokens, with gradient checkpointing, would save
 
     @classmethod
-    def of(cls, config: Config, size: Size, device: str, max_length: int) -> Self:
-        tokens = max(config.train.micro_batch_tokens, max_length)
-        tensors = estimate(size, config.train, tokens, device)
+    def of(cls, config: Config, size: Size, gpu_share: float, max_length: int) -> Self:
+        tokens, device = max(config.train.micro_batch_tokens, max_length), "cuda" if gpu_share else "cpu"
+        tensors = estimate(size, config.train, tokens, device, 0 < gpu_share < 1)
         lean = estimate(size, config.train.model_copy(update={"gradient_checkpointing": True}), tokens // 4, device)
-        return cls(tensors, tokens, CUDA_PROCESS if device == "cuda" else 0, SLACK * (tensors.peak - lean.peak))
+        return cls(tensors, tokens, CUDA_PROCESS if gpu_share else 0, SLACK * (tensors.activations - lean.activations))
 
     @property
     def computing(self) -> float:
@@ -70,7 +70,8 @@ class EngineNeeds:
         # At its start vLLM runs the largest batch that its arguments allow, and it keeps that memory.
         sequences = settings.vllm.get("max_num_seqs") or settings.max_sequences
         batch = settings.vllm.get("max_num_batched_tokens") or max(PREFILL_TOKENS, max_length)
-        forward = min(batch, sequences * max_length) * (3 * size.inner_width / workers + 4 * text.hidden_size) * value
+        width = 3 * size.inner_width / workers + 4 * text.hidden_size + 2 * size.routed_width
+        forward = min(batch, sequences * max_length) * width * value
         weights = (size.weights + (0 if size.trains_all else size.trained)) * value / workers
         if size.in_nf4 and settings.engine == "torch" and device == "cuda":  # the others widen them
             weights += size.frozen_bytes - size.weights * value

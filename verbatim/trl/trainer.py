@@ -19,6 +19,7 @@ from transformers.trainer_utils import TrainOutput
 import verbatim
 from common.config import ModelConfig, RunKind
 from common.config.loading import load_config
+from common.data.row_images import COLUMNS, is_media
 from common.errors import InputError
 from common.store import Record, RunStore
 from common.urls import Url, local
@@ -26,6 +27,12 @@ from verbatim.trl import fields, models, settings
 from verbatim.trl.events import Events, numbers
 
 IN_THE_LEARNER = "on_pre_optimizer_step", "on_optimizer_step", "on_substep_end"
+
+
+def _has_images(dataset: Any) -> bool:
+    """The run would not use the script's processor, nor train an adapter in the vision tower."""
+    row = next(iter(dataset), {}) if isinstance(dataset, Sized) else {}
+    return isinstance(row, dict) and any(is_media(row.get(name)) for name in COLUMNS)
 
 
 class GRPOTrainer:
@@ -54,16 +61,18 @@ class GRPOTrainer:
         options = dict(args.model_init_kwargs or {}) if isinstance(model, str) else {}
         for argument, is_given, remedy in (
             ("optimizers", any(optimizers), "the learner has its own AdamW, which GRPOConfig sets up"),
-            ("quantization_config", quantization_config or options.get("quantization_config"), "train in 16 bits"),
             ("an output_dir in object storage", Url.parse(args.output_dir), "name a folder, or use verbatim.train"),
             ("rollout_func", rollout_func, "use tools or environment_factory"),
             ("reward_processing_classes", reward_processing_classes, "save each in its reward model's folder"),
             ("peft_config for a PeftModel", peft_config and isinstance(model, peft.PeftModel), "leave it out"),
             ("a train_dataset without a length", not isinstance(train_dataset, Sized), "use Dataset.from_list"),
+            ("a data set with images", _has_images(train_dataset), "use verbatim.train, which takes the same rows"),
         ):
             if is_given:
                 raise InputError(f"GRPOTrainer: {argument} is not supported; {remedy}")
         fields.review(args, peft_config)
+        in_options = options.pop("quantization_config", None)  # the run rounds the weights, and the object keeps them
+        self._quantization = fields.quantization(quantization_config or in_options, isinstance(model, str), peft_config)
         self.train_dataset, self.eval_dataset, self._overrides = train_dataset, eval_dataset, overrides
         self._code = {
             "rewards": settings.rewards(reward_funcs, args),
@@ -145,7 +154,7 @@ class GRPOTrainer:
             raise InputError("eval_dataset must be one data set, for evaluate() and for an eval_strategy")
         dtype = "auto" if args.bf16 or self.model.dtype == torch.bfloat16 else "float32"
         model = {"dtype": dtype, "template_options": args.chat_template_kwargs or {}}
-        model["trust_remote_code"] = self._origin.trust_remote_code
+        model |= {"trust_remote_code": self._origin.trust_remote_code, "quantization": self._quantization}
         data = {"train": self.train_dataset, "eval": held_out, "shuffle": bool(args.shuffle_dataset)}
         return {"model": model, "data": data, **self._code, **settings.translate(args, pace)}, pace
 
