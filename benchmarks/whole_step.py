@@ -5,6 +5,7 @@ import json
 import os
 import random
 import resource
+import runpy
 import shutil
 import tempfile
 import time
@@ -30,8 +31,9 @@ WORKLOADS = {
     "long-prompts": Workload(180, 32),
     "long-answers": Workload(40, 128),
     "tools": Workload(400, 16, 2, turns=4),
+    "images": Workload(0, 4),  # the prompts of configs/dots
 }
-SAMPLES = 8
+SAMPLES, SEEING_MODEL = 8, "HuggingFaceTB/SmolVLM-256M-Instruct"
 RANK, ALPHA, LR = 16, 32, 1e-5
 WORDS = [" the", " cat", " sat", " on", " a", " red", " mat", " and", " dog", " ran", " to", " town"]
 
@@ -61,12 +63,31 @@ def lookup(key: str) -> str:
     return "It is" + "".join(random.Random(key).choices(WORDS, k=10))
 
 
+def prepare_images(folder):
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    runpy.run_path(str(Path(__file__).parents[1] / "configs/dots/make_data.py"))["write"](Path(folder))
+    processor = AutoProcessor.from_pretrained(SEEING_MODEL, do_image_splitting=False)
+    model = AutoModelForImageTextToText.from_pretrained(SEEING_MODEL, dtype="float32")
+    processor.tokenizer.eos_token = "<empty_output>"
+    model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
+    for part in (processor, model):
+        part.save_pretrained(f"{folder}/model")
+    rows = map(json.loads, (path := Path(folder, "train.jsonl")).read_text().splitlines())
+    rows = (
+        {"prompt": [{"role": "user", "content": row["prompt"]}], "image": f"{folder}/{row['image']}"} for row in rows
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
 def prepare(folder, name):
     """Every sample has the same length: the model follows a script, or its end token is one that it never writes."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from benchmarks import scripted_model
 
+    if name == "images":
+        return prepare_images(folder)
     workload, rng = WORKLOADS[name], random.Random(0)
 
     def text(tokens):
@@ -129,7 +150,7 @@ def time_verbatim(folder, steps, name):
 def time_trl(folder, steps, name, settings):
     os.environ.update(OMP_NUM_THREADS=str(THREADS))
     import torch
-    from datasets import Dataset
+    from datasets import Dataset, Image
     from peft import LoraConfig
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -165,7 +186,10 @@ def time_trl(folder, steps, name, settings):
         **settings,
     )
     rows = Dataset.from_list([json.loads(line) for line in Path(folder, "train.jsonl").read_text().splitlines()])
-    lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
+    targets = "all-linear"
+    if name == "images":  # as in Verbatim, the vision tower does not train, and so needs no backward pass
+        rows, targets = rows.cast_column("image", Image()), r".*text_model.*_proj"
+    lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules=targets)
     tools = [lookup] if has_tools else None
     trainer = GRPOTrainer(f"{folder}/model", distinct, config, rows, peft_config=lora, callbacks=[Clock()], tools=tools)
     trainer.remove_callback(PrinterCallback)
@@ -194,8 +218,9 @@ def compare(folder, options):
             print(f"  {part}: {median(seconds):.3f} s", flush=True)
         return found
 
+    choices = [name for name in TRL_SETTINGS if name.endswith("rows") or options.workload != "images"]  # TRL refuses
     best = options.trl or min(
-        TRL_SETTINGS, key=lambda name: side(f"TRL trial, {name}", time_trl, 1, TRL_SETTINGS[name])["seconds"]
+        choices, key=lambda name: side(f"TRL trial, {name}", time_trl, 1, TRL_SETTINGS[name])["seconds"]
     )
     ours = side("Verbatim, torch engine", time_verbatim, options.steps)
     theirs = side(f"TRL, {best}", time_trl, options.steps, TRL_SETTINGS[best])

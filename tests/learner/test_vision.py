@@ -139,7 +139,7 @@ def test_an_engine_sees_what_the_learner_sees(seeing_folder, tmp_path, monkeypat
     monkeypatch.setattr(cache, "PREFILL_TOKENS", 20)
     own = frozen_for(folder := seeing_folder(kind), tags=TAGS)
     tokenizer, model = Tokenizer(own), {"image_processor": {}, "tags": TAGS, "dtype": "float32"}
-    first, other = (context(tokenizer, "a", image, "b", TALL, "c") for image in (FIRST, LIKE_IT))
+    first, other = (context(tokenizer, "a" * 30, image, "b", TALL, "c") for image in (FIRST, LIKE_IT))
     stray = (*first, *tokenizer.encode(tokenizer.template.image_token), 5)  # as if it had been sampled
     with closing(Pair(engine, folder, own, tmp_path, device=device, **model)) as pair:
         pair.learn()
