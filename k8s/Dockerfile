@@ -18,7 +18,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt uv \
     else \
       set -- --extra vllm --constraint constraints-vllm.txt; \
     fi \
- && uv pip install --system --no-cache --compile-bytecode --requirement pyproject.toml --extra tensorboard --extra wandb "$@"
+ && uv pip install --system --no-cache --compile-bytecode --requirement pyproject.toml --extra tensorboard --extra vision --extra wandb "$@"
 
 # FlashInfer's kernels are not on PyPI. Without them, each new pod would download or compile those that it needs.
 # They take several GB; KERNELS="--sm sm90a" keeps the compiled ones to one kind of GPU.
