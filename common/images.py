@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from io import BytesIO
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from common.errors import InputError
 from common.urls import Location, Url, location
@@ -41,8 +43,11 @@ class ImageFile:
         source = _source(value, folder, may_fetch)
         data = source if isinstance(source, bytes) else _read(source)
         is_named = isinstance(value, str | Path) and not str(value).startswith("data:")
+        if known := _IN_USE.get(digest := hashlib.sha256(data).hexdigest()):
+            return cls(digest, known.size, source)
         size = _size_if_sound(data, f"the image {value!s:.200}" if is_named else "the image")
-        return cls(hashlib.sha256(data).hexdigest(), size, source)
+        image = _IN_USE[digest] = cls(digest, size, source)
+        return image
 
     def __str__(self) -> str:
         return mark_of(self.digest)
@@ -69,6 +74,10 @@ class ImageFile:
     def as_part(self) -> dict[str, object]:
         """Of a message, in OpenAI's form."""
         return {"type": "image_url", "image_url": {"url": self.data_url()}}
+
+
+# These are not decoded again, though an agent sends all of its earlier images with each request.
+_IN_USE: WeakValueDictionary[str, ImageFile] = WeakValueDictionary()
 
 
 def mark_of(digest: str) -> str:
@@ -109,18 +118,17 @@ def source_of(part: Any) -> object:
 
 def content_of(parts: Iterable[str | ImageFile], between: str = "") -> dict[str, Any]:
     """The fields of a message that has these parts. `between` joins two texts."""
-    content, images, after_text = [], [], False
-    for part in parts:
-        content += [between if after_text and isinstance(part, str) else "", str(part)]
-        if not (after_text := isinstance(part, str)):
-            images.append(part)
-    return {"content": "".join(content)} | ({"images": images} if images else {})
+    parts = list(parts)
+    runs = groupby(parts, lambda part: isinstance(part, str))
+    content = "".join((between if is_text else "").join(map(str, run)) for is_text, run in runs)
+    images = [part for part in parts if isinstance(part, ImageFile)]
+    return {"content": content, "images": images} if images else {"content": content}
 
 
 def parts_of(message: Mapping[str, Any]) -> list[str | ImageFile]:
     """The reverse. Text that only looks like a mark stays text."""
     images = {str(image): image for image in message.get("images", ())}
-    pieces = MARK.split(message["content"]) if images else [message["content"]]
+    pieces: list[str] = MARK.split(message["content"]) if images else [message["content"]]
     return [images.get(piece, piece) for piece in pieces if piece]
 
 

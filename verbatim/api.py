@@ -191,6 +191,8 @@ def audit(
             raise InputError(f"--data: {error}") from None
         options = DataConfig(train=source, chat=chat, system=system or None)
         rows = read_examples(source, options, with_answers=None if drift else True)[:max_rows]
+        if pictured := next((row for row in rows if row.images), None):
+            raise InputError(f"{pictured.place}: this row has an image, and an audit takes rows of text alone")
     from verbatim.commands.audit.drift import Sampling
     from verbatim.commands.audit.model import audit
 

@@ -226,7 +226,8 @@ def _of_inputs(inputs: Inputs) -> Identity:
         if (source := task.data.train).dataset and not source.is_in_memory:
             key = f"tasks.{name}.data.train" if name else "data.train"
             identity[key] = f"rows {content_hash(row for row in inputs.train if row.task == name)}"
-    if digests := "".join(image.digest for row in inputs.train for image in row.images):
+    rows = () if inputs.config.model.image_processor is None else inputs.train
+    if digests := "".join(image.digest for row in rows for image in row.images):
         identity["data.images"] = f"content {hashlib.sha256(digests.encode()).hexdigest()[:16]}"
     return identity
 

@@ -175,7 +175,9 @@ def _teacher_length(inputs: Inputs, rows: list[Example], answer_tokens: int, sup
 
 
 def _lengths(rows: list[Example], limit: int | None, role: Role, supervisor: Supervisor) -> list[int]:
-    lengths, size, rows = list[int](), ROWS_MEASURED_AT_ONCE, [row.for_measuring() for row in rows]
+    lengths, size = list[int](), ROWS_MEASURED_AT_ONCE
+    if supervisor.tokenizers[role].takes_images:
+        rows = [row.for_measuring() for row in rows]
     with ThreadPoolExecutor(1) as sender:  # the next rows are on their way while these are measured
         following = sender.submit(ray.put, rows[:size])
         for end in range(size, len(rows) + size, size):

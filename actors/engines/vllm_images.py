@@ -20,7 +20,7 @@ ARGUMENTS: dict[str, Any] = {
 }
 
 
-def prompt_of(ids: Sequence[int], image_token: int | None, dtype: torch.dtype) -> EngineInput:
+def prompt_of(ids: Sequence[int], image_token: int | None, dtype: Any) -> EngineInput:
     if image_token is None or not (images := images_in(ids)):
         return tokens_input(list(ids))
     places = [

@@ -44,8 +44,8 @@ def freeze(source: Source, today: date | None = None) -> FrozenTokenizer:
         fields["response_template"] = _response_template(model.response_template)
     if model.image_processor is not None:
         backend, earlier = tokenizers.Tokenizer.from_str(fields["backend"]), before.get("image_processor")
-        fields["image_processor"] = freeze_processor(source.base, earlier, model.image_processor, backend)
-        if fields["image_processor"]["token"] not in str(fields["chat_template"]) and not model.chat_template:
+        fields["image_processor"] = images = freeze_processor(source.base, earlier, model.image_processor, backend)
+        if images["token"] not in str(fields["chat_template"]) and not model.chat_template:
             fields["chat_template"] = _processors_template(source.base) or fields["chat_template"]
     fields, new_tags = _with_tags(fields, list(dict.fromkeys([*parent.tags, *model.tags])))
     if fields == before:

@@ -120,7 +120,7 @@ def test_a_bad_image_is_refused_with_its_row(read, tmp_path, row, cause):
 def test_an_image_needs_a_chat_and_a_file_within_the_limit(read, monkeypatch):
     with pytest.raises(InputError, match=r"set data\.chat: true"):
         read({"prompt": "q", "image": "a.png"}, chat=False)
-    monkeypatch.setattr(images, "MAX_BYTES", len(PNG) - 1)
+    monkeypatch.setattr(images, "MAX_BYTES", len(PNG) - 2)
     with pytest.raises(InputError, match=r"a\.png is over the limit"):
         read({"prompt": "q", "image": "a.png"})
 

@@ -12,6 +12,7 @@ import peft
 import torch
 import trl
 import yaml
+from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback, TrainerState, set_seed
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 from transformers.trainer_utils import TrainOutput
@@ -31,7 +32,7 @@ IN_THE_LEARNER = "on_pre_optimizer_step", "on_optimizer_step", "on_substep_end"
 
 def _has_images(dataset: Any) -> bool:
     """The run would not use the script's processor, nor train an adapter in the vision tower."""
-    row = next(iter(dataset), {}) if isinstance(dataset, Sized) else {}
+    row = dataset[0] if isinstance(dataset, Dataset | list) and len(dataset) else {}
     return isinstance(row, dict) and any(is_media(row.get(name)) for name in COLUMNS)
 
 

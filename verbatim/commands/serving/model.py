@@ -25,6 +25,7 @@ from common.data.examples import Example
 from common.errors import InputError, LostError
 from common.groups import derive_seed
 from common.hardware import Hardware
+from common.images import images_of
 from common.model.hub import read_model_config
 from common.model.source import Source
 from common.tokenizer.freezing import freeze
@@ -35,6 +36,7 @@ from verbatim.monitoring.console import Console
 
 MAX_LENGTH = 8192  # unless the user or the run says
 TURNS_KEPT = 2048
+TURNS_FOR_AN_IMAGE = 8  # as its pixels are kept too
 COLDEST = 0.01  # vLLM samples at no lower temperature
 
 
@@ -54,9 +56,10 @@ class RecentTree(Tree):
 
     def add(self, node: Node) -> None:
         super().add(node)
+        weight = 1 + TURNS_FOR_AN_IMAGE * len(images_of(node.messages))
         while node.parent:
             node = node.parent
-        self._turns[node] = self._turns.pop(node, 0) + 1
+        self._turns[node] = self._turns.pop(node, 0) + weight
         while sum(self._turns.values()) > TURNS_KEPT:
             del self._turns[next(iter(self._turns))]
         self.roots = list(self._turns)
