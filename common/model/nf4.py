@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from common.errors import InputError
 
@@ -74,7 +75,11 @@ class Nf4Linear(torch.nn.Linear):
         return _widened(self.weight, self.scales, self.pairs).view(self.out_features, self.in_features)
 
     def forward(self, input: Tensor) -> Tensor:
-        outputs = _Product.apply(input, self)
+        if torch.compiler.is_compiling():  # the compiler would merge `_Product`'s two widenings, and keep the result
+            weight = checkpoint(self.widened, use_reentrant=False)
+            outputs = torch.nn.functional.linear(input.to(weight.dtype), weight)
+        else:
+            outputs = _Product.apply(input, self)
         return outputs if self.bias is None else outputs + self.bias
 
 
