@@ -18,10 +18,41 @@ class LeanLinear(Linear):
     def forward(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         down, up = (cast(Any, part["default"]).weight for part in (self.lora_A, self.lora_B))
         flat = x.reshape(-1, x.shape[-1])  # first, as the backward pass of a change to a view copies it
-        outputs = self.base_layer.forward(flat)
-        narrow = torch.nn.functional.linear(flat, down.to(flat.dtype))
-        outputs.addmm_(narrow, up.to(outputs.dtype).T, alpha=self.scaling["default"])
+        base, scale = self.base_layer, self.scaling["default"]
+        if torch.compiler.is_compiling() and type(base) is torch.nn.Linear:
+            dtype = base.weight.dtype
+            outputs = _Adapted.apply(flat.to(dtype), base.weight, down.to(dtype), (up * scale).to(dtype))
+            outputs = outputs if base.bias is None else outputs + base.bias
+        else:
+            outputs = base.forward(flat)
+            narrow = torch.nn.functional.linear(flat, down.to(flat.dtype))
+            outputs.addmm_(narrow, up.to(outputs.dtype).T, alpha=scale)
         return outputs.view(*x.shape[:-1], outputs.shape[-1])
+
+
+@torch.library.custom_op("verbatim::two_products", mutates_args=())
+def _two_products(inputs: Tensor, matrix: Tensor, narrow: Tensor, widening: Tensor) -> Tensor:
+    """The large product adds itself to the small one in place. The compiler would copy the result first."""
+    return (narrow @ widening).addmm_(inputs, matrix)
+
+
+_two_products.register_fake(lambda inputs, matrix, *_: inputs.new_empty(inputs.shape[0], matrix.shape[1]))
+
+
+class _Adapted(torch.autograd.Function):
+    """A frozen weight and its adapter, inside a compiled layer."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        narrow = inputs @ down.T
+        context.save_for_backward(inputs, weight, down, up, narrow)
+        return _two_products(inputs, weight.T, narrow, up.T)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
+        inputs, weight, down, up, narrow = context.saved_tensors
+        by_narrow = gradient @ up
+        return _two_products(gradient, weight, by_narrow, down), None, by_narrow.T @ inputs, gradient.T @ narrow
 
 
 class LeanExperts(ParamWrapper):
