@@ -24,6 +24,7 @@ TRIAL_ROWS = 256  # kernels are tuned for the size that they first see
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Every micro-batch has another length. It fails rather than fall back to a form that needs quadratic memory."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILATIONS)
+    torch._dynamo.config.specialize_float = True  # a model's floats never vary, and as variables they are traced twice
     return torch.compile(function, **{"dynamic": True, "fullgraph": True, **options})
 
 
@@ -46,21 +47,31 @@ def compiled_score(distribution: Distribution, outputs: Tensor, targets: Tensor)
     return compiled(Distribution.score, dynamic=None)(distribution, outputs, targets)
 
 
+def _attend_in_blocks(*inputs: Tensor, block_mask: BlockMask, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """The kernels are far faster when the compiler can see that the length is a whole number of blocks."""
+    length = inputs[0].shape[2]
+    padding = 0, 0, 0, 0, 0, block_mask.kv_num_blocks.shape[-1] * BLOCK - length
+    # The output takes the query's order in memory, and the layer wants tokens before heads.
+    query, key, value = (torch.nn.functional.pad(own.transpose(1, 2), padding).transpose(1, 2) for own in inputs)
+    output, extra = flex_attention(query, key, value, block_mask=block_mask, **options)
+    return output[:, :, :length], None if extra.lse is None else extra.lse[:, :, :length]
+
+
 class FlexLayout(PackedLayout):
     """It computes what `PackedLayout` does, with no copy of a prefix's keys and no mask in memory."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device | str) -> None:
         super().__init__(segments, device)
-        # In whole blocks, so that a kernel reads nothing out of bounds.
+        # To whole blocks, and never by nothing, which would be compiled apart. No token sees the padding.
         self._position, self._end = (
-            np.pad(array, (0, -len(array) % BLOCK), "edge").astype(np.int32)
+            np.pad(array, (0, BLOCK - len(array) % BLOCK), "edge").astype(np.int32)
             for array in (self.tree.positions, self.tree.ends)
         )
         self._block_masks: dict[int | None, BlockMask] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         cap = torch.full((), layer.softcap or 0.0, device=query.device)  # compiled, it has no gradient with a float
-        output, extra = compiled(flex_attention)(
+        output, lse = compiled(_attend_in_blocks)(
             query,
             key,
             value,
@@ -75,7 +86,7 @@ class FlexLayout(PackedLayout):
         if layer.sinks is None:
             return output
         # A sink is one more term in the softmax's sum, and has no value.
-        return (output * torch.sigmoid(extra.lse - layer.sinks.float().view(1, -1, 1))[..., None]).to(output.dtype)
+        return (output * torch.sigmoid(lse - layer.sinks.float().view(1, -1, 1))[..., None]).to(output.dtype)
 
     def mask(self, window: int | None) -> BlockMask:
         if window in self._block_masks:
@@ -92,7 +103,7 @@ class FlexLayout(PackedLayout):
             part for blocks in self._blocks(window or 2**30) for part in (blocks.sum(1), (~blocks).argsort(1, "stable"))
         )
         counts, columns, full_counts, full_columns = (on_device(part[None, None]) for part in lists)
-        size = self.positions.shape[1]
+        size = len(self._end)
         self._block_masks[window] = BlockMask.from_kv_blocks(
             counts, columns, full_counts, full_columns, BLOCK, sees, seq_lengths=(size, size)
         )

@@ -14,4 +14,4 @@ def test_layers_attention_and_the_head_compile_for_sm_90_forward_and_backward(tm
     assert all(kernel["bytes"] > 1000 and kernel["shared"] <= SHARED_BYTES for kernel in kernels)
     for is_backward in (False, True):
         names = " ".join(kernel["name"] for kernel in kernels if kernel["backward"] == is_backward)
-        assert all(part in names for part in ("tem_fused_flex_attention", "log_softmax", "silu", "pow")), names
+        assert all(part in names for part in ("tem_fused", "flex_attention", "log_softmax", "silu", "pow")), names
