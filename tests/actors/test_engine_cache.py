@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from actors.engines import Request, cache
+from learner.model.policy import Policy
 from tests.actors.test_engines import GAP, Pair
-from tests.tiny import TREE_ARCHITECTURES, as_sequence, own_logprobs
+from tests.tiny import GPU, TREE_ARCHITECTURES, as_sequence, own_logprobs
 
 SYSTEM = tuple(range(10, 40))
 
@@ -20,12 +21,14 @@ def checked(pair, frozen, requests):
     return samples
 
 
-@pytest.fixture
-def make_pair(model_folder, frozen, tmp_path):
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])
+def make_pair(request, model_folder, frozen, tmp_path, monkeypatch):
     from tests.learner.test_policy import load
 
+    monkeypatch.setattr(Policy, "fuse_kernels", lambda policy: None)  # the learner only exports here
+
     def make(architecture, **rollout):
-        pair = Pair("torch", model_folder(architecture), frozen, tmp_path, rollout)
+        pair = Pair("torch", model_folder(architecture), frozen, tmp_path, rollout, request.param, dtype="float32")
         pair.reference = load(model_folder(architecture))
         return closing(pair)
 

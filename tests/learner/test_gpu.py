@@ -2,6 +2,8 @@
 
 import multiprocessing
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,16 +12,34 @@ import torch.distributed as dist
 from actors.engines import Request
 from common.config import ModelConfig
 from common.errors import GapError
+from common.model.loading import load_model
 from common.model.lora import use_lean_lora
+from common.model.nf4 import Nf4Linear
+from common.model.routing import routers
+from learner.model import kernels
 from learner.model.policy import Policy
 from learner.model.sharding import ALONE, Ranks, whole
 from learner.objectives.tokens import Totals
 from tests.actors.test_engines import PROMPT, Pair
 from tests.learner.test_policy import ID_COUNT, awkward_groups, load
-from tests.tiny import GPU, TAGS, freeze, gradient, honest_group, make_config, new_trainer
+from tests.learner.test_routing import recorded, weighted
+from tests.learner.test_trees import weighted as weighted_trees
+from tests.tiny import (
+    GPU,
+    TAGS,
+    TREE_ARCHITECTURES,
+    freeze,
+    gradient,
+    honest_group,
+    make_config,
+    new_trainer,
+    random_tree,
+)
 
 pytestmark = GPU
 BOTH_MODES = pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "all-weights"])
+EXPERTS_LORA, NF4 = {"lora": {"rank": 4, "experts": True}}, {"quantization": "nf4"}
+ERRORS = {"float32": 1e-3, "bfloat16": 0.1}  # as a share of the norm of a CPU's result in fp32
 
 
 @pytest.mark.parametrize(
@@ -43,13 +63,113 @@ def test_fused_kernels_give_the_cpus_logprobs_and_gradients(model_folder, archit
     assert (own - slope).norm() < 1e-3 * slope.norm()
 
 
+@pytest.fixture
+def policies(model_folder, frozen):
+    """One on the CPU in fp32 and one on the GPU, with the same weights."""
+
+    def make(architecture, dtype, fused, **model):
+        config = make_config(model_folder(architecture), model=model, train={"fused_kernels": fused})
+        on_cpu = new_trainer(config, frozen, "cpu", 512)
+        on_gpu = new_trainer(config.changed(model={"dtype": dtype}), frozen, "cuda", 512)
+        assert not on_gpu.warnings, on_gpu.warnings[0]
+        assert on_gpu.policy.is_fused == fused
+        for name, weight in on_cpu.policy.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(weight, std=0.05)
+            if weight.requires_grad:
+                on_gpu.policy.get_parameter(name).data.copy_(weight)
+        return on_cpu.policy, on_gpu.policy
+
+    return make
+
+
+def errors(on_cpu, on_gpu, groups):
+    """Of the logprobs, of the whole gradient, and of the gradient of each router that trains."""
+    found = []
+    for policy in (on_cpu, on_gpu):
+        [batch] = policy.micro_batches(groups, 10**6)
+        (logprobs := policy(batch)[0]).square().sum().backward()
+        weights = [own.weight for own in routers(policy.model).values() if own.top_k > 1]  # a lone expert weighs 1
+        slopes = [weight.grad.clone() for weight in weights if weight.requires_grad]
+        found.append([logprobs.detach(), gradient(policy.model), *slopes])
+    return torch.stack([(own.cpu() - expected).norm() / expected.norm() for expected, own in zip(*found, strict=True)])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "fused"),
+    [
+        *((architecture, "float32", False) for architecture in TREE_ARCHITECTURES),
+        *((architecture, "float32", True) for architecture in ("qwen3", "qwen3_5", "hybrid")),
+        ("qwen3_5", "bfloat16", True),
+    ],
+)
+def test_deep_trees_give_the_cpus_logprobs_and_gradients(policies, architecture, dtype, fused):
+    both = policies(architecture, dtype, fused, lora=None)
+    for seed in range(3):
+        groups = weighted_trees([random_tree(seed, 12), random_tree(seed + 50)])
+        assert errors(*both, groups).max() < ERRORS[dtype]
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["plain", "fused"])
+@pytest.mark.parametrize("dtype", ERRORS)
+@pytest.mark.parametrize("model", [{"lora": None}, EXPERTS_LORA], ids=["all-weights", "lora-on-experts"])
+def test_replayed_experts_give_the_cpus_logprobs_and_gradients(policies, model, dtype, fused):
+    on_cpu, on_gpu = policies("moe", dtype, fused, **model)
+    rows = [recorded(on_cpu.model, range(first, first + 30), shift=1) for first in (1, 40, 80)]
+    assert errors(on_cpu, on_gpu, weighted(rows)).max() < ERRORS[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "fused"), [("float32", False), ("bfloat16", True)])
+def test_a_base_in_4_bits_gives_the_cpus_logprobs_and_gradients(policies, dtype, fused):
+    assert errors(*policies("llama", dtype, fused, **NF4), awkward_groups()).max() < ERRORS[dtype]
+
+
+def test_a_compiled_layer_in_4_bits_keeps_no_wide_weight_for_the_backward_pass(model_folder):
+    settings, saved = ModelConfig(name=str(model_folder()), **NF4), []
+    layer = load_model(settings, torch.bfloat16, "cuda", 64, keeps_4_bits=True).model.layers[0].mlp.up_proj
+    inputs = torch.randn(5, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.append(own.nbytes) or own, lambda own: own):
+        torch.compile(layer, fullgraph=True)(inputs)
+    assert 0 < sum(saved) < layer.widened().nbytes / 2
+
+
+@pytest.mark.parametrize("dtype", ERRORS)
+@pytest.mark.parametrize(
+    ("architecture", "model"),
+    [("moe", EXPERTS_LORA), ("gpt_oss", EXPERTS_LORA), ("llama", NF4), ("qwen3_5", {}), ("hybrid", {})],
+    ids=["moe", "gpt_oss", "nf4", "qwen3_5", "hybrid"],
+)
+def test_the_torch_engine_follows_an_adapter(model_folder, frozen, tmp_path, monkeypatch, architecture, model, dtype):
+    if dtype == "float32":
+        monkeypatch.setattr(Policy, "fuse_kernels", lambda policy: None)
+    folder = model_folder(architecture)
+    with closing(Pair("torch", folder, frozen, tmp_path, device="cuda", dtype=dtype, **model)) as pair:
+        assert not pair.trainer.warnings, pair.trainer.warnings[0]
+        pair.learn()
+        pair.update()
+        assert pair.gap() < (1e-4 if dtype == "float32" else 0.5)
+        [[sample]] = pair.generate(Request(PROMPT, (1,), 4, 1))
+        assert bool(sample.experts) == (model is EXPERTS_LORA)
+        assert any(isinstance(layer, Nf4Linear) for layer in pair.engine._model.modules()) == (model is NF4)
+
+
+def test_a_fault_in_the_fused_kernels_is_named_as_the_cause(model_folder, frozen):
+    trainer = new_trainer(make_config(model_folder()), frozen, "cuda", 128)
+    assert not trainer.warnings, trainer.warnings[0]
+    group = honest_group(trainer, [range(first, first + 100) for first in range(12)], range(12))
+    trainer.policy._score = partial(kernels.compiled_score, replace(trainer.policy.distribution, temperature=4))
+    with pytest.raises(GapError, match="The cause is the kernels"):
+        trainer.step([group])
+    assert trainer.policy.is_fused
+
+
 @BOTH_MODES
 def test_the_torch_engine_agrees_with_the_learner_in_bf16(model_folder, tmp_path, lora):
     folder = model_folder(spare=0)
     frozen = freeze(ModelConfig(name=str(folder), tags=TAGS))
     tags = list(frozen.tags.values())
     with closing(Pair("torch", folder, frozen, tmp_path, device="cuda", lora=lora, tags=TAGS)) as pair:
-        assert pair.trainer.warnings == []
+        assert not pair.trainer.warnings, pair.trainer.warnings[0]
         stale = pair.export()
         for _ in range(12):
             pair.trainer.step([honest_group(pair.trainer, [tags, [1, 2]], [1, 0], prompt=PROMPT)])
@@ -84,7 +204,7 @@ def test_attention_does_not_take_cudnn(model_folder):
 
 def gradient_on(ranks, config, frozen, groups):
     trainer = new_trainer(config, frozen, "cuda", 128, ranks=ranks)
-    assert trainer.warnings == []
+    assert not trainer.warnings, trainer.warnings[0]
     trainer.backward([] if ranks.index else groups, Totals(20, 6, 16))
     parts = [p.grad for p in trainer.policy.model.parameters() if p.requires_grad]
     if ranks.count == 1:
