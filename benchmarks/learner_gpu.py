@@ -5,8 +5,10 @@ It needs neither Ray, vLLM nor a download. With `--device cpu` and small sizes i
 
 import argparse
 import json
+import re
 import tempfile
 import time
+from collections import Counter
 from statistics import median
 
 import torch
@@ -27,10 +29,11 @@ MODELS = {"toy": (1, 64, 64, 8), "0.6b": (28, 1024, 3072, 16), "4b": (36, 2560, 
 SHAPE = {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
 SIDES = {  # Verbatim's settings
     "default": {},
-    "no-checkpointing": {"gradient_checkpointing": False},
-    "plain-kernels": {"fused_kernels": False},
+    "no-checkpointing": {"train": {"gradient_checkpointing": False}},
+    "plain-kernels": {"train": {"fused_kernels": False}},
+    "nf4": {"model": {"quantization": "nf4"}},
 }
-# Dense bf16, from NVIDIA's data sheets, by a part of the card's name.
+KERNELS = {"attention": "flex_attention|fmha|flash", "matrix products": "nvjet|gemm|cublas|cutlass", "other": ""}
 ON_A_CPU = "No GPU: these times say nothing about one, and a peak is the whole process's."
 RANK, IDS = 16, 151669
 
@@ -45,6 +48,20 @@ def useful_flops(config, options):
     layer = per_weight * weights * (prompt + SAMPLES * new) + 12 * queries * pairs
     head = per_weight * config.hidden_size * config.vocab_size * SAMPLES * (new + 1)
     return options["groups"] * (config.num_hidden_layers * layer + head)
+
+
+def profiled(step, options, version):
+    """The GPU's seconds in each kind of kernel, by their names, during one more step."""
+    groups = random_groups(options["groups"], IDS, version, options["prompt_tokens"], options["new_tokens"])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step(groups)
+        torch.cuda.synchronize()
+    seconds = Counter()
+    for event in profile.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            kind = next(kind for kind, names in KERNELS.items() if re.search(names, event.name()))
+            seconds[kind] += event.duration_ns() / 1e9
+    return seconds
 
 
 def timed(step, options):
@@ -62,7 +79,7 @@ def timed(step, options):
 def time_verbatim(folder, options, settings):
     device, budget = options["device"], options["micro_batch_tokens"]
     model = {"name": folder, "dtype": "bfloat16", "lora": {"rank": RANK} if options["lora"] else None}
-    config = learner_config(model, micro_batch_tokens=budget, **settings)
+    config = learner_config(model, micro_batch_tokens=budget).changed(**settings)
     fields = {"id_count": IDS, "tags": {}, "other_rows": [], "new_tags": {}}  # all that a learner reads of a tokenizer
     started = time.perf_counter()
     trainer = new_trainer(config, FrozenTokenizer.of(json.dumps(fields).encode()), device, budget)
@@ -71,6 +88,7 @@ def time_verbatim(folder, options, settings):
     start_s, tokens = time.perf_counter() - started, []
     trainer.policy.register_forward_pre_hook(lambda policy, batch: tokens.append(batch[0].input_ids.size))
     found = timed(trainer.step, options)
+    found["profile"] = profiled(trainer.step, options, trainer.version) if options["profile"] else {}
     size = Size.of(AutoConfig.from_pretrained(folder), config.model, device)
     return found | {"start_s": start_s, "estimate_gb": estimate(size, config.train, max(tokens), device).peak / GB}
 
@@ -119,6 +137,7 @@ def main():
     parser.add_argument("--model", choices=MODELS, default="4b")
     parser.add_argument("--lora", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--sides", choices=SIDES, nargs="+", default=list(SIDES))
+    parser.add_argument("--profile", action="store_true", help="also say where the GPU's time goes")
     parser.add_argument("--peak-tflops", type=float, help="the card's, in dense bf16, if it is not known")
     sizes = {"groups": 8, "prompt-tokens": 1024, "new-tokens": 256, "micro-batch-tokens": 12288, "repeats": 3}
     for name, default in sizes.items():
@@ -147,6 +166,8 @@ def main():
                 f"{ratio(plain['seconds'], ours['seconds'])} times as fast; {ours['start_s']:.0f} s to start",
                 flush=True,
             )
+            for kind, seconds in ours["profile"].items():
+                print(f"    {kind}: {seconds:.3f} s")
 
 
 if __name__ == "__main__":
