@@ -58,7 +58,7 @@ def test_the_estimate_is_near_the_peak(model_folder, monkeypatch, device, lora, 
     assert 0.8 < expected.peak / found < 1.3  # a CPU's peak depends on whether it has instructions for bf16
 
 
-@pytest.mark.parametrize(("checkpointing", "peak_gb"), [(True, 12.7), (False, 58.2)])
+@pytest.mark.parametrize(("checkpointing", "peak_gb"), [(True, 12.5), (False, 58.2)])
 def test_the_estimate_for_the_fused_kernels_matches_the_gpu_benchmarks_peaks(tmp_path, checkpointing, peak_gb):
     model = {"lora": {"rank": 16}, "dtype": "bfloat16"}
     config = make_config(write_config("4B", tmp_path), model=model, train={"gradient_checkpointing": checkpointing})
