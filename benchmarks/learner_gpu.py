@@ -32,6 +32,7 @@ SIDES = {  # Verbatim's settings
     "no-checkpointing": {"train": {"gradient_checkpointing": False}},
     "plain-kernels": {"train": {"fused_kernels": False}},
     "nf4": {"model": {"quantization": "nf4"}},
+    "nf4-shared": {"model": {"quantization": "nf4"}},  # as on a GPU that the learner shares with an engine
 }
 KERNELS = {"attention": "flex_attention|fmha|flash", "matrix products": "nvjet|gemm|cublas|cutlass", "other": ""}
 ON_A_CPU = "No GPU: these times say nothing about one, and a peak is the whole process's."
@@ -76,13 +77,14 @@ def timed(step, options):
     return {"seconds": seconds[2:], "peak_gb": Hardware(options["device"]).peak_bytes() / GB}
 
 
-def time_verbatim(folder, options, settings):
+def time_verbatim(folder, options, side):
     device, budget = options["device"], options["micro_batch_tokens"]
     model = {"name": folder, "dtype": "bfloat16", "lora": {"rank": RANK} if options["lora"] else None}
-    config = learner_config(model, micro_batch_tokens=budget).changed(**settings)
+    config = learner_config(model, micro_batch_tokens=budget).changed(**SIDES[side])
+    shared = side.endswith("shared")
     fields = {"id_count": IDS, "tags": {}, "other_rows": [], "new_tags": {}}  # all that a learner reads of a tokenizer
     started = time.perf_counter()
-    trainer = new_trainer(config, FrozenTokenizer.of(json.dumps(fields).encode()), device, budget)
+    trainer = new_trainer(config, FrozenTokenizer.of(json.dumps(fields).encode()), device, budget, shared)
     if trainer.warnings:
         raise SystemExit("\n".join(trainer.warnings))
     start_s, tokens = time.perf_counter() - started, []
@@ -90,7 +92,10 @@ def time_verbatim(folder, options, settings):
     found = timed(trainer.step, options)
     found["profile"] = profiled(trainer.step, options, trainer.version) if options["profile"] else {}
     size = Size.of(AutoConfig.from_pretrained(folder), config.model, device)
-    return found | {"start_s": start_s, "estimate_gb": estimate(size, config.train, max(tokens), device).peak / GB}
+    return found | {
+        "start_s": start_s,
+        "estimate_gb": estimate(size, config.train, max(tokens), device, shared).peak / GB,
+    }
 
 
 def time_transformers(folder, options):
@@ -160,7 +165,7 @@ def main():
         plain = alone(time_transformers, folder, options)
         print(f"transformers: {summary(plain)}", flush=True)
         for side in options["sides"]:
-            ours = alone(time_verbatim, folder, options, SIDES[side])
+            ours = alone(time_verbatim, folder, options, side)
             print(
                 f"Verbatim, {side}: {summary(ours)} (estimated {ours['estimate_gb']:.1f}); "
                 f"{ratio(plain['seconds'], ours['seconds'])} times as fast; {ours['start_s']:.0f} s to start",

@@ -7,6 +7,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -49,9 +50,10 @@ def freeze(model):
     return freezing.freeze(Source.of(model))
 
 
-def new_trainer(config, frozen, device, max_length):
+def new_trainer(config, frozen, device, max_length, shares_gpu=False):
     from common.model.source import Source
     from learner.settings import LearnerSettings
     from learner.trainer import Trainer
 
-    return Trainer(LearnerSettings.of(config, "train", Source.of(config.model), max_length), frozen, device)
+    settings = LearnerSettings.of(config, "train", Source.of(config.model), max_length)
+    return Trainer(replace(settings, shares_gpu=shares_gpu), frozen, device)

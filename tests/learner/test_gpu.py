@@ -20,6 +20,7 @@ from learner.model import kernels
 from learner.model.policy import Policy
 from learner.model.sharding import ALONE, Ranks, whole
 from learner.objectives.tokens import Totals
+from learner.trainer import Trainer
 from tests.actors.test_engines import PROMPT, Pair
 from tests.learner.test_policy import ID_COUNT, awkward_groups, load
 from tests.learner.test_routing import recorded, weighted
@@ -122,6 +123,19 @@ def test_replayed_experts_give_the_cpus_logprobs_and_gradients(policies, model, 
 @pytest.mark.parametrize(("dtype", "fused"), [("float32", False), ("bfloat16", True)])
 def test_a_base_in_4_bits_gives_the_cpus_logprobs_and_gradients(policies, dtype, fused):
     assert errors(*policies("llama", dtype, fused, **NF4), awkward_groups()).max() < ERRORS[dtype]
+
+
+def test_4_bits_that_stay_in_the_nodes_memory_give_the_same_gradients(model_folder, frozen):
+    resident = new_trainer(make_config(model_folder(), model=NF4), frozen, "cuda", 512)
+    offloaded = Trainer(replace(resident.settings, shares_gpu=True), frozen, "cuda")
+    assert not offloaded.warnings, offloaded.warnings[0]
+    assert all(own.packed.is_pinned() for own in offloaded.policy.modules() if isinstance(own, Nf4Linear))
+    found = []
+    for policy in (resident.policy, offloaded.policy):
+        [batch] = policy.micro_batches(awkward_groups(), 10**6)
+        policy(batch)[0].square().sum().backward()
+        found.append(gradient(policy.model))
+    assert (found[0] - found[1]).norm() < ERRORS["bfloat16"] * found[0].norm()
 
 
 def test_a_compiled_layer_in_4_bits_keeps_no_wide_weight_for_the_backward_pass(model_folder):

@@ -155,6 +155,22 @@ def test_an_engine_sees_what_the_learner_sees(seeing_folder, tmp_path, monkeypat
         assert is_hybrid or samples[0][0].prefilled < len(requests[0].prompt_ids)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "all"])
+def test_the_two_sides_agree_in_bf16(seeing_folder, tmp_path, lora, device):
+    own = frozen_for(folder := seeing_folder("qwen3_vl"))
+    with closing(
+        Pair("torch", folder, own, tmp_path, device=device, image_processor={}, dtype="bfloat16", lora=lora)
+    ) as pair:
+        assert not pair.trainer.warnings, pair.trainer.warnings[0]
+        pair.learn()
+        pair.update()
+        prompt = context(Tokenizer(own), FIRST, "b", TALL)
+        [samples] = pair.generate(Request(prompt, tuple(range(8)), 8, 0.5))
+        group = Group(GroupId(0, 0), 0, tuple(Episode((as_sequence(sample, prompt),)) for sample in samples))
+        assert 0 < pair.trainer.probe([group], "it").mean < 0.05
+
+
 def test_the_torch_engine_encodes_a_groups_image_once(seeing_folder, tmp_path):
     own = frozen_for(folder := seeing_folder("idefics3"))
     prompt = context(Tokenizer(own), FIRST, "what?")
