@@ -24,6 +24,7 @@ MAX_BYTES, MAX_PIXELS = 32 * 2**20, 64 * 10**6
 FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"  # for some others, Pillow would start a program
 TOO_LARGE = f"has more than {MAX_PIXELS // 10**6} million pixels"
 FETCH_S = 30
+ORIENTATION = 0x0112  # EXIF's tag
 MARK = re.compile(r"(\[image [0-9a-f]{16}\])")
 PART_TYPES = "image", "image_url", "input_image"
 IS_URL = re.compile(r"(https?|s3):/", re.IGNORECASE)
@@ -42,11 +43,14 @@ class ImageFile:
         """From bytes, a data URL, an image of Pillow or a cell of a data set. With a `folder`, also from a path."""
         source = _source(value, folder, may_fetch)
         data = source if isinstance(source, bytes) else _read(source)
-        is_named = isinstance(value, str | Path) and not str(value).startswith("data:")
+        name = (
+            f"the image {value!s:.200}" if isinstance(value, str | Path) and "data:" not in str(value) else "the image"
+        )
+        if len(data) > MAX_BYTES:
+            raise InputError(f"{name} is over the limit of {MAX_BYTES // 2**20} MiB")
         if known := _IN_USE.get(digest := hashlib.sha256(data).hexdigest()):
             return cls(digest, known.size, source)
-        size = _size_if_sound(data, f"the image {value!s:.200}" if is_named else "the image")
-        image = _IN_USE[digest] = cls(digest, size, source)
+        image = _IN_USE[digest] = cls(digest, _size_if_sound(data, name), source)
         return image
 
     def __str__(self) -> str:
@@ -65,15 +69,22 @@ class ImageFile:
         return data
 
     def open(self) -> Pil:
-        """As it is in its file, and not decoded until it is used."""
-        return pillow().open(BytesIO(self.read()), formats=FORMATS)
+        """Upright, as the model sees it. Most are not decoded until they are used."""
+        from PIL import ImageOps
+
+        return (
+            image if (image := self._as_stored()).getexif().get(ORIENTATION, 1) == 1 else ImageOps.exif_transpose(image)
+        )
 
     def data_url(self) -> str:
-        return f"data:{self.open().get_format_mimetype()};base64,{base64.b64encode(self.read()).decode()}"
+        return f"data:{self._as_stored().get_format_mimetype()};base64,{base64.b64encode(self.read()).decode()}"
 
     def as_part(self) -> dict[str, object]:
         """Of a message, in OpenAI's form."""
         return {"type": "image_url", "image_url": {"url": self.data_url()}}
+
+    def _as_stored(self) -> Pil:
+        return pillow().open(BytesIO(self.read()), formats=FORMATS)
 
 
 # These are not decoded again, though an agent sends all of its earlier images with each request.
@@ -105,14 +116,14 @@ def is_image_part(part: object) -> bool:
 
 
 def source_of(part: Any) -> object:
-    """In the forms of TRL, transformers, OpenAI and Anthropic. It is None for a part that only holds a place."""
+    """In the forms of TRL, transformers, OpenAI and Anthropic. A mere place gives its index or None."""
     if is_pil(part):
         return part
     if part.get("source"):
         part = part["source"]
     if encoded := part.get("data") or part.get("base64"):
         return f"data:;base64,{encoded}"
-    value = next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), None)
+    value = next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), part.get("index"))
     return value["url"] if isinstance(value, Mapping) and "url" in value else value
 
 
@@ -195,21 +206,18 @@ def _read(path: Location) -> bytes:
 
 
 def _size_if_sound(data: bytes, name: str) -> tuple[int, int]:
-    library, too_large = pillow(), f"{name} {TOO_LARGE}"
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{name} is over the limit of {MAX_BYTES // 2**20} MiB")
+    library = pillow()
     try:
         with warnings.catch_warnings(action="ignore"):
             image = library.open(BytesIO(data), formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise InputError(too_large)
+            _require_usable(image, name)
             if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # a phone's JPEG may hold a preview
                 raise InputError(f"{name} has {image.n_frames} frames, and the model would see only the first")
-            size = image.size[::-1] if image.getexif().get(0x0112) in (5, 6, 7, 8) else image.size  # its orientation
+            size = image.size[::-1] if image.getexif().get(ORIENTATION) in (5, 6, 7, 8) else image.size
             image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
             image.load()
     except library.DecompressionBombError:
-        raise InputError(too_large) from None
+        raise InputError(f"{name} {TOO_LARGE}") from None
     except library.UnidentifiedImageError:
         raise InputError(f"{name} is none of {', '.join(FORMATS)}; it begins with {data[:16]!r}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
@@ -217,9 +225,15 @@ def _size_if_sound(data: bytes, name: str) -> tuple[int, int]:
     return size
 
 
-def _as_png(image: Pil) -> bytes:
+def _require_usable(image: Pil, name: str) -> None:
     if image.width * image.height > MAX_PIXELS:
-        raise InputError(f"the image {TOO_LARGE}")
+        raise InputError(f"{name} {TOO_LARGE}")
+    if image.mode in ("I", "F"):
+        raise InputError(f"{name} has 32-bit values, and nothing says which is white; convert it to 8 or 16 bits")
+
+
+def _as_png(image: Pil) -> bytes:
+    _require_usable(image, "the image")
     try:
         as_seen(image).save(file := BytesIO(), "PNG", compress_level=1)
     except (OSError, ValueError) as error:

@@ -13,7 +13,7 @@ from common.data.examples import Example, unseen_columns
 from common.errors import InputError
 from common.hardware import GB
 from common.tokenizer.frozen import FrozenTokenizer
-from verbatim.inputs import Inputs
+from verbatim.inputs import MODEL_REWARDS, Inputs
 from verbatim.runtime.calls import each, spawn
 from verbatim.runtime.placement import Sides
 from verbatim.runtime.supervisor import TOKENIZER, Supervisor
@@ -73,6 +73,10 @@ def resolve(inputs: Inputs, supervisor: Supervisor) -> RunPlan:
     for role in inputs.models if tools and inputs.kind != "sft" else ():
         if warning := supervisor.ask_tokenizer("trying the template", "require_turns", *needs, role):
             console.warn(warning)
+
+    judges = {own.name for task in config.all_tasks.values() for own in task.rewards if own.function in MODEL_REWARDS}
+    for name in sorted(judges) if supervisor.tokenizers["student"].takes_images else ():
+        console.warn(f"the reward {name} reads text alone, and does not see the images")
 
     train, held_out = (
         [_fitting(inputs, name, is_held_out, tools.get(name, {}), supervisor) for name in inputs.tasks]

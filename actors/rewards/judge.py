@@ -42,6 +42,8 @@ class Judge(Section):
         [prompt], [completion], [tail], [reference] = prompts, completions, prompt_tails, answer or [None]
         if not (response := answered(completion, tail)):
             return [0.0]
+        if isinstance(prompt, list):
+            prompt = [{key: value for key, value in message.items() if key != "images"} for message in prompt]
         case = {"prompt": prompt, "response": response} | ({} if reference is None else {"reference": reference})
         # JSON's escapes keep the text from ending its field, or from becoming one of the judge's control tokens.
         text = CONTROL_TOKEN.sub(lambda m: f"\\u{ord(m[0]):04x}", json.dumps(case, ensure_ascii=False, default=str))

@@ -1,6 +1,7 @@
 """Offers an MCP server's tools as async functions. Only a worker that has a server imports it, as `mcp` is optional."""
 
 import asyncio
+import base64
 import json
 import os
 import shlex
@@ -58,7 +59,10 @@ class McpConnection:
             self._has_timed_out.set()
             raise
         if not result.is_error and find_spec("PIL") and any(block.type == "image" for block in result.content):
-            return [own.model_dump() if own.type == "image" else _as_text(own, name) for own in result.content]
+            return [
+                {"type": "image", "image": base64.b64decode(own.data)} if own.type == "image" else _as_text(own, name)
+                for own in result.content
+            ]
         text = "\n".join(_as_text(block, name) for block in result.content)
         if not text and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)

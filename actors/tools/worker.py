@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +19,7 @@ from common.chat.template import Message, Schema
 from common.config import McpServerConfig
 from common.data.chats import check_messages, read_content
 from common.errors import InputError
-from common.images import ImageFile, converted, is_image_part
+from common.images import ImageFile, converted, is_image_part, is_pil
 from common.user_code import UserCode
 
 STOPPING_S = 0.5  # for a function that was interrupted to return
@@ -154,8 +153,8 @@ class ToolWorker(user_code.Host):
             reply: Any = step.reply
             if isinstance(reply, str) or _has_image(reply):
                 reply = [{"role": "user", "content": reply if isinstance(reply, str) else _parts(reply)}]
-            replies = check_messages(reply or [], "the reply of a Step", _read)
-            history = None if step.history is None else check_messages(step.history, "the history of a Step", _read)
+            replies = check_messages(reply or [], "the reply of a Step")
+            history = None if step.history is None else check_messages(step.history, "the history of a Step")
             return Step(replies or None, _number(step.reward), history or None)
         except (InputError, TypeError) as error:
             return _wrong(str(error))
@@ -209,21 +208,27 @@ class ToolWorker(user_code.Host):
 
 
 def _has_image(value: object) -> bool:
-    return any(map(is_image_part, value if isinstance(value, list | tuple) else [value]))
+    """The image itself. Data that only names one, such as a search's results, is text."""
+    held = (own if is_pil(own) else own.get("image") for own in _items(value) if is_image_part(own))
+    return any(is_pil(own) or isinstance(own, bytes) for own in held)
+
+
+def _items(value: object) -> Sequence[Any]:
+    if isinstance(value, dict) and "type" not in value:
+        return [own for key, item in value.items() for own in (f"{key}:", item)]
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _parts(value: object) -> list[Any]:
-    parts = value if isinstance(value, list | tuple) else [value]
-    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    def is_part(item: object) -> bool:
+        return is_image_part(item) or (isinstance(item, dict) and item.get("type") == "text")
 
-
-def _read(source: object) -> ImageFile:
-    return ImageFile.of(source, Path.cwd())
+    return [item if is_part(item) else {"type": "text", "text": str(item)} for item in _items(value)]
 
 
 def _content(value: object) -> Message:
     """An image, or a list of images and texts, is shown as such. Any other value is spelt."""
-    return read_content(_parts(value), _read, "\n") if _has_image(value) else {"content": str(value)}
+    return read_content(_parts(value), ImageFile.of, "\n") if _has_image(value) else {"content": str(value)}
 
 
 def _require_signatures(instance: Any, columns: Sequence[str]) -> None:

@@ -125,6 +125,9 @@ def read_examples(
     rows, doubled = [], {name: written for name, written in names.items() if len(written) > 1}
     media = [name for name in names if name.lower() in OTHER_MEDIA]
     pictured = [name for name in mapped if name in COLUMNS] or [name for name in names if name.lower() in COLUMNS]
+    paths = [mapped.get(name, [name]) for name in pictured]
+    cells = (_at({path[0]: own.get(way)}, path) for path in paths for way in names[path[0]] for _, own in records)
+    has_images = any(map(is_media, cells))
     read_image = partial(_read_image, {str(local(name)): name for name in source.files}, config.fetch_images)
     # Alpaca's format divides a prompt between two columns.
     lowered = {name.lower(): name for name in names if [name] not in mapped.values()}
@@ -141,7 +144,7 @@ def read_examples(
         if rest and isinstance(columns["prompt"], str) and columns[rest] not in (None, ""):
             columns["prompt"] += f"\n{columns[rest]}"
         system = next(filter(None, map(columns.get, systems)), None)
-        images = RowImages(columns, pictured, partial(read_image, place))
+        images = RowImages(columns, pictured, has_images, partial(read_image, place))
         rows.append(row := _row(index, place, columns, shape, system, config, with_answers, images))
         try:
             images.place_rest([own for part in (row.prompt, row.completion) if isinstance(part, list) for own in part])
@@ -303,6 +306,9 @@ def unseen_columns(rows: Sequence[Example]) -> Iterator[str]:
     for name in rows[0].columns if rows else ():
         if (remedy := UNSEEN.get(name.lower())) and (row := next((r for r in rows if _is_unseen(r, name)), None)):
             yield f"{row.place}: the model does not see the column {name!r}; {remedy}"
+        elif not (rows[0].images or isinstance(value := rows[0].columns[name], dict | list)) and is_media(value):
+            remedy = f"for an image, write data.columns: {{image: {name}}}"
+            yield f"{rows[0].place}: the model does not see the column {name!r}; {remedy}"
 
 
 def _is_unseen(row: Example, name: str) -> bool:

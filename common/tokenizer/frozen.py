@@ -96,6 +96,8 @@ class FrozenTokenizer:
             processor = fields["image_processor"]["settings"]
             texts["processor_config.json"] = json.dumps(processor, indent=2)
             texts["preprocessor_config.json"] = json.dumps(processor["image_processor"], indent=2)
+            if isinstance(template, str):  # a processor does not read its tokenizer's
+                texts["chat_template.jinja"] = template
         return {FILE_NAME: self.data} | {name: text.encode() for name, text in texts.items()}
 
     def verify(self) -> None:

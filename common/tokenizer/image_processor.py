@@ -6,6 +6,7 @@ know an image's tokens, need torchvision for most models, and the tests compare 
 
 import json
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -31,13 +32,15 @@ TOWER_ARGUMENTS = "pixel_values", "pixel_attention_mask", "image_grid_thw", "ima
 def freeze_processor(model: ModelConfig, earlier: Fields | None, options: Fields, backend: Any) -> Fields:
     """`backend` is the tokenizer's. An `earlier` stage's fields stay as they are, unless the options change them."""
     fields = earlier or _from_files(model, backend)
-    settings, own = dict(fields["settings"]), dict(fields["settings"]["image_processor"])
-    kind = _class(own["image_processor_type"])
-    for name, value in options.items():
+    settings = deepcopy(fields["settings"])
+    kind = _class((own := settings["image_processor"])["image_processor_type"])
+    for name in ("min_pixels", "max_pixels") if "size" in options else ():  # Qwen's older keys, which would win
+        own.pop(name, None)
+    for name, value in deepcopy(options).items():
         if name not in (known := {*kind.valid_kwargs.__annotations__, *settings} - {"image_processor"}):
             raise InputError(f"model.image_processor: there is no option {name!r}; use {', '.join(sorted(known))}")
         (settings if name in settings else own)[name] = value
-    if earlier and settings | {"image_processor": own} == earlier["settings"]:
+    if earlier and settings == earlier["settings"]:
         return earlier
 
     def encode(text: str) -> list[int]:
@@ -119,7 +122,7 @@ class ImageProcessor:
             )
 
     def _ids_for(self, width: int, height: int) -> tuple[int, ...]:
-        is_counted = self._kind != PIXTRAL  # its count does not say how many rows there are
+        is_counted = self._kind != PIXTRAL and self._processor.do_resize  # or the count does not decide the IDs
         shape = self._processor.get_number_of_image_patches(height, width, {}) if is_counted else (width, height)
         if shape not in self._ids_by_shape:
             self._ids_by_shape[shape] = self._process(pillow().new("RGB", (width, height)))[0]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -80,6 +81,13 @@ def make_trainable(model: Model, source: Source, tokenizer: FrozenTokenizer, see
     rows = TagRows(model, tokenizer.row_ids, stored) if tokenizer.row_ids else None
     adapter = Adapter.read(source, tokenizer.row_ids) if source.is_adapter else None
     model = add_lora(model, source.base, seed, adapter)
+    if tokenizer.takes_images and any(
+        isinstance(module, LoraLayer) for module in set(model.modules()) - decoder_modules(model)
+    ):
+        raise InputError(
+            f"{source.model.name} adapts the vision tower, which does not train. "
+            f"Run `verbatim merge {source.model.name} OUT`, and start from OUT"
+        )
     model.tag_rows = rows
     if adapter:
         load_adapter(model, adapter)

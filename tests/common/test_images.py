@@ -1,8 +1,10 @@
 """Images in rows, under the frozen processor, and in the turns of a conversation."""
 
+import asyncio
 import base64
 import json
 import pickle
+import shutil
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -13,6 +15,7 @@ import pytest
 from PIL import Image
 from transformers import AutoImageProcessor, AutoProcessor
 
+from actors.tools.worker import Toolkit, ToolWorker
 from benchmarks.templates import trl_templates
 from common import images
 from common.chat.conversation import Conversation
@@ -74,6 +77,10 @@ def tokenizer_of(seeing_folder, tmp_path):
         ({"prompt": asking({"type": "image_url", "image_url": {"url": URL}})}, [A]),
         ({"prompt": asking({"type": "image", "source": {"type": "base64", "data": ENCODED}})}, [A]),
         ({"prompt": [user("q") | {"images": ["a.png"]}]}, [A, "q"]),
+        ({"prompt": "<image>q", "image": "b"}, [B, "q"]),
+        ({"prompt": asking("q", PLACE | {"image": "a.png"}), "image": "a.png"}, ["q", A]),
+        ({"prompt": asking(PLACE | {"index": 0}, PLACE | {"index": 1}), "images": ["b", URL]}, [B, A]),
+        ({"prompt": "q", "system": "<image> is a tag", "image": "a.png"}, [A, "q"]),
         ({"prompt": f"{B} is text", "image": "a.png"}, [A, str(B), " is text"]),
     ],
 )
@@ -92,6 +99,10 @@ def test_a_data_sets_images_are_its_files_whether_in_memory_or_in_parquet(read, 
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
+        ({"image": "no-suffix"}, "there is no image .*no-suffix"),
+        ({"image": "deep.tif"}, "has 32-bit values"),
+        ({"prompt": "<image>"}, "a place for image 1, but the row has 0"),
+        ({"prompt": asking(PLACE | {"index": 1}, PLACE), "images": ["b", URL]}, 'has the "index" 1'),
         ({"image": "gone.png"}, "there is no image .*gone.png"),
         ({"image": "cut.png"}, "the image cut.png is damaged"),
         ({"image": "text.png"}, "text.png is none of PNG, .* begins with b'<html>"),
@@ -107,14 +118,14 @@ def test_a_data_sets_images_are_its_files_whether_in_memory_or_in_parquet(read, 
     ],
 )
 def test_a_bad_image_is_refused_with_its_row(read, tmp_path, row, cause):
-    files = {"cut.png": PNG[:-200], "text.png": b"<html>"}
+    files = {"cut.png": PNG[:-200], "text.png": b"<html>", "deep.tif": as_file(Image.new("F", (2, 2)), "TIFF")}
     files["moving.gif"] = as_file(noise(0), "GIF", save_all=True, append_images=[noise(1)])
     if row.get("image") == "huge.png":
         files["huge.png"] = as_file(Image.new("1", (9000, 9000)))
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=rf"rows\.jsonl:2\b.*{cause}"):
-        read({"prompt": "q"}, {"prompt": "q"} | row)
+        read({"prompt": "q", "image": "a.png"}, {"prompt": "q"} | row)
 
 
 def test_an_image_needs_a_chat_and_a_file_within_the_limit(read, monkeypatch):
@@ -129,6 +140,37 @@ def test_a_column_that_may_name_a_container_is_left_alone_with_a_warning(read):
     rows = read({"prompt": "q", "image": "python:3.12"})
     assert (rows[0].images, rows[0].columns["image"]) == ([], "python:3.12")
     assert "does not see the column 'image'" in next(unseen_columns(rows))
+
+
+def test_images_in_another_column_are_pointed_out_and_can_be_mapped(read, tmp_path):
+    row = {"prompt": "q", "photo": "a.png"}
+    assert "write data.columns: {image: photo}" in next(unseen_columns(read(row)))
+    assert read(row, columns={"image": "photo"})[0].images == [A]
+    assert examples({"prompt": "q", "image": tmp_path / "a.png"})[0].images == [A]
+    with pytest.raises(InputError, match=r"row 1: an image is a path, .* not array"):
+        examples({"prompt": "q", "image": np.zeros((2, 2, 3))})
+
+
+@pytest.mark.parametrize(
+    ("result", "content"),
+    [
+        (noise(0), "{}"),
+        (["a", 1, noise(0), {"type": "text", "text": "b"}], "a\n1{}b"),
+        ([PLACE | {"image": PNG}], "{}"),
+        ({"crop": noise(0), "zoom": 2}, "crop:{}zoom:\n2"),
+        ([PLACE | {"url": "http://127.0.0.1:1/a.png"}], None),
+        (PLACE | {"name": "python", "data": 5}, None),
+        (PNG, None),
+    ],
+)
+def test_a_tools_result_is_an_image_only_if_it_holds_one(result, content):
+    async def call():
+        await (worker := ToolWorker()).load(Toolkit(), 10)
+        worker._tools["f"] = lambda: result
+        return await worker.call("episode", "f", {})
+
+    found = asyncio.run(call())
+    assert found["content"] == (content.format(*found["images"]) if content else str(result))
 
 
 def test_a_url_is_fetched_once_that_is_allowed(read, tmp_path):
@@ -163,7 +205,7 @@ def test_an_image_as_people_save_it_is_seen_as_the_clean_one():
         as_file(Image.fromarray(clean), "WEBP", lossless=True),
     ]
     for image in map(ImageFile.of, files):
-        assert image.size == (32, 24)
+        assert image.size == image.open().size == (32, 24)
         np.testing.assert_equal(np.asarray(as_seen(image.open())), np.dstack([clean] * 3))
 
 
@@ -198,6 +240,15 @@ def test_the_processor_is_part_of_the_fingerprint_and_each_process_tries_it(seei
         Tokenizer(FrozenTokenizer.of(json.dumps(fields).encode()))
 
 
+def test_an_option_wins_over_the_older_keys_of_a_models_files(seeing_folder, tmp_path):
+    shutil.copytree(seeing_folder("qwen3_vl"), folder := tmp_path / "model")
+    settings = json.loads((path := folder / "preprocessor_config.json").read_text())
+    path.write_text(json.dumps(settings | {"min_pixels": 64, "max_pixels": 9000}))
+    model = ModelConfig(name=str(folder), image_processor={"size": {"shortest_edge": 64, "longest_edge": 256}})
+    [image] = images_in(context(Tokenizer(freeze(model)), noise(0, 64, 64))).values()
+    assert (len(image.ids), model.image_processor["size"]["longest_edge"]) == (4, 256)
+
+
 def test_a_model_or_an_option_that_cannot_work_is_named(model_folder, tokenizer_of):
     with pytest.raises(InputError, match="is a gemma3 model, and images can be given only to"):
         freeze(ModelConfig(name=str(model_folder("multimodal")), image_processor={}))
@@ -224,13 +275,15 @@ def test_a_template_that_takes_only_parts_gets_them_for_text_too(tokenizer_of):
     assert "System: Be brief.<end_of_utterance>\nUser:<fake_token" in tokenizer.decode(prompt_ids(tokenizer, row))
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "idefics3", "mistral3"])
-def test_rows_are_measured_exactly_from_their_sizes(tokenizer_of, kind):
+@pytest.mark.parametrize(
+    ("kind", "options"), [("qwen3_vl", {}), ("idefics3", {}), ("idefics3", {"do_resize": False}), ("mistral3", {})]
+)
+def test_rows_are_measured_exactly_from_their_sizes(tokenizer_of, kind, options):
     sizes = (32, 24), (24, 32), (33, 24), (100, 20), (20, 100)
     rows = examples(
         *({"prompt": "q", "completion": "a", "image": noise(0, *size)} for size in sizes), with_answers=True
     )
-    tokenizer = tokenizer_of(kind)
+    tokenizer = tokenizer_of(kind, **options)
     found = Survey(tokenizer, "buffer", 1000).lengths([row.for_measuring() for row in rows], 20)
     assert found == [demonstration(tokenizer, row).tokens for row in rows]
 

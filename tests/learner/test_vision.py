@@ -4,14 +4,15 @@ from contextlib import closing
 from unittest.mock import patch
 
 import numpy as np
+import peft
 import pytest
 import torch
-from transformers import AutoImageProcessor, AutoModelForImageTextToText
+from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
 import verbatim
 from actors.engines import Request, Sample, cache
 from common.config import ModelConfig
-from common.errors import RunError
+from common.errors import InputError, RunError
 from common.groups import GroupId
 from common.model.trees import Tree
 from common.model.vision import VisionTower
@@ -20,7 +21,7 @@ from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import IMAGE_PLACES, PIXELS, Episode, Group, from_table, to_table
 from learner.model.packing import WeightedEpisode, pack
 from tests.actors.test_engines import GAP, SLOW, VLLM, Pair
-from tests.seeing import SEEING, context, noise, own_logprobs
+from tests.seeing import SEEING, asking, context, noise, own_logprobs
 from tests.tiny import (
     GPU,
     TAGS,
@@ -200,6 +201,16 @@ def test_a_merged_model_sees_as_the_learner_does_with_its_tower_unchanged(seeing
     torch.testing.assert_close(*towers, atol=0, rtol=0)
     assert freeze(ModelConfig(name=str(tmp_path / "merged"))) == trainer.tokenizer
     assert list(AutoImageProcessor.from_pretrained(tmp_path / "merged").image_mean) == options["image_mean"]
+    if kind == "idefics3":  # the others' whole processors need torchvision
+        text = AutoProcessor.from_pretrained(tmp_path / "merged").apply_chat_template(asking({"type": "image"}))
+        assert text == "<|im_start|>user\n<image><|im_end|>\n"
+
+
+def test_an_adapter_in_the_vision_tower_is_not_trained_on(seeing_folder, tmp_path):
+    model = AutoModelForImageTextToText.from_pretrained(seeing_folder("qwen3_vl"))
+    peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "qkv"])).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="adapts the vision tower, which does not train"):
+        learner(tmp_path)
 
 
 def test_an_adapter_that_trained_on_text_goes_on_with_images(seeing_folder, tmp_path):

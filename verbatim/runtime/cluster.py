@@ -12,6 +12,8 @@ from pathlib import Path
 
 from common.errors import RunError
 
+TOKEN = secrets.token_hex(32)  # one for each cluster that this process starts, as Ray keeps the first that it reads
+
 
 @contextmanager
 def connected() -> Iterator[bool]:
@@ -43,7 +45,7 @@ def _start_local(stack: ExitStack) -> None:
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this is what keeps Ray on loopback
             RAY_USAGE_STATS_ENABLED="0",
             RAY_worker_niceness="0",  # at Ray's 15, any other busy process starves them
-            RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+            RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN") or TOKEN,
             GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
         )
     )

@@ -7,6 +7,7 @@ from actors.agents.protocols import (
     Ask,
     Event,
     Json,
+    Refusal,
     Reply,
     function_call,
     function_tool,
@@ -34,6 +35,8 @@ def read(body: Json) -> Ask:
 
 
 def _message(sent: Json) -> Message:
+    if sent.get("images"):
+        raise Refusal('a message has the key "images"; send each as a part of its content, of the type image_url')
     if sent["role"] in ("tool", "function"):
         return tool_result(sent.get("tool_call_id"), sent.get("content"))
     older = [{"function": sent["function_call"]}] if sent.get("function_call") else []
