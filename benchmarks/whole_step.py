@@ -31,7 +31,7 @@ WORKLOADS = {
     "long-prompts": Workload(180, 32),
     "long-answers": Workload(40, 128),
     "tools": Workload(400, 16, 2, turns=4),
-    "images": Workload(0, 4),  # the prompts of configs/dots
+    "images": Workload(0, 4),  # as in configs/dots, where an answer may end sooner
 }
 SAMPLES, SEEING_MODEL = 8, "HuggingFaceTB/SmolVLM-256M-Instruct"
 RANK, ALPHA, LR = 16, 32, 1e-5
@@ -69,8 +69,6 @@ def prepare_images(folder):
     runpy.run_path(str(Path(__file__).parents[1] / "configs/dots/make_data.py"))["write"](Path(folder))
     processor = AutoProcessor.from_pretrained(SEEING_MODEL, do_image_splitting=False)
     model = AutoModelForImageTextToText.from_pretrained(SEEING_MODEL, dtype="float32")
-    processor.tokenizer.eos_token = "<empty_output>"
-    model.generation_config.eos_token_id = processor.tokenizer.eos_token_id
     for part in (processor, model):
         part.save_pretrained(f"{folder}/model")
     rows = map(json.loads, (path := Path(folder, "train.jsonl")).read_text().splitlines())
@@ -210,7 +208,8 @@ def compare(folder, options):
 
     def side(name, function, steps, *settings):
         found = alone(function, folder, steps, options.workload, *settings)
-        if found["sampled"] != workload.rows * workload.turns * workload.new_tokens or found["flat"]:
+        is_short = found["sampled"] != workload.rows * workload.turns * workload.new_tokens
+        if found["flat"] or (is_short and options.workload != "images"):
             raise SystemExit(f"{name} did not run the stated workload: {found}")
         step = f"{spread(found['seconds'])} s a step of {found['tokens']:.0f} tokens"
         print(f"{name}: {step}, peak {found['peak_gb']:.2f} GB", flush=True)
