@@ -25,7 +25,8 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     """Every micro-batch has another length. It fails rather than fall back to a form that needs quadratic memory."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILATIONS)
     torch._dynamo.config.specialize_float = True  # a model's floats never vary, and as variables they are traced twice
-    return torch.compile(function, **{"dynamic": True, "fullgraph": True, **options})
+    # Padding is tried for a LoRA rank that is no multiple of 8, and fails on a varying length once a timing is cached.
+    return torch.compile(function, options={"shape_padding": False}, **{"dynamic": True, "fullgraph": True, **options})
 
 
 def compiled_layer(layer: torch.nn.Module) -> Callable[..., Any]:

@@ -324,7 +324,7 @@ def test_a_bad_body_is_refused_with_its_cause_and_the_episode_goes_on(serve, pat
         (dict.fromkeys(good, 3), 400, "not a valid request"),
         (dict.fromkeys(good, ()), 400, "at least 1"),
         (dict.fromkeys(good, (said("<|im_end|>", "a"),)), 400, "role"),
-        (dict.fromkeys(good, picture), 400, "not text"),
+        (dict.fromkeys(good, picture), 400, "is not fetched or opened"),
         (good | dict.fromkeys(["max_tokens", "max_output_tokens"], -1), 400, "max_tokens"),
         (good | {"tools": [tool | {"function": tool}]}, 400, "nested"),
         (good | {"padding": "x" * 10**6}, 413, "over 1 MB"),

@@ -162,7 +162,7 @@ def test_a_tool_that_spins_is_stopped_and_one_that_cannot_be_ends_with_its_proce
             answers = [await own.ask("call", "obey", {"order": order}) for order in orders]
             if not session:
                 await own.close(False)
-            return [getattr(answer, "message", answer) for answer in answers]
+            return [answer["content"] if isinstance(answer, dict) else answer.message for answer in answers]
 
         pid, *failures = await episode("pid", f"spin {tmp_path / 'busy'}", "interrupt")
         assert failures == ["no answer within 1 s", "KeyboardInterrupt()"]

@@ -122,7 +122,7 @@ def test_a_server_over_http_needs_its_token_and_is_found_again_after_a_restart(p
                 await loaded({"url": server["url"]})
             worker, idle = await loaded(server | {"only": ["note"]}), await loaded(server)
             counts = await asyncio.gather(*(worker.call(f"{n}", "note", {"text": "a"}) for n in range(120)))
-            assert len(counts) == 120 and all(str(count).isdigit() for count in counts)
+            assert len(counts) == 120 and all(count["content"].isdigit() for count in counts)
             assert "no tool called" in await ask(worker, order="die")
         assert await ask(worker, "note", text="a") == LOST
         assert "cannot be used" in await ask(worker, "note", text="a")
@@ -234,7 +234,7 @@ def test_a_blocked_server_and_its_children_end_with_a_worker_that_is_killed(ray_
     async def main():
         await (pool := ToolPool(Toolkit(servers=[McpServerConfig(**STDIO)]), EpisodeConfig(timeout_s=1))).start()
         pids = await (session := Session(pool)).ask("call", "do-as-told", {"order": "spawn"})
-        processes = [psutil.Process(int(pid)) for pid in pids.split()]
+        processes = [psutil.Process(int(pid)) for pid in pids["content"].split()]
         assert "no answer" in (await session.ask("call", "do-as-told", {"order": "block"})).message
         ray.kill((await pool.join()).actor)
         return processes

@@ -132,7 +132,7 @@ def test_only_text_parts_are_joined(read):
         return read({"messages": [user("Hi"), assistant(parts)]}).completion
 
     assert answer("output_text") == [assistant("ab")]
-    with pytest.raises(InputError, match="message 2 has a part that is not text"):
+    with pytest.raises(InputError, match="message 2: it has a part that is not text"):
         answer("reasoning")
 
 
