@@ -26,7 +26,8 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILATIONS)
     torch._dynamo.config.specialize_float = True  # a model's floats never vary, and as variables they are traced twice
     # Padding is tried for a LoRA rank that is no multiple of 8, and fails on a varying length once a timing is cached.
-    return torch.compile(function, options={"shape_padding": False}, **{"dynamic": True, "fullgraph": True, **options})
+    torch._inductor.config.shape_padding = False
+    return torch.compile(function, **{"dynamic": True, "fullgraph": True, **options})
 
 
 def compiled_layer(layer: torch.nn.Module) -> Callable[..., Any]:
