@@ -1,18 +1,14 @@
-"""An image as a user gave it, and its place in a message.
-
-A message's content stays a string, with a mark where each image is. Its key `images` has the images themselves.
-"""
+"""An image as a user gave it: read, checked, and known by the digest of its file."""
 
 import base64
 import hashlib
 import re
 import urllib.request
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from io import BytesIO
-from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -26,7 +22,6 @@ TOO_LARGE = f"has more than {MAX_PIXELS // 10**6} million pixels"
 FETCH_S = 30
 ORIENTATION = 0x0112  # EXIF's tag
 MARK = re.compile(r"(\[image [0-9a-f]{16}\])")
-PART_TYPES = "image", "image_url", "input_image"
 IS_URL = re.compile(r"(https?|s3):/", re.IGNORECASE)
 
 Pil = Any  # an image of Pillow, which only the `vision` extra brings
@@ -43,9 +38,8 @@ class ImageFile:
         """From bytes, a data URL, an image of Pillow or a cell of a data set. With a `folder`, also from a path."""
         source = _source(value, folder, may_fetch)
         data = source if isinstance(source, bytes) else _read(source)
-        name = (
-            f"the image {value!s:.200}" if isinstance(value, str | Path) and "data:" not in str(value) else "the image"
-        )
+        has_name = isinstance(value, str | Path) and not str(value).startswith("data:")
+        name = f"the image {value!s:.200}" if has_name else "the image"
         if len(data) > MAX_BYTES:
             raise InputError(f"{name} is over the limit of {MAX_BYTES // 2**20} MiB")
         if known := _IN_USE.get(digest := hashlib.sha256(data).hexdigest()):
@@ -72,9 +66,9 @@ class ImageFile:
         """Upright, as the model sees it. Most are not decoded until they are used."""
         from PIL import ImageOps
 
-        return (
-            image if (image := self._as_stored()).getexif().get(ORIENTATION, 1) == 1 else ImageOps.exif_transpose(image)
-        )
+        image = self._as_stored()
+        is_turned = "exif" in image.info and image.getexif().get(ORIENTATION, 1) != 1  # to ask a PNG would decode it
+        return ImageOps.exif_transpose(image) if is_turned else image
 
     def data_url(self) -> str:
         return f"data:{self._as_stored().get_format_mimetype()};base64,{base64.b64encode(self.read()).decode()}"
@@ -109,49 +103,6 @@ def as_seen(image: Pil) -> Pil:
 
 def is_pil(value: object) -> bool:
     return any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__)
-
-
-def is_image_part(part: object) -> bool:
-    return is_pil(part) or (isinstance(part, Mapping) and part.get("type") in PART_TYPES)
-
-
-def source_of(part: Any) -> object:
-    """In the forms of TRL, transformers, OpenAI and Anthropic. A mere place gives its index or None."""
-    if is_pil(part):
-        return part
-    if part.get("source"):
-        part = part["source"]
-    if encoded := part.get("data") or part.get("base64"):
-        return f"data:;base64,{encoded}"
-    value = next(filter(None, map(part.get, ("image", "image_url", "url", "path"))), part.get("index"))
-    return value["url"] if isinstance(value, Mapping) and "url" in value else value
-
-
-def content_of(parts: Iterable[str | ImageFile], between: str = "") -> dict[str, Any]:
-    """The fields of a message that has these parts. `between` joins two texts."""
-    parts = list(parts)
-    runs = groupby(parts, lambda part: isinstance(part, str))
-    content = "".join((between if is_text else "").join(map(str, run)) for is_text, run in runs)
-    images = [part for part in parts if isinstance(part, ImageFile)]
-    return {"content": content, "images": images} if images else {"content": content}
-
-
-def parts_of(message: Mapping[str, Any]) -> list[str | ImageFile]:
-    """The reverse. Text that only looks like a mark stays text."""
-    images = {str(image): image for image in message.get("images", ())}
-    pieces: list[str] = MARK.split(message["content"]) if images else [message["content"]]
-    return [images.get(piece, piece) for piece in pieces if piece]
-
-
-def images_of(messages: object) -> list[ImageFile]:
-    return [image for own in messages for image in own.get("images", ())] if isinstance(messages, list) else []
-
-
-def with_parts(message: Mapping[str, Any], part: Callable[[ImageFile], object]) -> dict[str, Any]:
-    """With a list as its content, as templates and clients take it."""
-    parts = [{"type": "text", "text": own} if isinstance(own, str) else part(own) for own in parts_of(message)]
-    rest = {key: value for key, value in message.items() if key != "images"}
-    return rest | {"content": parts or [{"type": "text", "text": ""}]}
 
 
 def converted(value: Any, convert: Callable[[ImageFile], object]) -> Any:
@@ -213,7 +164,8 @@ def _size_if_sound(data: bytes, name: str) -> tuple[int, int]:
             _require_usable(image, name)
             if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # a phone's JPEG may hold a preview
                 raise InputError(f"{name} has {image.n_frames} frames, and the model would see only the first")
-            size = image.size[::-1] if image.getexif().get(ORIENTATION) in (5, 6, 7, 8) else image.size
+            is_sideways = image.format != "TIFF" and image.getexif().get(ORIENTATION) in (5, 6, 7, 8)
+            size = image.size[::-1] if is_sideways else image.size  # Pillow turns a TIFF by itself
             image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
             image.load()
     except library.DecompressionBombError:

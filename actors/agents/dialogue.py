@@ -9,10 +9,10 @@ from actors.agents.tree import Gist, Node, Place, Tree
 from actors.rollout.recorder import Exchange, Recorder
 from common.chat.conversation import Conversation
 from common.chat.parsing import Parser
+from common.chat.parts import images_of
 from common.chat.prefixes import REASONING_KEYS
 from common.chat.prompts import begins_answer
 from common.chat.template import Message, Schema, tool_call
-from common.images import images_of
 from common.trajectory import Prefix
 
 LONGEST_TOKEN = 100  # in characters, on average over any text

@@ -20,8 +20,9 @@ from actors.rollout.tasks import GroupSettings
 from actors.tools.pool import WorkerPool
 from actors.tools.worker import Failure
 from common.chat.parsing import Parser
+from common.chat.parts import with_parts
 from common.data.examples import Example
-from common.images import ImageFile, converted, with_parts
+from common.images import ImageFile, converted
 from common.trajectory import AGENT_ERROR
 
 COMMANDS_AT_ONCE = 64

@@ -247,9 +247,8 @@ class CachedDecoder:
             if piece.start - len(image.ids) < at < piece.stop
         ]
         images = self._tower.inputs(self._tensor(ids), shown) if self._tower else {}
-        return self._forward(
-            ids[None], positions[:, None] if positions[1:].size else positions, self._tensor(lasts), **images
-        )[0]
+        positions = positions[:, None] if len(positions) > 1 else positions  # M-RoPE's axes come before the batch's
+        return self._forward(ids[None], positions, self._tensor(lasts), **images)[0]
 
     def _forward(self, ids: np.ndarray, positions: np.ndarray, keep: Tensor | int, **images: object) -> Tensor:
         self._mixers_seen, self._recording = 0, Recording()

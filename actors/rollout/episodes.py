@@ -9,10 +9,11 @@ from actors.tools.environment import Step
 from actors.tools.pool import Session, ToolPool
 from actors.tools.worker import Failure
 from common.chat.parsing import Parsed, Parser
+from common.chat.parts import content_of, parts_of
 from common.chat.template import Message, RenderError, tool_call, tool_reply
 from common.config import EpisodeConfig
 from common.data.examples import Example
-from common.images import ImageFile, content_of, parts_of
+from common.images import ImageFile
 from common.tokenizer.tokenizer import Tokenizer
 
 CUT = "\n[cut: the rest was too long]"

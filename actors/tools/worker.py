@@ -15,11 +15,12 @@ from typing import Any
 
 from actors.tools.environment import Environment, Step
 from common import user_code
+from common.chat.parts import is_image_part
 from common.chat.template import Message, Schema
 from common.config import McpServerConfig
 from common.data.chats import check_messages, read_content
 from common.errors import InputError
-from common.images import ImageFile, converted, is_image_part, is_pil
+from common.images import ImageFile, converted, is_pil
 from common.user_code import UserCode
 
 STOPPING_S = 0.5  # for a function that was interrupted to return

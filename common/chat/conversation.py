@@ -9,12 +9,12 @@ from typing import Self
 
 from common.chat.answers import MARK
 from common.chat.overlap import shared
+from common.chat.parts import content_of, parts_of
 from common.chat.prefixes import probes
 from common.chat.prompts import begins_answer, prepared, prompt_text
 from common.chat.shield import shield_of
 from common.chat.template import Message, RenderError, Schema, tool_call
 from common.config import History
-from common.images import content_of, parts_of
 from common.tokenizer.tokenizer import Tokenizer
 
 

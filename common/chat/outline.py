@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from common.chat.answers import tidied
+from common.chat.parts import content_of, parts_of
 from common.chat.prefixes import REASONING_KEYS
 from common.chat.template import Message
 from common.data.chats import trains
 from common.data.examples import Example, Prompt
 from common.errors import InputError
-from common.images import content_of, parts_of
 from common.tokenizer.tokenizer import Tokenizer
 from common.trajectory import TokenSequence
 

@@ -11,7 +11,8 @@ from weakref import WeakValueDictionary
 
 from jinja2 import TemplateSyntaxError
 
-from common.images import ImageFile, parts_of, with_parts
+from common.chat.parts import parts_of, with_parts
+from common.images import ImageFile
 
 Message = dict[str, Any]
 Schema = dict[str, Any]  # of a tool, as transformers writes it
@@ -56,11 +57,7 @@ class Template:
             raise RenderError("this run takes no images; set model.image_processor: {}")
         if not self.image_token:
             return self._text(messages, tools, to_be_answered)
-        is_listed = (isinstance(own.get("content"), str) and ("images" in own or self._needs_parts) for own in messages)
-        given = [
-            with_parts(m, lambda _: {"type": "image"}) if own else m for m, own in zip(messages, is_listed, strict=True)
-        ]
-        text = self._text(given, tools, to_be_answered)
+        text = self._text(list(map(self._with_places, messages)), tools, to_be_answered)
         if not pictured:
             return text
         images = [part for message in pictured for part in parts_of(message) if isinstance(part, ImageFile)]
@@ -69,6 +66,10 @@ class Template:
             raise RenderError(f"the chat template writes {len(rest)} image token(s) for {len(images)} image(s)")
         self.rendered_images.update({image.digest: image for image in images})
         return first + "".join(f"{NONCE}image{image.digest}{after}" for image, after in zip(images, rest, strict=True))
+
+    def _with_places(self, message: Message) -> Message:
+        is_listed = isinstance(message.get("content"), str) and ("images" in message or self._needs_parts)
+        return with_parts(message, lambda _: {"type": "image"}) if is_listed else message
 
     @cached_property
     def _needs_parts(self) -> bool:

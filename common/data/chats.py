@@ -9,9 +9,10 @@ from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
+from common.chat.parts import content_of, is_image_part, parts_of, source_of
 from common.chat.template import tool_call
 from common.errors import InputError
-from common.images import ImageFile, content_of, is_image_part, parts_of, source_of
+from common.images import ImageFile
 
 SPELT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 ROLES = "system", "developer", "user", "assistant", "tool"

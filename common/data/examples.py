@@ -11,13 +11,14 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from common.chat.parts import images_of
 from common.config import DataConfig, DataSource
 from common.config.objects import spelt
 from common.data.chats import SPELT, Reader, check_losses, check_messages, literal, unspelt
 from common.data.records import Record, read_records
 from common.data.row_images import COLUMNS, RowImages, is_media
 from common.errors import InputError
-from common.images import ImageFile, converted, images_of
+from common.images import ImageFile, converted
 from common.urls import local, location
 
 MAX_COLUMNS = 1000

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from common.chat.parts import content_of, images_of, parts_of
 from common.chat.template import Message
 from common.data.chats import literal
 from common.errors import InputError
-from common.images import ImageFile, content_of, images_of, is_pil, parts_of
+from common.images import ImageFile, is_pil
 
 COLUMNS = "image", "images"
 SUFFIXES = r"png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|hei[cf]|svg|mp[34]|wav|flac"

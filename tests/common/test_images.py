@@ -20,6 +20,7 @@ from benchmarks.templates import trl_templates
 from common import images
 from common.chat.conversation import Conversation
 from common.chat.demonstrations import demonstration
+from common.chat.parts import content_of, parts_of
 from common.chat.prompts import prompt_ids
 from common.chat.survey import Survey
 from common.config import DataConfig, DataSource, ModelConfig
@@ -27,7 +28,7 @@ from common.config.objects import named
 from common.data.examples import read_examples, unseen_columns
 from common.errors import FingerprintError, InputError
 from common.image_tokens import images_in
-from common.images import ImageFile, as_seen, content_of, parts_of
+from common.images import ImageFile, as_seen
 from common.tokenizer.frozen import FrozenTokenizer
 from common.tokenizer.tokenizer import Tokenizer
 from tests.seeing import as_file, asking, context, examples, noise
@@ -199,6 +200,7 @@ def test_an_image_as_people_save_it_is_seen_as_the_clean_one():
     (turned := Image.Exif())[0x0112] = 6
     files = [
         as_file(Image.fromarray(clean).rotate(90, expand=True), exif=turned),
+        as_file(Image.fromarray(clean).rotate(90, expand=True), "TIFF", exif=turned),
         as_file(Image.fromarray(clean.astype(np.uint16) * 257)),
         as_file(Image.fromarray(np.dstack([clean * (clean < 255)] * 3 + [np.uint8(255) * (clean < 255)]))),
         as_file(Image.fromarray(clean).convert("CMYK"), "TIFF"),

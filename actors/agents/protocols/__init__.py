@@ -11,9 +11,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, PositiveInt
 
+from common.chat.parts import content_of, is_image_part, source_of
 from common.chat.template import Message, Schema
 from common.errors import InputError
-from common.images import ImageFile, content_of, is_image_part, source_of
+from common.images import ImageFile
 
 Json = dict[str, Any]
 Event = tuple[str | None, Json | str]  # its name, and its data

@@ -19,13 +19,13 @@ from actors.engines import EngineSettings, Request, Sample
 from actors.engines.serving import EngineActor
 from actors.rollout.recorder import Recorder, stop_watch
 from common.chat.parsing import Parser
+from common.chat.parts import images_of
 from common.chat.template import Message, RenderError
 from common.config import RolloutConfig
 from common.data.examples import Example
 from common.errors import InputError, LostError
 from common.groups import derive_seed
 from common.hardware import Hardware
-from common.images import images_of
 from common.model.hub import read_model_config
 from common.model.source import Source
 from common.tokenizer.freezing import freeze

@@ -13,11 +13,12 @@ from pathlib import Path
 
 from common.chat.demonstrations import demonstration
 from common.chat.parsing import Parser
+from common.chat.parts import with_parts
 from common.config import PYTHON, DataConfig, DataSource
 from common.data.examples import read_examples
 from common.errors import InputError
 from common.files import atomically
-from common.images import MARK, ImageFile, with_parts
+from common.images import MARK, ImageFile
 from common.store import Record, json_lines
 from common.trajectory import AGENT_ERROR
 from common.urls import Location
