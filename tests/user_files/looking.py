@@ -12,7 +12,7 @@ import verbatim
 
 def widths(completion_ids, image, log_extra, **others):
     log_extra("width", [own and own.width for own in image])
-    return [sum(ids) % 7 for ids in completion_ids]
+    return list(range(len(completion_ids)))
 
 
 class Mirror(verbatim.Environment):

@@ -5,6 +5,7 @@ import re
 
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
 import verbatim
 from common.errors import InputError
@@ -37,11 +38,12 @@ def largest_gap(result):
 
 
 def test_sft_then_grpo_then_evaluation_and_what_they_show(pictured, tmp_path, capsys, monkeypatch):
-    taught = verbatim.sft(pictured, [*SMALL, "rewards=[]", "train.steps=12", f"run.dir={tmp_path / 'sft'}"])
+    taught = verbatim.sft(pictured, [*SMALL, "rewards=[]", "train.steps=30", f"run.dir={tmp_path / 'sft'}"])
     assert taught.metrics[-1]["loss"] < taught.metrics[0]["loss"] / 2
-    settings = [*SMALL, f"model.name={taught.dir}", "rollout.max_tokens=6", "rollout.temperature=1.5"]
+    settings = [*SMALL, f"model.name={taught.dir}", "rollout.max_tokens=6", "rollout.temperature=0.2", "train.lr=1e-4"]
+    settings += ["guard.dead_signal=warn"]  # it has learned its answer by heart, which can be exported
     result = verbatim.train(pictured, settings)
-    assert 0 < largest_gap(result) < GAP
+    assert largest_gap(result) < GAP and all(step["trained_tokens"] for step in result.metrics)
 
     table = pq.read_table(result.dir / "trajectories/step-000001.parquet")
     assert "pixels" not in table.column_names
@@ -58,7 +60,7 @@ def test_sft_then_grpo_then_evaluation_and_what_they_show(pictured, tmp_path, ca
     terminal.show(held_out, False, True)
     shown = capsys.readouterr().out
     assert f"{held_out[0].images[0].mark} 16 x 24, 6 tokens" in shown and shown.count("\u2580") == 16 * 12
-    page = verbatim.report([result.dir], tmp_path / "report.html").read_text()
+    page = verbatim.report(result.dir, out=tmp_path / "report.html").read_text()
     assert len(json.loads(re.search('id="images">(.*?)</script>', page)[1])) == 3
 
     exported = verbatim.export(result.dir, tmp_path / "rows.jsonl")
@@ -67,6 +69,15 @@ def test_sft_then_grpo_then_evaluation_and_what_they_show(pictured, tmp_path, ca
     noise(9).save(tmp_path / "32.png")
     with pytest.raises(InputError, match=r"data\.images: was"):
         verbatim.train(pictured, settings)
+
+
+def test_a_run_whose_images_go_missing_says_so_and_keeps_its_steps(pictured, tmp_path):
+    config = yaml.safe_load(pictured.read_text())
+    config["data"] = {"train": str(tmp_path / "train.jsonl"), "chat": True}
+    config |= {"rewards": [], "callbacks": [lambda metrics: [path.unlink() for path in tmp_path.glob("*.png")]]}
+    with pytest.raises(InputError, match=r"there is no image .*\.png"):
+        verbatim.sft(config)
+    assert (tmp_path / "run/checkpoints/step-000001/manifest.json").exists()
 
 
 def test_an_environment_answers_with_images(pictured):
