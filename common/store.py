@@ -313,7 +313,9 @@ class RunStore:
     def write_archive(self, step: int, table: "pa.Table", is_held_out: bool = False) -> None:
         import pyarrow.parquet as pq
 
-        table = table.select([name for name in table.column_names if name != "pixels"])  # the files give them again
+        from common.trajectory import PIXELS
+
+        table = table.select([name for name in table.column_names if name != PIXELS])  # the files give them again
         pq.write_table(table, file := BytesIO(), compression="zstd")
         with self._writing():
             write_atomically(self.held_out(step) if is_held_out else self.archive(step), file.getvalue())

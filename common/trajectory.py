@@ -227,11 +227,11 @@ def from_table(table: pa.Table, tokenizer: FrozenTokenizer, teacher: FrozenToken
     notes, episodes = table.select(["episode_id", *read]).to_pylist(), []
     images = _images(table, tokenizer)
     for _, (first, *others) in groupby(range(len(facts)), lambda index: facts[index].pop("episode_id")):
-        arrays = ({name: _array(table[name][index].values) for name in names} for index in (first, *others))
+        arrays = {index: {name: _array(table[name][index].values) for name in names} for index in (first, *others)}
         values = {name.removeprefix("rewards/"): value for name, value in notes[first].items() if "/" in name}
         facts[first] |= {"reward_values": values, "turn_rewards": json.loads(notes[first].get("turn_rewards") or "[]")}
-        sequences = zip((_checked(own, tokenizer.id_count) for own in arrays), (first, *others), strict=True)
-        episodes.append(Episode(tuple(replace(own, images=images[index]) for own, index in sequences), **facts[first]))
+        sequences = tuple(_checked(own, images[index], tokenizer.id_count) for index, own in arrays.items())
+        episodes.append(Episode(sequences, **facts[first]))
     group, prompt = GroupId.parse(table["group_id"][0].as_py()), table["prompt_id"][0].as_py()
     return Group(group, prompt, tuple(episodes), notes[0].get("task") or "")
 
@@ -264,7 +264,7 @@ def _array(values: pa.Array) -> np.ndarray:
     return values.to_numpy(zero_copy_only=False)
 
 
-def _checked(columns: dict[str, np.ndarray], id_count: int) -> TokenSequence:
+def _checked(columns: dict[str, np.ndarray], images: Images, id_count: int) -> TokenSequence:
     _require({"token_ids", "loss_mask"} <= columns.keys(), "a token is null")
     lengths = {len(values) for name, values in columns.items() if name not in RAGGED}
     _require(len(lengths) == 1, "its token columns differ in length")
@@ -296,7 +296,7 @@ def _checked(columns: dict[str, np.ndarray], id_count: int) -> TokenSequence:
         _require(
             top.min() >= NO_ID and top.max() < id_count, f"a top ID is outside the tokenizer's 0 to {id_count - 1}"
         )
-    return TokenSequence(ids, mask, columns)
+    return TokenSequence(ids, mask, columns, images)
 
 
 def _check_kept(counts: np.ndarray, kept: np.ndarray, ids: np.ndarray, mask: np.ndarray, id_count: int) -> None:

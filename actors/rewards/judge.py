@@ -9,6 +9,7 @@ from pydantic import Field, HttpUrl
 
 from actors.rewards.builtin import answered
 from actors.rewards.reasoning import without_reasoning
+from common.chat.parts import without_images
 from common.config import Section, Text
 from common.data.examples import Prompt
 from common.errors import InputError
@@ -43,7 +44,7 @@ class Judge(Section):
         if not (response := answered(completion, tail)):
             return [0.0]
         if isinstance(prompt, list):
-            prompt = [{key: value for key, value in message.items() if key != "images"} for message in prompt]
+            prompt = list(map(without_images, prompt))
         case = {"prompt": prompt, "response": response} | ({} if reference is None else {"reference": reference})
         # JSON's escapes keep the text from ending its field, or from becoming one of the judge's control tokens.
         text = CONTROL_TOKEN.sub(lambda m: f"\\u{ord(m[0]):04x}", json.dumps(case, ensure_ascii=False, default=str))

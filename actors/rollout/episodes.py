@@ -9,7 +9,7 @@ from actors.tools.environment import Step
 from actors.tools.pool import Session, ToolPool
 from actors.tools.worker import Failure
 from common.chat.parsing import Parsed, Parser
-from common.chat.parts import content_of, parts_of
+from common.chat.parts import content_of, parts_of, without_images
 from common.chat.template import Message, RenderError, tool_call, tool_reply
 from common.config import EpisodeConfig
 from common.data.examples import Example
@@ -137,8 +137,8 @@ def _shown(message: Message, tokenizer: Tokenizer, result: Result) -> Message:
     result.notices.append(
         ("images", "a reply has an image, which is left out. To show it, set model.image_processor: {}")
     )
-    rest = {key: value for key, value in message.items() if key != "images"}
-    return rest | content_of((part if isinstance(part, str) else LEFT_OUT for part in parts_of(message)), "\n")
+    texts = (part if isinstance(part, str) else LEFT_OUT for part in parts_of(message))
+    return without_images(message) | content_of(texts, "\n")
 
 
 async def _reset(example: Example, recorder: Recorder, session: Session, result: Result) -> None:

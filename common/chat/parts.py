@@ -45,8 +45,12 @@ def images_of(messages: object) -> list[ImageFile]:
     return [image for own in messages for image in own.get("images", ())] if isinstance(messages, list) else []
 
 
+def without_images(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Their marks stay, as text."""
+    return {key: value for key, value in message.items() if key != "images"}
+
+
 def with_parts(message: Mapping[str, Any], part: Callable[[ImageFile], object]) -> dict[str, Any]:
     """With a list as its content, as templates and clients take it."""
     parts = [{"type": "text", "text": own} if isinstance(own, str) else part(own) for own in parts_of(message)]
-    rest = {key: value for key, value in message.items() if key != "images"}
-    return rest | {"content": parts or [{"type": "text", "text": ""}]}
+    return without_images(message) | {"content": parts or [{"type": "text", "text": ""}]}

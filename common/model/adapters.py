@@ -15,7 +15,7 @@ from torch import Tensor
 from common.errors import InputError
 from common.model.hub import read_model_config
 from common.model.loading import Model
-from common.model.lora import EXPERT_MATRICES
+from common.model.lora import EXPERT_MATRICES, are_expert_matrices
 from common.model.source import ADAPTER_FILE, Source
 from common.model.vocabulary_files import Rows, Side, is_tied, read_matrices, side_of
 from common.model.wrappers import drops_wrapper
@@ -180,5 +180,5 @@ def _is_supported(option: str, value: Any) -> bool:
     if option == "init_lora_weights":  # other starts, such as PiSSA's, rewrite the base weights
         return value in (True, "gaussian", "eva", "orthogonal")
     if option == "target_parameters":
-        return {name.split(".")[-1] for name in value} == {*EXPERT_MATRICES}
+        return are_expert_matrices(value)
     return option in KNOWN_OPTIONS

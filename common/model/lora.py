@@ -1,5 +1,6 @@
 """Plain LoRA in two products. PEFT's own forward pass makes three more copies of each layer's output."""
 
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
@@ -77,6 +78,11 @@ class LeanExperts(ParamWrapper):
         first, second = EXPERT_MATRICES
         outputs = product(second, experts._apply_gate(product(first, x[order // chosen.shape[1]])))
         return (outputs[order.argsort()].unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(x.dtype)
+
+
+def are_expert_matrices(parameters: Iterable[str]) -> bool:
+    """Whether PEFT's `target_parameters` name both of them, and nothing else."""
+    return {name.split(".")[-1] for name in parameters} == {*EXPERT_MATRICES}
 
 
 def fused_experts(model: torch.nn.Module) -> list[str]:

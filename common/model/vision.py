@@ -1,6 +1,6 @@
 """Gives a model its images, in a packed batch or a piece of one. The vision tower never trains."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -45,21 +45,22 @@ class VisionTower:
             positions[:, stop : ends[at]] += int(own.max()) + 1 - len(image.ids)
         return positions
 
-    def inputs(self, ids: Tensor, shown: Iterable[tuple[int, ProcessedImage, slice]]) -> dict[str, object]:
+    def inputs(self, ids: Tensor, shown: Sequence[tuple[int, ProcessedImage, slice]]) -> dict[str, object]:
         """Keywords for the forward pass. `shown` has where a part of an image's IDs lies among these, and which.
 
         An image token that belongs to no image, as one that was sampled, is embedded like any token. So it is in vLLM.
         """
-        ids, rows = ids.flatten(), None
+        if not shown:
+            return {}
+        ids, layers = ids.flatten(), self._encode(shown[0][1]).shape[1]
         is_image = ids == self._token
         ranks = (is_image.cumsum(0) - is_image.long()).tolist()
+        own = self._model.get_input_embeddings()(ids[is_image])[:, None]
+        rows = torch.nn.functional.pad(own, (0, 0, 0, layers - 1))
         for at, image, part in shown:
-            if rows is None:
-                own = self._model.get_input_embeddings()(ids[is_image])[:, None]
-                rows = torch.nn.functional.pad(own, (0, 0, 0, self._encode(image).shape[1] - 1))
             first, count = image.ids[: part.start or 0].count(self._token), image.ids[part].count(self._token)
             rows[ranks[at] : ranks[at] + count] = self._encode(image)[first : first + count].to(rows.device)
-        if rows is None or not len(rows):
+        if not len(rows):  # the parts hold only markers
             return {}
         embedded, *deeper = ([layer] if self._is_split else layer for layer in rows.unbind(1))
         output: Any = BaseModelOutputWithPooling()

@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftConfig
 from trl import GRPOConfig
 
 from common.errors import InputError
-from common.model.lora import EXPERT_MATRICES
+from common.model.lora import EXPERT_MATRICES, are_expert_matrices
 
 HONOURED = """output_dir seed use_cpu bf16 model_init_kwargs trust_remote_code chat_template_kwargs shuffle_dataset
     max_steps num_train_epochs per_device_train_batch_size gradient_accumulation_steps generation_batch_size
@@ -81,7 +81,7 @@ def review(args: GRPOConfig, adapter: PeftConfig | None) -> None:
     if adapter and not isinstance(adapter, LoraConfig):
         raise InputError(f"peft_config: {type(adapter).__name__} is not supported; use a LoraConfig")
     targets, has_ranks = getattr(adapter, "target_parameters", None), getattr(adapter, "rank_pattern", None)
-    if targets and (has_ranks or {name.split(".")[-1] for name in targets} != {*EXPERT_MATRICES}):
+    if targets and (has_ranks or not are_expert_matrices(targets)):
         raise InputError(
             f"LoraConfig: target_parameters={sorted(targets)} is not supported; use "
             f"{[f'experts.{matrix}' for matrix in EXPERT_MATRICES]} with one rank, or leave it out. Keep experts and "

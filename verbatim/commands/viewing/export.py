@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+import pyarrow as pa
+
 from common.chat.demonstrations import demonstration
 from common.chat.parsing import Parser
 from common.chat.parts import with_parts
@@ -73,7 +75,7 @@ def write(run: Location, out: Path, wanted: Selection) -> ExportResult:
         with atomically(out) as partial, partial.open("wb") as file:
             for table in (table for step in steps for table, _ in archive.stored(step, Filter())):
                 names |= rewards_of((rows := table.to_pylist())[0]).keys()
-                if isinstance(row := writer.row_or_reason(rows, images_of_episode(table)), str):
+                if isinstance(row := writer.row_or_reason(rows, table), str):
                     counts[row] += 1
                     continue
                 file.write(json_lines([row | {key: rows[0][key] for key in ("group_id", "episode_id", "prompt_id")}]))
@@ -98,7 +100,7 @@ class RowWriter:
         self._parser, self._seen = Parser(self._tokenizer), set[bytes]()
         self.history = archive.store.settings().get("episode", {}).get("history", "buffer")
 
-    def row_or_reason(self, episode: Sequence[Record], images: Collection[ImageFile] = ()) -> Record | str:
+    def row_or_reason(self, episode: Sequence[Record], table: pa.Table) -> Record | str:
         wanted, is_cut = self._wanted, episode[0]["finish_reason"] == "length"
         if not wanted.takes(episode[0]):
             return "filtered"
@@ -109,7 +111,7 @@ class RowWriter:
         if (digest := self._digest(episode)) in self._seen and "duplicates" not in wanted.keep:
             return "duplicates"
         ends, found = self._tokenizer.stop_ids, None
-        for row, rendered in self._renderings(episode, images):
+        for row, rendered in self._renderings(episode, images_of_episode(table)):
             if self._digest(rendered) == digest:
                 found = row
                 break
